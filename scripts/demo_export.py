@@ -97,10 +97,7 @@ class _Chain:
     def parameters(self, name: str, weights: Floats, bias: Floats) -> list[int]:
         """Add the weights and bias of the operator that is appended next."""
         if self._quantizations is None:
-            return [
-                self.graph.constant(f"{name}/weights", weights),
-                self.graph.constant(f"{name}/bias", bias),
-            ]
+            return [self.graph.constant(f"{name}/weights", weights), self.graph.constant(f"{name}/bias", bias)]
         rows = weights.reshape(len(bias), -1)
         weight_scales = np.abs(rows).max(axis=1) / 127
         bias_scales = weight_scales * self._quantizations[self._last_name][0]

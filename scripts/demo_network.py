@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.floating[Any]]
 
+# Without it the logits grow into the hundreds, and one int8 step then moves a probability by a half.
+LABEL_SMOOTHING = 0.05
+
 KERNEL = 3
 CHANNELS_AND_STRIDES = ((16, 2), (32, 2), (48, 1), (64, 1))
 
@@ -73,7 +76,8 @@ class Network:
     def gradients(self, activations: Activations, labels: NDArray[np.int64]) -> list[Floats]:
         """The gradients of the mean cross-entropy, in the order of `parameters`."""
         logit_gradient = softmax(activations.logits)
-        logit_gradient[np.arange(len(labels)), labels] -= 1
+        logit_gradient -= LABEL_SMOOTHING / logit_gradient.shape[1]
+        logit_gradient[np.arange(len(labels)), labels] -= 1 - LABEL_SMOOTHING
         logit_gradient /= len(labels)
         gradients: list[Floats] = [logit_gradient.T @ activations.pooled, logit_gradient.sum(axis=0)]
 

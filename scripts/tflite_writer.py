@@ -86,9 +86,7 @@ class Graph:
         )
         return len(self._tensors) - 1
 
-    def constant(
-        self, name: str, array: ArrayLike, *, scale: Scale = None, zero_point: int = 0, axis: int = 0
-    ) -> int:
+    def constant(self, name: str, array: ArrayLike, *, scale: Scale = None, zero_point: int = 0, axis: int = 0) -> int:
         """Add a tensor that holds `array` as it is: with a scale, pass values that are already quantized."""
         values = np.asarray(array)
         if _tensor_type(values.dtype) == schema.TensorType.STRING:
@@ -131,15 +129,11 @@ def serialize(*graphs: Graph, metadata: dict[str, bytes] | None = None) -> bytes
         operatorCodes=[_operator_code(code) for code in codes],
         subgraphs=[_subgraph(graph, index, codes, buffers) for index, graph in enumerate(graphs)],
         metadata=[
-            schema.MetadataT(name=name, buffer=_add_buffer(buffers, data))
-            for name, data in (metadata or {}).items()
+            schema.MetadataT(name=name, buffer=_add_buffer(buffers, data)) for name, data in (metadata or {}).items()
         ],
         signatureDefs=[
             schema.SignatureDefT(
-                signatureKey=key,
-                subgraphIndex=index,
-                inputs=_tensor_maps(inputs),
-                outputs=_tensor_maps(outputs),
+                signatureKey=key, subgraphIndex=index, inputs=_tensor_maps(inputs), outputs=_tensor_maps(outputs)
             )
             for index, graph in enumerate(graphs)
             for key, (inputs, outputs) in graph._signatures.items()
@@ -160,9 +154,7 @@ def _quantization(scale: Scale, zero_point: int, axis: int) -> Any:
     if scale is None:
         return None
     scales = np.atleast_1d(scale).tolist()
-    return schema.QuantizationParametersT(
-        scale=scales, zeroPoint=[zero_point] * len(scales), quantizedDimension=axis
-    )
+    return schema.QuantizationParametersT(scale=scales, zeroPoint=[zero_point] * len(scales), quantizedDimension=axis)
 
 
 def _add_buffer(buffers: list[_AlignedBuffer], data: bytes) -> int:
@@ -187,10 +179,7 @@ def _operator_code(code: _OperatorCode) -> Any:
     # The older field is one byte wide, so later operators put a placeholder there.
     older_code = min(code.builtin, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
     return schema.OperatorCodeT(
-        builtinCode=code.builtin,
-        deprecatedBuiltinCode=older_code,
-        customCode=code.custom,
-        version=code.version,
+        builtinCode=code.builtin, deprecatedBuiltinCode=older_code, customCode=code.custom, version=code.version
     )
 
 
