@@ -1,0 +1,40 @@
+"""Find the fastest way to run a neural network, and prove that the answers are still right."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from edgeproof.errors import Refusal
+from edgeproof.version import __version__
+
+if TYPE_CHECKING:
+    from edgeproof.api import Interrupted, demo, doctor, export, inspect, report, run
+    from edgeproof.models.description import Model
+    from edgeproof.result import Health, Result, Row
+
+__all__ = [
+    "Health",
+    "Interrupted",
+    "Model",
+    "Refusal",
+    "Result",
+    "Row",
+    "__version__",
+    "demo",
+    "doctor",
+    "export",
+    "inspect",
+    "report",
+    "run",
+]
+
+_HOMES = {"Model": "models.description", "Health": "result", "Result": "result", "Row": "result"}
+
+if not TYPE_CHECKING:
+    # Imported on first use, so that `edgeproof --help` does not wait for NumPy.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'edgeproof' has no attribute {name!r}")
+        return getattr(import_module(f"edgeproof.{_HOMES.get(name, 'api')}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,147 @@
+"""Record -> Result."""
+
+from collections import Counter
+from pathlib import PurePath
+from statistics import median
+
+from msgspec.structs import replace
+
+from edgeproof.analysis import caveats, closeness, speed
+from edgeproof.analysis.advice import advise
+from edgeproof.analysis.ledger import Ledger
+from edgeproof.analysis.naming import variant_labels
+from edgeproof.analysis.verdicts import judge_row
+from edgeproof.record import (
+    Block,
+    Conditions,
+    Failed,
+    GroupEnded,
+    Loaded,
+    Memory,
+    Noted,
+    Opened,
+    Record,
+    SetEnded,
+    Tasked,
+)
+from edgeproof.result import Group, Note, Result, Row, Speedup, Variant
+
+
+def analyze(record: Record) -> Result:
+    ledger = Ledger(record)
+    rows: dict[int, Row] = {}
+    groups = [_group(ledger, number, rows) for number in range(len(record.header.groups))]
+    return Result(
+        folder=record.folder,
+        best=groups[0].best if len(groups) == 1 else None,
+        complete=len(ledger.all(GroupEnded)) == len(groups),
+        created=record.header.created,
+        version=record.header.version,
+        machine=record.header.machine,
+        groups=groups,
+        rows=[rows[number] for number in sorted(rows)],
+    )
+
+
+def _group(ledger: Ledger, number: int, all_rows: dict[int, Row]) -> Group:
+    header, record = ledger.header, ledger.header.groups[number]
+    rows = {k: _row(ledger, k) for k in ledger.rows_of(number)}
+    sets = ledger.all(SetEnded, group=number)
+    # A set that was cut short counts only while there is no whole one.
+    whole = {each.set for each in sets} or {0}
+    rounds = {
+        k: speed.round_medians(block for block in ledger.all(Block, row=k) if block.set in whole)
+        for k, row in rows.items()
+        if row.calls
+    }
+    for k in rounds:
+        found = speed.speedup(rounds[min(rounds)], rounds[k])
+        found = replace(found, verdict="baseline") if k == min(rounds) else found
+        rows[k] = replace(rows[k], speedup=found, sets=len(rounds[k]))
+    all_rows |= rows
+
+    def compare(slower: int, faster: int) -> Speedup:
+        return speed.speedup(rounds[slower], rounds[faster])
+
+    advice = advise(rows, _row_names(ledger, number), compare)
+    labels = variant_labels([v.path for v in record.variants], [v.precision for v in record.variants])
+    notes = [
+        *record.notes,
+        *(event.note for event in ledger.all(Noted, group=number, row=None)),
+        *caveats.on_conditions(ledger.all(Conditions, group=number), header.machine),
+        *caveats.on_timing(list(rows.values()), sets, header.plan.timing),
+    ]
+    if record.samples < closeness.FEW_SAMPLES and any(row.verdict == "pass" for row in rows.values()):
+        few = f"{record.samples} sample{'s' * (record.samples > 1)}"
+        notes.append(Note("thin-evidence", f"The checks rest on only {few}; other data may show faults."))
+    # A row read on its own still carries what holds for its whole group.
+    all_rows |= {k: replace(row, notes=[*row.notes, *notes]) for k, row in rows.items() if row.calls}
+    tasked = ledger.last(Tasked, group=number)
+    return Group(
+        name=record.name,
+        host=record.host,
+        best=advice.best,
+        tied=advice.tied,
+        advice=advice.text,
+        task=tasked.task if tasked else "tensor",
+        data=record.data,
+        samples=record.samples,
+        variants=[
+            Variant(v.path, label, v.format, v.precision, next(iter(v.hashes.values())), v.bytes, v.inputs)
+            for v, label in zip(record.variants, labels, strict=True)
+        ],
+        notes=notes,
+    )
+
+
+def _row_names(ledger: Ledger, group: int) -> dict[int, str]:
+    paths = [PurePath(variant.path) for variant in ledger.header.groups[group].variants]
+    distinct = len({path.name for path in paths}) == len(paths)
+    files = [path.name if distinct else str(PurePath(*path.parts[-2:])) for path in paths]
+    candidates = {k: ledger.header.candidates[k] for k in ledger.rows_of(group)}
+    names = {k: f"{files[c.variant]} on {c.route}" for k, c in candidates.items()}
+    uses = Counter(names.values())
+    return {k: name if uses[name] == 1 else f"{name} (row {k + 1})" for k, name in names.items()}
+
+
+def _row(ledger: Ledger, number: int) -> Row:
+    candidate = ledger.header.candidates[number]
+    variant = ledger.header.groups[candidate.group].variants[candidate.variant]
+    row = Row(candidate.group, candidate.variant, variant.path, str(candidate.route), "interrupted")
+    if failed := ledger.last(Failed, row=number):
+        return replace(row, status=failed.status, notes=[Note(failed.status, failed.message)])
+    opened = ledger.last(Opened, row=number)
+    if opened is None:
+        return row
+    verdict, checks, notes = judge_row(ledger, number)
+    notes += (event.note for event in ledger.all(Noted, row=number))
+    notes += caveats.on_placement(candidate.route, opened.placement, variant.precision, ledger.header.machine)
+    row = replace(
+        row,
+        status="ok" if ledger.all(GroupEnded, group=candidate.group) else "interrupted",
+        verdict=verdict,
+        runtime=opened.runtime,
+        placement=opened.placement,
+        checks=checks,
+        outputs=opened.outputs,
+        notes=notes,
+    )
+    return _with_times(
+        row, ledger.all(Loaded, row=number), ledger.all(Block, row=number), ledger.all(Memory, row=number)
+    )
+
+
+def _with_times(row: Row, loads: list[Loaded], blocks: list[Block], memory: list[Memory]) -> Row:
+    if loads:
+        load_ns, first_ns = median(each.load_ns for each in loads), median(each.first_ns for each in loads)
+        row = replace(row, load_ms=load_ns / 1e6, first_ms=first_ns / 1e6)
+    if peak := max((each.peak_bytes or 0 for each in memory), default=0):
+        before = median(each.bytes_before or 0 for each in loads)
+        row = replace(row, memory_mb=peak / 1e6, model_memory_mb=(peak - before) / 1e6)
+    times = [time for block in blocks for time in block.times_ns]
+    if not times:
+        return row
+    latency = speed.latency(times)
+    cpu_ms = sum(block.cpu_ns for block in blocks) / len(times) / 1e6
+    fps = 1000 / latency.p50 if latency.p50 else None
+    return replace(row, latency_ms=latency, fps=fps, cpu_ms=cpu_ms, calls=len(times))

@@ -1,0 +1,67 @@
+"""Notes on a measurement: what disturbed it, what it lacks, and where it was not what the route's name says."""
+
+from collections.abc import Iterator, Sequence
+
+from edgeproof.analysis.speed import CALLS_NEEDED, MIN_SETS
+from edgeproof.errors import listing
+from edgeproof.plan import Route, Timing
+from edgeproof.record import Conditions, SetEnded
+from edgeproof.result import Machine, Note, Placement, Row
+
+BUSY_SHARE = 0.25
+STOLEN_SHARE = 0.05
+# The system counts CPU time in hundredths of a second, so shorter spans say nothing.
+SHORTEST_SPAN = 0.1
+PRECISION_OPTIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16"}
+
+
+def on_conditions(spans: Sequence[Conditions], machine: Machine) -> Iterator[Note]:
+    seconds = sum(span.seconds for span in spans)
+    if seconds >= SHORTEST_SPAN:
+        others = sum(span.others_seconds for span in spans) / seconds
+        stolen = sum(span.stolen_seconds for span in spans) / seconds / machine.cores
+        if others > BUSY_SHARE * machine.cores:
+            message = (
+                f"The machine was busy: other programs kept {others:.1f} of its {machine.cores} cores at work. "
+                "Times may be too high; close those programs and run again."
+            )
+            yield Note("machine-busy", message)
+        elif stolen > STOLEN_SHARE:
+            yield Note("machine-busy", f"The machine was busy: its hypervisor took {stolen:.0%} of the CPU time.")
+    causes = dict.fromkeys(cause for span in spans for cause in span.throttled)
+    if causes:
+        yield Note("throttled", f"The machine was throttled: {listing(causes)}. Times may be too high.")
+
+
+def on_timing(rows: Sequence[Row], sets: Sequence[SetEnded], timing: Timing) -> Iterator[Note]:
+    timed = [row for row in rows if row.status == "ok"]
+    if len(timed) > 1 and len(sets) < MIN_SETS:
+        fix = "Raise --budget." if timing.runs is None or timing.runs >= 10 * MIN_SETS else "Use --runs 60 or more."
+        yield Note("no-interval", f"An interval needs {MIN_SETS} sets of fresh processes, not {len(sets)}. {fix}")
+    if any(row.latency_ms.p95 is None for row in timed):
+        needed = CALLS_NEEDED[95]
+        yield Note("few-calls", f"p95 is left out where there are fewer than {needed} calls; --runs {needed} gives it.")
+    if not all(each.together for each in sets):
+        message = "The candidates did not fit in memory together, so they ran one at a time, which is noisier."
+        yield Note("one-at-a-time", message)
+
+
+def on_placement(route: Route, placement: Placement, stored: str, machine: Machine) -> Iterator[Note]:
+    if placement.left_over:
+        left = listing((f"{kind} x{n}" if n > 1 else kind for kind, n in placement.left_over.items()), 8)
+        parts = f"{placement.partitions} partition{'s' * (placement.partitions != 1)}"
+        took = f"took {placement.ops_on_device} of {placement.ops} operators, in {parts}"
+        yield Note("partial-offload", f"{placement.device} {took}. Left to the runtime's own kernels: {left}.")
+    ran = listing(f"{count} in {precision}" for precision, count in placement.kernels.items())
+    asked = PRECISION_OPTIONS.get(route.options.get("precision", ""))
+    expected = {"fp32" if part == "fp16-weights" else part for part in stored.split("+")}
+    if any(part.startswith("int") and "-" in part for part in expected):
+        expected |= {"int8", "fp32", "packed-weights"}
+    if asked and placement.kernels and asked not in placement.kernels:
+        yield Note("precision-differs", f"It was asked for {asked}, but its kernels ran {ran}.")
+    elif not asked and set(placement.kernels) - expected and expected & {"fp32", "fp16", "int8"}:
+        yield Note("precision-differs", f"The file is {stored}, but its kernels ran {ran}.")
+    if placement.threads and placement.threads != route.threads:
+        yield Note("threads-differ", f"The runtime used {placement.threads} threads, not {route.threads}.")
+    elif route.threads > machine.cores:
+        yield Note("threads-differ", f"Its {route.threads} threads had to share {machine.cores} cores.")

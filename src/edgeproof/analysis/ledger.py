@@ -1,0 +1,29 @@
+"""A record's events, looked up by what they are about."""
+
+from collections import defaultdict
+from typing import Any, TypeVar
+
+from edgeproof.analysis.difference import merge
+from edgeproof.record import Compared, Observations, Record, Tagged
+
+T = TypeVar("T", bound=Tagged)
+
+
+class Ledger:
+    def __init__(self, record: Record) -> None:
+        self.header = record.header
+        self._events: dict[type, list[Any]] = defaultdict(list)
+        for event in record.events:
+            self._events[type(event)].append(event)
+
+    def all(self, kind: type[T], /, **fields: object) -> list[T]:
+        return [e for e in self._events[kind] if all(getattr(e, name) == value for name, value in fields.items())]
+
+    def last(self, kind: type[T], /, **fields: object) -> T | None:
+        return next(reversed(self.all(kind, **fields)), None)
+
+    def observations(self, group: int, kind: str, subject: int) -> Observations:
+        return merge(event.observations for event in self.all(Compared, group=group, kind=kind, subject=subject))
+
+    def rows_of(self, group: int) -> list[int]:
+        return [row for row, candidate in enumerate(self.header.candidates) if candidate.group == group]

@@ -1,0 +1,40 @@
+"""Short names for a group and its variants, taken from the files' paths."""
+
+import re
+from collections.abc import Sequence
+from pathlib import PurePath
+
+LONGEST_LABEL = 12
+
+
+def _words(text: str) -> list[str]:
+    return re.split(r"(?<=[_\-/ ])", text)
+
+
+def group_name(paths: Sequence[str]) -> str:
+    stems = [_stem(path) for path in paths]
+    shared = ""
+    for words in zip(*map(_words, stems), strict=False):
+        if len({word.rstrip("_- ") for word in words}) > 1:
+            break
+        shared += words[0]
+    return shared.rstrip("_- ") or stems[0]
+
+
+def _stem(path: str) -> str:
+    """Exporters call every file "model", and name the folder."""
+    file = PurePath(path)
+    return file.parent.name or file.stem if file.stem == "model" else file.stem
+
+
+def variant_labels(paths: Sequence[str], precisions: Sequence[str]) -> list[str]:
+    """The first way of naming that is short and tells all variants apart."""
+    stems = [_stem(path) for path in paths]
+    suffixes = [PurePath(path).suffix.lstrip(".") for path in paths]
+    shared = group_name(paths)
+    endings = [stem.removeprefix(shared).strip("_- ") for stem in stems]
+    with_format = [f"{ending} {suffix}".strip() for ending, suffix in zip(endings, suffixes, strict=True)]
+    for labels in (endings, stems, with_format, list(precisions)):
+        if len(set(labels)) == len(labels) and all(0 < len(label) <= LONGEST_LABEL for label in labels):
+            return labels
+    return ["model"] if len(paths) == 1 else [f"file {number + 1}" for number in range(len(paths))]

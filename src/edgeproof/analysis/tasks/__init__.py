@@ -1,0 +1,1 @@
+"""What it means for two answers to agree, one module a task."""

@@ -1,0 +1,27 @@
+"""The errors that a user is meant to read."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class Refusal(Exception):
+    """A request or an input that cannot be used: what is wrong, and what to do about it."""
+
+    def __init__(self, problem: str, fix: str = "") -> None:
+        super().__init__(f"{problem}\n{fix}".strip())
+        self.problem = problem
+        self.fix = fix
+
+
+def suggest(word: str, choices: Iterable[str], limit: int = 24) -> str:
+    """Name the likely slip, if there is one, and then the valid words."""
+    valid = list(choices)
+    nearest = get_close_matches(word.lower(), valid, n=1, cutoff=0.55)
+    guess = f"Did you mean {nearest[0]}? " if nearest else ""
+    return guess.strip() if guess and len(valid) > limit else f"{guess}Choose from: {listing(valid, limit)}."
+
+
+def listing(words: Iterable[str], limit: int = 5) -> str:
+    listed = list(words)
+    more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + more

@@ -1,0 +1,40 @@
+"""What the passes over one group share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from edgeproof.execute.prepare import PreparedGroup
+from edgeproof.hosts.local import LocalHost
+from edgeproof.record import Candidate, Failed, Noted
+from edgeproof.result import Note, Status
+from edgeproof.store import RunWriter
+
+# Called with what is being done, and the share of it that is done.
+Progress = Callable[[str, float], None]
+
+
+@dataclass
+class Context:
+    group: PreparedGroup
+    host: LocalHost
+    writer: RunWriter
+    progress: Progress
+    seed: int
+    failed: set[int] = field(default_factory=set)
+    peak_bytes: dict[int, int | None] = field(default_factory=dict)
+
+    @property
+    def alive(self) -> dict[int, Candidate]:
+        return {row: candidate for row, candidate in self.group.candidates.items() if row not in self.failed}
+
+    def fail(self, row: int, status: Status, message: str) -> None:
+        self.failed.add(row)
+        self.writer.add(Failed(row, status, message))
+
+    def note(self, row: int | None, note: Note) -> None:
+        self.writer.add(Noted(self.group.number, row, note))
+
+    def note_variant(self, variant: int, note: Note) -> None:
+        for row, candidate in self.group.candidates.items():
+            if candidate.variant == variant:
+                self.note(row, note)

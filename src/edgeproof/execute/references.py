@@ -1,0 +1,36 @@
+"""Which kernels give each variant's reference: the trusted ones or, where they cannot, the next best."""
+
+from pathlib import Path
+
+from edgeproof.execute.context import Context
+from edgeproof.plan import Route
+from edgeproof.record import Referenced
+from edgeproof.result import Note
+from edgeproof.routes import REFERENCES
+
+
+class References:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._choices = [list(REFERENCES[model.format]) for model in context.group.models]
+        self._first_failure: dict[int, str] = {}
+
+    def route(self, variant: int) -> Route | None:
+        return self._choices[variant][0][0] if self._choices[variant] else None
+
+    def failed(self, variant: int, message: str, for_good: bool) -> None:
+        """Move on to the next best. One variant's reference never mixes kernels, hence `for_good`."""
+        _, kernels = self._choices[variant].pop(0)
+        name = Path(self._context.group.models[variant].path).name
+        self._first_failure.setdefault(variant, f"{kernels} could not run {name}. {message}")
+        if for_good:
+            self._choices[variant].clear()
+            self.record(variant)
+
+    def record(self, variant: int) -> None:
+        route, kernels = self._choices[variant][0] if self._choices[variant] else (None, "nothing")
+        failure = self._first_failure.get(variant)
+        self._context.writer.add(Referenced(self._context.group.number, variant, route, kernels, not failure))
+        if failure:
+            outcome = f"The reference is {kernels}." if route else "There is no reference."
+            self._context.note_variant(variant, Note("reference-fallback", f"{outcome} {failure}"))

@@ -1,0 +1,124 @@
+"""The pass that times: asks the host for sets, records them, and decides when to stop."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+
+import msgspec
+
+from edgeproof.analysis import speed
+from edgeproof.execute.context import Context
+from edgeproof.plan import Timing
+from edgeproof.record import Block, Conditions, Event, Loaded, Memory, SetEnded
+from edgeproof.worker.protocol import Message
+
+MOST_SETS = 100
+FEWEST_CALLS_A_SET = 10
+# Without --budget, in seconds a candidate: the aim for one set's rounds, and when even six sets are given up.
+SET_SECONDS = 0.35
+GIVING_UP_SECONDS = 120.0
+# Until a set has shown it: what starting, loading and warming up cost a candidate.
+ASSUMED_OVERHEAD_SECONDS = 0.2
+
+KINDS: dict[str, type[Loaded | Block | Memory | Conditions | SetEnded]] = {
+    "loaded": Loaded,
+    "block": Block,
+    "memory": Memory,
+    "conditions": Conditions,
+    "set": SetEnded,
+}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The decisions of the timing pass, apart from any clock."""
+
+    timing: Timing
+    candidates: int
+
+    @property
+    def refining_seconds(self) -> float:
+        """Up to when sets beyond the sixth are added, for a narrower interval."""
+        return self.timing.budget or 5 + 1.5 * self.candidates
+
+    def calls(self, number: int) -> int | None:
+        """With --runs, the counted calls of this set; 0 when all are done."""
+        runs = self.timing.runs
+        if runs is None:
+            return None
+        sets = speed.MIN_SETS if runs >= speed.MIN_SETS * FEWEST_CALLS_A_SET else 1
+        return runs // sets + (number < runs % sets) if number < sets else 0
+
+    def seconds(self, number: int, spent: float, overhead: float | None) -> float:
+        """How long this set's rounds may take."""
+        if self.timing.budget is None:
+            return SET_SECONDS * self.candidates
+        overhead = ASSUMED_OVERHEAD_SECONDS * self.candidates if overhead is None else overhead
+        left = self.timing.budget - spent
+        share = left / max(1, speed.MIN_SETS - number)
+        # Where six sets cannot fit, starting processes should not use up all of the budget.
+        return 0.9 * (share - overhead) if share > 1.1 * overhead else min(overhead, left / 2)
+
+    def goes_on(self, done: int, spent: float, last: float, narrow: bool) -> bool:
+        """`last` is how long the latest set took."""
+        if self.timing.budget is not None and spent + last > self.timing.budget * 1.02:
+            return False
+        if self.timing.runs is not None:
+            return bool(self.calls(done))
+        if done >= speed.MIN_SETS and (narrow or done >= MOST_SETS):
+            return False
+        allowed = self.refining_seconds if done >= speed.MIN_SETS else GIVING_UP_SECONDS * self.candidates
+        return self.timing.budget is not None or spent + last <= allowed
+
+    def share_done(self, sets: float, spent: float) -> float:
+        planned = speed.MIN_SETS if self.calls(1) != 0 else 1
+        return min(sets / planned, 1.0 if self.timing.runs else spent / self.refining_seconds, 1.0)
+
+
+def time_group(context: Context, timing: Timing) -> None:
+    if not context.alive:
+        return
+    group, schedule = context.group, Schedule(timing, len(context.alive))
+    inputs = group.feed.sample(0)
+    cores = context.host.ask("rank_cores")["cores"]
+    rounds: dict[int, dict[int, dict[int, float]]] = defaultdict(dict)
+    started, overhead = time.monotonic(), None
+    for number in range(MOST_SETS):
+        spent = time.monotonic() - started
+        context.progress(f"Timing {group.name}, set {number + 1}", schedule.share_done(number, spent))
+        jobs = [
+            group.job(str(row), c.variant, c.route)
+            | {"inputs": inputs[c.variant], "peak_bytes": context.peak_bytes[row]}
+            for row, c in context.alive.items()
+        ]
+        replies = context.host.request(
+            "run_set",
+            jobs=jobs,
+            cores=cores,
+            seed=context.seed * MOST_SETS + number,
+            seconds=schedule.seconds(number, spent, overhead),
+            calls=schedule.calls(number),
+            warmup=timing.warmup,
+            limit=timing.budget and timing.budget - spent,
+        )
+        events = [event for reply in replies for event in _record(context, number, reply["events"])]
+        for row in context.alive:
+            rounds[row] |= speed.round_medians(e for e in events if isinstance(e, Block) and e.row == row)
+        last = time.monotonic() - started - spent
+        overhead = last - sum(event.seconds for event in events if isinstance(event, Conditions))
+        narrow = speed.narrow_enough([rounds[row] for row in context.alive])
+        if not context.alive or not schedule.goes_on(number + 1, spent + last, last, narrow):
+            break
+
+
+def _record(context: Context, number: int, messages: list[Message]) -> list[Event]:
+    events: list[Event] = []
+    for message in messages:
+        kind = message.pop("event")
+        if kind == "failed":
+            context.fail(int(message["key"]), message["status"], message["message"])
+        else:
+            place = {"group": context.group.number, "set": number, "row": int(message.get("key", -1))}
+            events.append(msgspec.convert(message | place, KINDS[kind]))
+    context.writer.add(*events)
+    return events

@@ -1,0 +1,128 @@
+"""A group's samples. Each is read once, when asked for, and adapted to every variant."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from edgeproof.errors import Refusal, listing
+from edgeproof.inputs import normalization
+from edgeproof.inputs.adapt import Adapter
+from edgeproof.inputs.columns import Array
+from edgeproof.inputs.gather import gather
+from edgeproof.inputs.generated import SAMPLES, Generated
+from edgeproof.inputs.slots import UNRELATED, Slot, make_slots, require_sizes
+from edgeproof.models.description import Model
+from edgeproof.plan import Inputs
+from edgeproof.result import Note
+
+NOTABLE_CLIPPING = 0.001
+
+
+class Feed:
+    def __init__(self, models: Sequence[Model], inputs: Inputs, seed: int) -> None:
+        flags = normalization.from_flags(inputs)
+        self.slots = make_slots(models, inputs.shapes)
+        self.notes = gather(inputs.paths, self.slots)
+        require_sizes(self.slots)
+        self._given = [slot for slot in self.slots if slot.column.count]
+        self.generated = not self._given
+        self.count = _sample_count(self._given)
+        self._made_up = {k: Generated(slot, [seed, k]) for k, slot in enumerate(self.slots) if not slot.column.count}
+        pictures = [
+            self._made_up[k].pictures if k in self._made_up else any(s.kind != "array" for s in slot.column.sources)
+            for k, slot in enumerate(self.slots)
+        ]
+        for slot, as_pictures in zip(self.slots, pictures, strict=True):
+            if not as_pictures:
+                _require_same_size(slot)
+        # For each variant, its adapters in the order of its own inputs, each with its slot's position.
+        self._adapters = [
+            sorted(
+                ((k, Adapter(slot, slot.ports[v], inputs, pictures[k])) for k, slot in enumerate(self.slots)),
+                key=lambda pair: model.inputs.index(pair[1].port.tensor),
+            )
+            for v, model in enumerate(models)
+        ]
+        adapters = [adapter for each in self._adapters for _, adapter in each]
+        if (flags or inputs.bgr) and not any(a.normalization or a.swaps_channels for a in adapters):
+            raise Refusal(
+                "--normalize, --mean, --std and --bgr are for pictures, and the model takes none.", "Leave them out."
+            )
+        self.notes += self._caveats(adapters)
+
+    def sample(self, index: int) -> list[list[Array]]:
+        """For each variant, its input tensors."""
+        values = []
+        for k, slot in enumerate(self.slots):
+            source, position = (self._made_up[k], index) if k in self._made_up else slot.column.locate(index)
+            values.append((source.read(position), source.name(position)))
+        return [[adapter(*values[k]) for k, adapter in adapters] for adapters in self._adapters]
+
+    def shapes(self, variant: int) -> list[tuple[int, ...]]:
+        return [adapter.port.sizes for _, adapter in self._adapters[variant]]
+
+    def describe_inputs(self, variant: int) -> list[str]:
+        return [
+            adapter.describe()
+            + (f", {self._made_up[k].describe()}" if k in self._made_up and not adapter.pictures else "")
+            for k, adapter in self._adapters[variant]
+        ]
+
+    def describe(self) -> str:
+        if self.generated:
+            return f"{self.count} generated samples"
+        kinds: Counter[str] = Counter()
+        for source in max(self._given, key=lambda slot: slot.column.count).column.sources:
+            kinds[source.kind] += source.count
+        return " and ".join(f"{count:,} {kind}{'s' * (count != 1)}" for kind, count in kinds.items())
+
+    def clipping(self, variant: int) -> list[Note]:
+        """What the samples read so far lost to quantization."""
+        notes = []
+        for _, adapter in self._adapters[variant]:
+            tensor, share = adapter.port.tensor, adapter.clipped / max(adapter.values, 1)
+            if share >= NOTABLE_CLIPPING:
+                held = "{:.3g}..{:.3g}".format(*tensor.real_range) if tensor.real_range else "its range"
+                message = (
+                    f"{share:.1%} of the values for {tensor.name} lie outside {held}, all that it can hold, and were "
+                    "clipped. Check the normalization, or calibrate on data like this."
+                )
+                notes.append(Note("inputs-clipped", message))
+        return notes
+
+    def _caveats(self, adapters: list[Adapter]) -> list[Note]:
+        if self.generated:
+            message = "Generated data can hide faults that real data shows. Give your own with --inputs."
+            return [Note("generated-data", message)]
+        notes = []
+        if self._made_up:
+            names = listing(self.slots[k].name for k in self._made_up)
+            notes.append(Note("generated-data", f"No data was given for {names}, so it was generated."))
+        if any(a.normalization and a.normalization.source == normalization.GUESS.source for a in adapters):
+            message = (
+                "The model does not say what pixel values it expects, so it got 0..1. "
+                "If that is wrong, set --normalize, or --mean and --std."
+            )
+            notes.append(Note("normalization-guessed", message))
+        return notes
+
+
+def _sample_count(given: list[Slot]) -> int:
+    counts = {slot.column.count for slot in given}
+    if len(counts - {1}) > 1:
+        raise Refusal(
+            f"The inputs have different numbers of samples: {listing(f'{s.name} {s.column.count}' for s in given)}.",
+            "Give each input the same number, or one value for all samples.",
+        )
+    return max(counts, default=SAMPLES)
+
+
+def _require_same_size(slot: Slot) -> None:
+    for port in slot.ports:
+        if slot.baseline.order_to(port) is None:
+            first = slot.baseline
+            raise Refusal(
+                f"{Path(first.model.path).name} takes {first.tensor.shape_text}, "
+                f"and {Path(port.model.path).name} takes {port.tensor.shape_text}.",
+                UNRELATED,
+            )

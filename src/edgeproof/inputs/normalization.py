@@ -1,0 +1,118 @@
+"""Decides how pixels become the real values that a model expects."""
+
+import math
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from edgeproof.errors import Refusal, suggest
+from edgeproof.inputs.slots import Port, Slot
+from edgeproof.models.description import Normalization
+from edgeproof.plan import Inputs
+
+PRESETS = {
+    "unit": ((0.0,), (255.0,)),
+    "signed": ((127.5,), (127.5,)),
+    "raw": ((0.0,), (1.0,)),
+    "imagenet": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
+}
+ALIASES = {"none": "raw"} | {
+    f"{low}{between}{high}": name
+    for name, low, high in (("unit", 0, 1), ("signed", -1, 1), ("raw", 0, 255))
+    for between in ("..", "-", ",", ":", "_")
+}
+GUESS = Normalization(*PRESETS["unit"], "a guess")
+STORED_PIXELS = Normalization(*PRESETS["raw"], "the input's integer type")
+
+
+def from_flags(inputs: Inputs) -> Normalization | None:
+    """--mean and --std apply after --normalize, and are in the order of the model's channels."""
+    if inputs.normalize is None and not inputs.mean and not inputs.std:
+        return None
+    mean, std = inputs.mean or (0.0,), inputs.std or (1.0,)
+    if not {len(mean), len(std)} <= {1, 3} or min(std) <= 0 or not all(map(math.isfinite, mean + std)):
+        raise Refusal(
+            "--mean and --std each take one number or three, and --std must be above 0.",
+            "For example: --mean 123.7,116.3,103.5 --std 58.4,57.1,57.4",
+        )
+    # PyTorch's recipes state them for pixels from 0 to 1. On 0 to 255 such values would make no sense.
+    fractions = max(std) < 1 and max(mean) <= 1
+    name = (inputs.normalize or ("unit" if fractions else "raw")).strip().lower()
+    name = ALIASES.get(name, name)
+    if name not in PRESETS:
+        raise Refusal(f"--normalize cannot be {inputs.normalize!r}.", suggest(name, PRESETS))
+    first_mean, first_std = (values[::-1] if inputs.bgr else values for values in PRESETS[name])
+    channels = range(max(map(len, (mean, std, first_mean))))
+
+    def at(values: tuple[float, ...], channel: int) -> float:
+        return values[channel % len(values)]
+
+    return Normalization(
+        tuple(at(first_mean, c) + at(mean, c) * at(first_std, c) for c in channels),
+        tuple(at(first_std, c) * at(std, c) for c in channels),
+        "as given",
+        inputs.bgr,
+    )
+
+
+def choose(slot: Slot, port: Port, inputs: Inputs) -> Normalization:
+    """The flags, else metadata, else a quantized variant's input scale, else a guess."""
+    given = from_flags(inputs)
+    if _takes_stored_pixels(port):
+        floats_beside = not all(map(_takes_stored_pixels, slot.ports))
+        if given and not floats_beside and (given.mean, given.std) != PRESETS["raw"]:
+            raise Refusal(
+                f"{port.model.path} takes plain {port.tensor.dtype} pixels, which cannot be normalized.",
+                "Leave out --normalize, --mean and --std.",
+            )
+        chosen = replace(STORED_PIXELS, mean=(128.0,)) if port.tensor.dtype == "int8" else STORED_PIXELS
+    else:
+        chosen = given or port.tensor.normalization or _shared(slot, port) or GUESS
+    if inputs.bgr and not chosen.bgr:
+        return replace(chosen, mean=chosen.mean[::-1], std=chosen.std[::-1], bgr=True)
+    return chosen
+
+
+def _takes_stored_pixels(port: Port) -> bool:
+    return "int" in port.tensor.dtype and port.tensor.scale is None
+
+
+def _shared(slot: Slot, port: Port) -> Normalization | None:
+    """Variants get the same real values, so that their outputs can be compared, unless one cannot hold them."""
+    described = (
+        replace(found, source=f"the metadata of {Path(other.model.path).name}")
+        for other in slot.ports
+        if (found := other.tensor.normalization) and not _takes_stored_pixels(other)
+    )
+    scaled = (found for other in slot.ports if (found := _from_scale(other, port)))
+    shared = next(described, None) or next(scaled, None)
+    if shared is None or port.tensor.real_range is None:
+        return shared
+    (low, high), (own_low, own_high) = value_range(shared), port.tensor.real_range
+    overlap = min(high, own_high) - max(low, own_low)
+    fits = overlap > 0.75 * (high - low) and overlap > 0.25 * (own_high - own_low)
+    return shared if fits else _from_scale(port, port)
+
+
+def _from_scale(quantized: Port, port: Port) -> Normalization | None:
+    """Spreads the pixels over the range that the input was calibrated for."""
+    if quantized.tensor.real_range is None:
+        return None
+    low, high = quantized.tensor.real_range
+    std = 255 / (high - low)
+    source = "its input scale" if quantized is port else f"the input scale of {Path(quantized.model.path).name}"
+    return Normalization((-low * std,), (std,), source)
+
+
+def value_range(normalization: Normalization) -> tuple[float, float]:
+    mean, std = normalization.mean, normalization.std
+    pairs = [(mean[c % len(mean)], std[c % len(std)]) for c in range(3)]
+    return min(-m / s for m, s in pairs) + 0.0, max((255 - m) / s for m, s in pairs)
+
+
+def describe(normalization: Normalization) -> str:
+    if len(set(normalization.mean)) == len(set(normalization.std)) == 1:
+        low, high = value_range(normalization)
+        return f"{low:.3g}..{high:.3g} ({normalization.source})"
+    mean, std = (",".join(f"{v:.4g}" for v in values) for values in (normalization.mean, normalization.std))
+    return f"mean {mean} std {std} ({normalization.source})"

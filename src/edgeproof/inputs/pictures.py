@@ -1,0 +1,66 @@
+"""Picture files, as people have them."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from edgeproof.errors import Refusal
+
+SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".jfif", ".png", ".pgm", ".ppm", ".tif", ".tiff", ".webp", ".avif"}
+DECODERS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+MAX_PIXELS = 120_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class PictureFile:
+    path: str
+    count = 1
+    kind = "picture"
+
+    def name(self, index: int) -> str:
+        return self.path
+
+    def verify(self) -> None:
+        """Reads only the header."""
+        with _opened(self.path):
+            pass
+
+    def read(self, index: int) -> Image.Image:
+        with _opened(self.path) as picture:
+            return _as_rgb(ImageOps.exif_transpose(picture))
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[Image.Image]:
+    too_large = Refusal(f"{path} has more than {MAX_PIXELS // 10**6} million pixels.", "Scale it down first.")
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=DECODERS) as picture:
+            if picture.width * picture.height > MAX_PIXELS:
+                raise too_large
+            yield picture
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        if isinstance(error, UnidentifiedImageError):
+            with Path(path).open("rb") as file:
+                head = file.read(30)
+            cause = "it is a Git LFS pointer" if b"git-lfs" in head else "it is no picture" if head else "it is empty"
+        else:
+            cause = getattr(error, "strerror", None) or str(error)
+        raise Refusal(f"Cannot read the picture {path}: {cause}.", "Replace or remove it.") from None
+
+
+def _as_rgb(picture: Image.Image) -> Image.Image:
+    if picture.mode.startswith("I") or picture.mode == "F":
+        # Pillow would clip 16 bits at 255, not scale them.
+        values = np.asarray(picture, np.float32)
+        top = 65535 if picture.mode != "F" else 1 if values.max() <= 1 else 255
+        picture = Image.fromarray(np.rint(values.clip(0, top) * (255 / top)).astype(np.uint8))
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture.convert("RGB")

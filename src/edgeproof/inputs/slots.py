@@ -1,0 +1,174 @@
+"""A slot is one input of the model: the tensor that it is in each variant, and that tensor's shape in this run."""
+
+import math
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from edgeproof.errors import Refusal, listing, suggest
+from edgeproof.inputs.columns import Column
+from edgeproof.inputs.layout import Layout, axis_order, matches, permuted, picture_layout, shape_text, with_batch_of_one
+from edgeproof.models.description import Model, Shape, Tensor
+
+MAX_ELEMENTS = 2**28
+UNRELATED = "Files given together must be variants of one model. Run unrelated models one at a time."
+
+
+@dataclass
+class Port:
+    """A slot in one variant. `shape` has None for the sizes that are still open."""
+
+    model: Model
+    tensor: Tensor
+    shape: Shape | None
+
+    @property
+    def layout(self) -> Layout | None:
+        return picture_layout(self.shape, self.model.format)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        assert self.shape is not None and None not in self.shape
+        return tuple(size or 0 for size in self.shape)
+
+    @property
+    def open(self) -> bool:
+        return self.shape is None or None in self.shape
+
+    def order_to(self, other: "Port") -> tuple[int, ...] | None:
+        return axis_order(self.shape or (), self.model.format, other.shape, other.model.format)
+
+    def fill(self, shape: Shape) -> None:
+        """Take the open sizes from a matching shape."""
+        self.shape = tuple(a or b for a, b in zip(self.shape or shape, shape, strict=True))
+
+
+@dataclass
+class Slot:
+    ports: list[Port]
+    column: Column = field(default_factory=Column)
+
+    @property
+    def baseline(self) -> Port:
+        return self.ports[0]
+
+    @property
+    def name(self) -> str:
+        return self.baseline.tensor.name
+
+    def answers_to(self, name: str) -> bool:
+        return any(plain_name(name) in (plain_name(p.tensor.name), plain_name(p.tensor.tensor)) for p in self.ports)
+
+    def share_sizes(self) -> None:
+        """Sizes that one variant has settled go to those that leave them open."""
+        for source in self.ports:
+            for target in self.ports:
+                order = source.order_to(target) if target.open and not source.open else None
+                if order is not None:
+                    target.fill(permuted(source.sizes, order))
+
+
+def plain_name(name: str) -> str:
+    """Without what converters add to a name."""
+    return re.sub(r"^serving_default_|(:0)?(_int8)?$", "", name)
+
+
+def find_slot(slots: Sequence[Slot], name: str) -> Slot | None:
+    exact = (slot for slot in slots if slot.name == name)
+    return next(exact, None) or next((slot for slot in slots if slot.answers_to(name)), None)
+
+
+def make_slots(models: Sequence[Model], shapes: Mapping[str, tuple[int, ...]]) -> list[Slot]:
+    for model in models:
+        for tensor in model.inputs:
+            if not re.fullmatch(r"(float|u?int)(16|32|64)|u?int8|bool|string", tensor.dtype):
+                raise Refusal(
+                    f"The input {tensor.name} of {model.path} is of the type {tensor.dtype}, which cannot be fed.",
+                    "Export the model with plain tensors as its inputs.",
+                )
+    slots = [Slot([_port(models[0], tensor)]) for tensor in models[0].inputs]
+    for model in models[1:]:
+        for slot, port in zip(slots, _paired_ports(slots, models[0], model), strict=True):
+            slot.ports.append(port)
+    for name, shape in shapes.items():
+        _apply_shape(slots, name, shape)
+    for slot in slots:
+        slot.share_sizes()
+    return slots
+
+
+def _port(model: Model, tensor: Tensor) -> Port:
+    return Port(model, tensor, with_batch_of_one(tensor))
+
+
+def _paired_ports(slots: list[Slot], baseline: Model, model: Model) -> list[Port]:
+    """The model's inputs in the baseline's order: by name, and what is left by a shape that only one has."""
+    if len(model.inputs) != len(slots):
+        raise Refusal(f"{baseline.path} has {len(slots)} inputs, and {model.path} has {len(model.inputs)}.", UNRELATED)
+    free = [_port(model, tensor) for tensor in model.inputs]
+    paired: dict[int, Port] = {}
+    rules: tuple[Callable[[Slot, Port], bool], ...] = (
+        lambda slot, port: slot.name == port.tensor.name,
+        lambda slot, port: slot.answers_to(port.tensor.name) or slot.answers_to(port.tensor.tensor),
+        lambda slot, port: slot.baseline.order_to(port) is not None,
+        lambda slot, port: True,
+    )
+    for rule in rules:
+        for index, slot in enumerate(slots):
+            fitting = [port for port in free if rule(slot, port)]
+            if index not in paired and len(fitting) == 1:
+                paired[index] = fitting[0]
+                free.remove(fitting[0])
+    if free:
+        raise Refusal(
+            f"Cannot tell which of the inputs {listing(port.tensor.name for port in free)} of {model.path} "
+            f"is which in {baseline.path}.",
+            "Export both with the same input names.",
+        )
+    return [paired[index] for index in range(len(slots))]
+
+
+def _apply_shape(slots: list[Slot], name: str, shape: tuple[int, ...]) -> None:
+    names = [slot.name for slot in slots]
+    slot = find_slot(slots, name) if name or len(slots) != 1 else slots[0]
+    if slot is None:
+        problem = f"names {name!r}, which is no input of the model" if name else "needs NAME= before the sizes"
+        raise Refusal(f"--shape {problem}.", suggest(name, names))
+    fitting = [port for port in slot.ports if matches(shape, port.tensor.shape)]
+    if not fitting:
+        raise Refusal(
+            f"--shape {shape_text(shape)} does not fit the input {slot.name}, "
+            f"which is {slot.baseline.tensor.shape_text} in {slot.baseline.model.path}.",
+            "Only open sizes can be chosen; repeat the fixed ones.",
+        )
+    for port in slot.ports:
+        port.shape = port.tensor.shape
+    fitting[0].shape = shape
+    slot.share_sizes()
+
+
+def require_sizes(slots: Sequence[Slot]) -> None:
+    unsettled = [port for slot in slots if (port := next((p for p in slot.ports if p.open), None))]
+    if unsettled:
+        described = ", ".join(f"{port.tensor.name} {port.tensor.shape_text}" for port in unsettled)
+        flags = " ".join(f"--shape {shlex.quote(f'{port.tensor.name}={_example(port)}')}" for port in unsettled)
+        raise Refusal(
+            f"{Path(unsettled[0].model.path).name} leaves sizes open: {described}.",
+            f"Give data with --inputs, or add the sizes that you will use, for example: {flags}",
+        )
+    for port in (port for slot in slots for port in slot.ports):
+        if not 0 < math.prod(port.sizes) <= MAX_ELEMENTS:
+            raise Refusal(
+                f"The input {port.tensor.name} of {port.model.path} would be {shape_text(port.sizes)}.",
+                f"An input needs from 1 to {MAX_ELEMENTS:,} values.",
+            )
+
+
+def _example(port: Port) -> str:
+    if port.shape is None:
+        return "1x3x224x224"
+    last = len(port.shape) - 1
+    usual = [224 if len(port.shape) == 4 else 128 if axis == last else 1 for axis in range(last + 1)]
+    return shape_text(tuple(size or guess for size, guess in zip(port.shape, usual, strict=True)))

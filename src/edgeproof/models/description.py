@@ -1,0 +1,70 @@
+"""A model as every format has it. `inspect --json` prints these fields."""
+
+from msgspec import Struct
+
+from edgeproof.plan import Format
+from edgeproof.result import Note
+
+Shape = tuple[int | None, ...]
+
+
+class Normalization(Struct, frozen=True):
+    """real value = (pixel - mean) / std, with pixels from 0 to 255."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    source: str
+    bgr: bool = False
+
+
+class Tensor(Struct, frozen=True):
+    """An input or an output. `name` is its name in the signature where there is one, and else `tensor`."""
+
+    name: str
+    tensor: str
+    dtype: str
+    shape: Shape | None
+    axis_names: tuple[str, ...] = ()
+    scale: float | None = None
+    zero_point: int = 0
+    # The real values that an input can carry, where the model quantizes it at once or takes it quantized.
+    real_range: tuple[float, float] | None = None
+    # The lowest and highest integer that the model can use, where the graph tells.
+    valid_range: tuple[int, int] | None = None
+    normalization: Normalization | None = None
+    # The operator that makes an output, looking through reshapes and casts.
+    made_by: str | None = None
+
+    @property
+    def shape_text(self) -> str:
+        if self.shape is None:
+            return "any shape"
+        names = self.axis_names or ("",) * len(self.shape)
+        sizes = (name or "?" if size is None else str(size) for size, name in zip(self.shape, names, strict=True))
+        return f"[{', '.join(sizes)}]"
+
+
+class OperatorCount(Struct, frozen=True):
+    type: str
+    count: int
+    macs: int | None
+
+
+class Model(Struct, frozen=True, kw_only=True):
+    schema: str = "edgeproof.model/1"
+    path: str
+    format: Format
+    bytes: int
+    hashes: dict[str, str]
+    precision: str
+    parameters: int | None
+    macs: int | None
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    operators: list[OperatorCount]
+    signature: str | None = None
+    signatures: list[str] = []
+    subgraph: int = 0
+    stateful: bool = False
+    compiled_for: str | None = None
+    notes: list[Note] = []

@@ -1,0 +1,143 @@
+"""Tells what a file really is from its first bytes, and what to do when it is not a model that we read."""
+
+import re
+import zipfile
+from pathlib import Path
+
+from edgeproof.errors import Refusal, suggest
+from edgeproof.plan import Format
+
+SUFFIXES: dict[str, Format] = {
+    ".tflite": "tflite",
+    ".lite": "tflite",
+    ".tfl": "tflite",
+    ".onnx": "onnx",
+    ".xml": "openvino",
+}
+FORMAT_NAMES: dict[Format, str] = {"tflite": "TFLite", "onnx": "ONNX", "openvino": "OpenVINO IR"}
+AGAIN = "Download or export it again."
+EXPORT_TORCH = "Export it to ONNX first, with torch.onnx.export(). It was not opened, as loading one can run code."
+EXPORT_KERAS = "Convert it to TFLite first, with tf.lite.TFLiteConverter."
+UNPACK = "Unpack it, and give the model inside."
+SIGNATURES = [
+    (rb"version https://git-lfs", "a Git LFS pointer, not the model itself", "Run `git lfs pull` to fetch it."),
+    (
+        rb"(?is)(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*<(!doctype html|html|head|body)",
+        "a saved web page, not a model",
+        "Download it again with the site's Raw or Download link.",
+    ),
+    (rb"\x80[\x02-\x05]", "a Python pickle, most likely a PyTorch checkpoint", EXPORT_TORCH),
+    (rb"\x89HDF", "a Keras (HDF5) file", EXPORT_KERAS),
+    (rb'(?s).{4}\0{4}\{"', "a safetensors file, which holds only weights", "Export the model to ONNX first."),
+    (rb"GGUF", "a GGUF file, for llama.cpp", "Give an ONNX or TFLite export of the model."),
+    (rb"(?s).{4}ORTM", "in ONNX Runtime's own .ort format", "Give the .onnx file that it was made from."),
+    (rb"\x1f\x8b|BZh|\xfd7zXZ|7z\xbc\xaf|\x28\xb5\x2f\xfd", "a compressed archive", UNPACK),
+    (rb"(?s).{257}ustar", "a tar archive", UNPACK),
+    (rb"(?s)\x89PNG|\xff\xd8\xff|BM.{4}\0{4}|\x93NUMPY", "input data, not a model", "Give it after --inputs."),
+]
+COMPILED_FIXES = {
+    "Edge TPU": "Give the model that edgetpu_compiler was run on, usually the same name without _edgetpu.",
+    "Ethos-U": "Give the model that Arm's Vela compiler was run on, usually the same name without _vela.",
+}
+
+
+def identify(path: Path) -> Format:
+    """The file's format, or a refusal that says what it is instead."""
+    head = _read_head(path)
+    found = _format_of(head)
+    claimed = SUFFIXES.get(path.suffix.lower())
+    if found is not None and found == claimed:
+        return found
+    if found is None:
+        _refuse_known_content(path, head)
+    # ONNX has no magic number, and protobuf's fields may come in any order.
+    if found is None and claimed == "onnx":
+        return claimed
+    if found is not None:
+        suffix = next(suffix for suffix, name in SUFFIXES.items() if name == found)
+        raise Refusal(
+            f"{path} has the wrong extension: its content is {FORMAT_NAMES[found]}.",
+            f"Rename it to {path.with_suffix(suffix).name}; runtimes go by the extension.",
+        )
+    if claimed is not None:
+        raise damaged(path, claimed, "it does not start as one")
+    if path.suffix.lower() == ".bin" and path.with_suffix(".xml").exists():
+        raise Refusal(f"{path} holds only an OpenVINO model's weights.", f"Give {path.with_suffix('.xml')}.")
+    if path.suffix.lower() == ".pb":
+        raise Refusal(f"{path} looks like a TensorFlow graph.", EXPORT_KERAS)
+    raise Refusal(f"{path} is not a model that edgeproof reads.", "Give a .tflite, .onnx or OpenVINO .xml file.")
+
+
+def damaged(path: Path, model_format: Format, detail: str) -> Refusal:
+    return Refusal(
+        f"{path} is a truncated or damaged {FORMAT_NAMES[model_format]} file: {detail}.",
+        f"It has {path.stat().st_size:,} bytes. {AGAIN}",
+    )
+
+
+def compiled_elsewhere(path: str, target: str) -> Refusal:
+    return Refusal(f"{path} is compiled for an {target}, and no route here can run it.", COMPILED_FIXES[target])
+
+
+def require_weights(model: Path, weights: Path, needed: int, role: str) -> None:
+    """Refuse a model whose separate file of weights is absent or too short."""
+    if not weights.is_file():
+        raise Refusal(
+            f"{model} keeps its weights in {role}, and {weights} is missing.",
+            f"Copy {weights.name} there, from where the model came.",
+        )
+    if weights.stat().st_size < needed:
+        _refuse_known_content(weights, _read_head(weights))
+        raise Refusal(
+            f"{weights} is truncated: it has {weights.stat().st_size:,} bytes, and {model.name} needs {needed:,}.",
+            AGAIN,
+        )
+
+
+def _read_head(path: Path) -> bytes:
+    try:
+        if path.is_dir():
+            inside = sorted(p.name for p in path.iterdir() if p.suffix.lower() in SUFFIXES)
+            fix = f"Name the file, such as {path / inside[0]}." if inside else "Pictures go after --inputs."
+            raise Refusal(f"{path} is a folder, not a model file.", fix)
+        if not path.exists():
+            beside = sorted(p.name for p in path.parent.glob("*") if p.suffix.lower() in SUFFIXES)
+            fix = suggest(path.name, beside, limit=8) if beside else "Check the path."
+            raise Refusal(f"{path} does not exist.", fix)
+        if not path.is_file():
+            raise Refusal(f"{path} is not a regular file.", "Save the model to a file first.")
+        with path.open("rb") as file:
+            head = file.read(4096)
+    except OSError as error:
+        raise Refusal(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
+    if not head:
+        raise Refusal(f"{path} is empty (0 bytes).", AGAIN)
+    return head
+
+
+def _format_of(head: bytes) -> Format | None:
+    if head[4:8] == b"TFL3":
+        return "tflite"
+    if re.match(rb"(?s)\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", head) and head[4:8] != b"\0\0\0\0":
+        return "onnx"
+    text = head.decode("utf-16" if head[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "ignore")
+    return "openvino" if re.match(r"(?s)\s*(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*<net\b", text) else None
+
+
+def _refuse_known_content(path: Path, head: bytes) -> None:
+    for pattern, what, fix in SIGNATURES:
+        if re.match(pattern, head):
+            raise Refusal(f"{path} is {what}.", fix)
+    if head.startswith(b"PK\x03\x04"):
+        try:
+            with zipfile.ZipFile(path) as archive:
+                names = " ".join(archive.namelist()).encode()
+        except (zipfile.BadZipFile, OSError, ValueError):
+            names = head
+        if b"data.pkl" in names:
+            raise Refusal(f"{path} is a PyTorch checkpoint, which no route runs.", EXPORT_TORCH)
+        if b"model.weights.h5" in names:
+            raise Refusal(f"{path} is a Keras file.", EXPORT_KERAS)
+        if b".npy" in names:
+            raise Refusal(f"{path} is input data, not a model.", "Give it after --inputs.")
+        raise Refusal(f"{path} is a zip archive.", UNPACK)

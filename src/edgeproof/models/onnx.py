@@ -1,0 +1,263 @@
+"""Reads an ONNX file, leaving its external data on disk."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+import onnx
+from google.protobuf.message import DecodeError
+from msgspec.structs import replace
+from onnx import numpy_helper
+
+from edgeproof.errors import Refusal
+from edgeproof.models.description import Normalization, Shape, Tensor
+from edgeproof.models.diagnosis import require_weights
+from edgeproof.models.graph import Graph, Node, precision_of, product, quantized_range
+from edgeproof.result import Note
+
+DTYPES = {code: name.lower() for name, code in onnx.TensorProto.DataType.items()} | {1: "float32", 11: "float64"}
+# For each heavy operator, the position of its weights.
+HEAVY = {
+    **dict.fromkeys(["Conv", "FusedConv", "ConvTranspose", "ConvInteger", "LSTM", "GRU", "RNN"], 1),
+    **dict.fromkeys(["Gemm", "FusedGemm", "MatMul", "FusedMatMul", "MatMulInteger"], 1),
+    **dict.fromkeys(["DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits", "Attention", "QAttention"], 1),
+    **dict.fromkeys(["QLinearConv", "QLinearMatMul", "QGemm"], 3),
+}
+PIXEL_RANGES = {"nominalrange_0_255": (0.0, 1.0), "normalized_0_1": (0.0, 255.0), "normalized_1_1": (127.5, 127.5)}
+# Shape inference needs the values of small constants only, and is slow with the weights in.
+SMALL_CONSTANT = 1024
+
+
+def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
+    model = _parse(path)
+    graphs = list(_graphs(model.graph))
+    constants = {name: tensor for graph in graphs for name, tensor in _constants(graph)}
+    side_files = _external_files(path, list(constants.values()))
+    listed = {tensor.name for tensor in model.graph.initializer} & {value.name for value in model.graph.input}
+    inputs = [_describe(value) for value in model.graph.input if value.name not in listed]
+    outputs = [_describe(value) for value in model.graph.output]
+    counted = {t.name: shapes.get(t.name) or _with_batch_of_one(t.shape) for t in inputs}
+    try:
+        inferred = _infer(model, counted, strict=False)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        inferred = model
+    view = _View(list(_graphs(inferred.graph)), constants)
+    graph = Graph(
+        inputs=inputs,
+        outputs=outputs,
+        nodes=[view.node(n, each is not view.graphs[0]) for each in view.graphs for n in each.node if _is_work(n)],
+        parameters=view.parameters(),
+        valid_ranges=list(view.valid_ranges()),
+        side_files=side_files,
+    )
+    quantizers = {graph.origin(tensor): found for tensor, found in view.quantized_ranges()}
+    normalization = _normalization({entry.key.lower(): entry.value.lower() for entry in model.metadata_props})
+    graph.inputs = [replace(t, real_range=quantizers.get(t.name), normalization=normalization) for t in inputs]
+    # Before IR version 4 the format demanded this listing, and runtimes ignore it.
+    if listed and model.ir_version >= 4:
+        message = (
+            f"{len(listed)} weights are also listed as inputs. They keep their stored values here, but ONNX Runtime "
+            "cannot fold them, which can cost it much speed. Export with keep_initializers_as_inputs=False."
+        )
+        graph.notes.append(Note("weights-as-inputs", message))
+    return graph
+
+
+def accepts(path: Path, shapes: Mapping[str, Shape]) -> bool:
+    """Whether the graph's sizes add up with these input shapes, as far as shape inference can tell."""
+    try:
+        _infer(_parse(path), shapes, strict=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return False
+    return True
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load_model_from_string(path.read_bytes())
+    except DecodeError:
+        raise ValueError("its protobuf cannot be parsed") from None
+    if not model.HasField("graph") or (model.ir_version >= 3 and not model.opset_import):
+        raise ValueError("it ends before its graph and operator set")
+    return model
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _graphs(attribute.g)
+
+
+def _is_work(node: onnx.NodeProto) -> bool:
+    return node.op_type != "Constant"
+
+
+def _constants(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
+    yield from ((tensor.name, tensor) for tensor in graph.initializer)
+    for node in graph.node:
+        if node.op_type == "Constant":
+            yield from ((node.output[0], each.t) for each in node.attribute if each.HasField("t"))
+
+
+def _external_files(path: Path, tensors: list[onnx.TensorProto]) -> list[str]:
+    needed: dict[str, int] = {}
+    for tensor in tensors:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            end = int(entries.get("offset", 0)) + int(entries.get("length", 1))
+            needed[entries["location"]] = max(end, needed.get(entries["location"], 0))
+    for location, size in needed.items():
+        if any(kind(location).anchor or ".." in kind(location).parts for kind in (PurePosixPath, PureWindowsPath)):
+            raise Refusal(
+                f"{path} names external data outside its own folder: {location!r}.",
+                "Save the model again with its data beside it.",
+            )
+        require_weights(path, path.parent / location, size, "external data")
+    return [str(path.parent / location) for location in needed]
+
+
+def _describe(value: onnx.ValueInfoProto) -> Tensor:
+    kind = value.type.WhichOneof("value") or "tensor_type"
+    if kind != "tensor_type":
+        return Tensor(value.name, value.name, kind.removesuffix("_type"), None)
+    tensor = value.type.tensor_type
+    if not tensor.HasField("shape"):
+        return Tensor(value.name, value.name, DTYPES[tensor.elem_type], None)
+    shape = tuple(axis.dim_value if axis.dim_value > 0 else None for axis in tensor.shape.dim)
+    names = tuple(axis.dim_param for axis in tensor.shape.dim)
+    return Tensor(value.name, value.name, DTYPES[tensor.elem_type], shape, names if any(names) else ())
+
+
+def _with_batch_of_one(shape: Shape | None) -> Shape | None:
+    return shape and (shape[0] or 1, *shape[1:])
+
+
+def _infer(model: onnx.ModelProto, shapes: Mapping[str, Shape | None], strict: bool) -> onnx.ModelProto:
+    """Strips `model` of its weights, and of stored shapes, which exporters often get wrong."""
+    for tensor in model.graph.initializer:
+        if math.prod(tensor.dims) > SMALL_CONSTANT:
+            tensor.ClearField("raw_data")
+            tensor.ClearField("float_data")
+    for value in model.graph.input:
+        for axis, size in zip(value.type.tensor_type.shape.dim, shapes.get(value.name) or (), strict=False):
+            if size is not None:
+                axis.dim_value = size
+    if strict:
+        del model.graph.value_info[:]
+        for value in model.graph.output:
+            if value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
+    return onnx.shape_inference.infer_shapes(model, strict_mode=strict, data_prop=True)
+
+
+def _normalization(properties: Mapping[str, str]) -> Normalization | None:
+    """From ONNX's image metadata."""
+    if properties.get("image.nominalpixelrange") not in PIXEL_RANGES:
+        return None
+    mean, std = PIXEL_RANGES[properties["image.nominalpixelrange"]]
+    bgr = properties.get("image.bitmappixelformat", "").startswith("bgr")
+    return Normalization((mean,), (std,), "the model's metadata", bgr)
+
+
+def _attribute(node: onnx.NodeProto, name: str) -> int:
+    return next((attribute.i for attribute in node.attribute if attribute.name == name), 0)
+
+
+class _View:
+    """Looks up the types, shapes and small constants of a graph and those nested in it."""
+
+    def __init__(self, graphs: list[onnx.GraphProto], constants: dict[str, onnx.TensorProto]) -> None:
+        self.graphs, self.constants = graphs, constants
+        self.nodes = [node for graph in graphs for node in graph.node]
+        self.producers = {name: node for node in self.nodes for name in node.output}
+        values = [_describe(value) for g in graphs for value in (*g.value_info, *g.input, *g.output)]
+        self.types = {value.name: value.dtype for value in values}
+        self.types |= {name: DTYPES[tensor.data_type] for name, tensor in constants.items()}
+        self.shapes: dict[str, Shape | None] = {value.name: value.shape for value in values}
+        self.shapes |= {name: tuple(tensor.dims) for name, tensor in constants.items()}
+
+    def scalar(self, name: str) -> float | None:
+        tensor = self.constants.get(name)
+        if tensor is None or math.prod(tensor.dims) != 1 or tensor.external_data or self.types[name] == "string":
+            return None
+        return float(numpy_helper.to_array(tensor).item())
+
+    def stored_type(self, name: str) -> str | None:
+        """The type before a DequantizeLinear or a constant's Cast widened it."""
+        node = self.producers.get(name)
+        if node and node.op_type == "DequantizeLinear":
+            return self.types.get(node.input[0], "int8")
+        if node and node.op_type == "Cast" and node.input[0] in self.constants:
+            return self.types[node.input[0]]
+        return self.types.get(name)
+
+    def node(self, node: onnx.NodeProto, nested: bool) -> Node:
+        if node.op_type not in HEAVY:
+            return Node(node.op_type, node.input, node.output, None if node.op_type == "Einsum" else 0)
+        weights = node.input[HEAVY[node.op_type]]
+        if re.search("Integer|Dynamic|QAttention", node.op_type):
+            source = self.producers.get(node.input[0])
+            dynamic = "Integer" not in node.op_type or (source and source.op_type == "DynamicQuantizeLinear")
+            precision = "int8-dynamic" if dynamic else "int8"
+        elif node.op_type == "MatMulNBits":
+            precision = f"int{_attribute(node, 'bits') or 4}-weights"
+        else:
+            data, stored = self.stored_type(node.input[0]), self.stored_type(weights)
+            precision = precision_of(data or stored or "float32", stored)
+        # How often a branch or a loop runs is not known from the file.
+        return Node(node.op_type, node.input, node.output, None if nested else self.macs(node, weights), precision)
+
+    def macs(self, node: onnx.NodeProto, weight_name: str) -> int | None:
+        data, weights = self.shapes.get(node.input[0]), self.shapes.get(weight_name)
+        result = self.shapes.get(node.output[0])
+        if not weights or "Attention" in node.op_type:
+            return None
+        if node.op_type in ("LSTM", "GRU", "RNN"):
+            parts = [product(data and data[:2], each) for each in (weights, self.shapes.get(node.input[2]))]
+            return None if None in parts else sum(filter(None, parts))
+        if "Conv" in node.op_type:
+            return product(data if node.op_type == "ConvTranspose" else result, weights[1:])
+        return product(result, data and (data[0 if _attribute(node, "transA") else -1],))
+
+    def parameters(self) -> int:
+        """Scales, zero points, shapes and axes are not parameters."""
+        settings = set()
+        for node in self.nodes:
+            if "uantizeLinear" in node.op_type:
+                settings.update(node.input[1:])
+            elif node.op_type.startswith(("QLinear", "QGemm")):
+                settings.update(name for k, name in enumerate(node.input) if k % 3 or k > 5)
+                settings.difference_update(node.input[8:] if node.op_type == "QLinearConv" else ())
+        weights = (name for name in self.constants if name not in settings and self.types[name] != "int64")
+        return sum(math.prod(self.constants[name].dims) for name in weights if self.constants[name].dims)
+
+    def valid_ranges(self) -> Iterator[tuple[str, int, int]]:
+        def rows(table: str, axis: int = 0) -> int | None:
+            shape = self.shapes.get(table)
+            return shape[axis] if shape and -len(shape) <= axis < len(shape) else None
+
+        for node in self.nodes:
+            tables: list[tuple[str, float | None]] = []
+            if node.op_type in ("Gather", "GatherElements", "GatherBlockQuantized"):
+                axis = _attribute(node, "axis") or _attribute(node, "gather_axis")
+                tables = [(node.input[1], rows(node.input[0], axis))]
+            elif node.op_type.endswith("EmbedLayerNormalization"):
+                tables = [(node.input[0], rows(node.input[2])), (node.input[1], rows(node.input[4]))]
+            elif node.op_type == "OneHot":
+                tables = [(node.input[0], self.scalar(node.input[1]))]
+            elif node.op_type == "Equal" and self.shapes.get(node.input[0]) == ():
+                # A scalar that picks a branch, such as a sample rate.
+                value = self.scalar(node.input[1])
+                if value is not None and math.isfinite(value):
+                    yield node.input[0], int(value), int(value)
+            yield from ((index, 0, int(size) - 1) for index, size in tables if size)
+
+    def quantized_ranges(self) -> Iterator[tuple[str, tuple[float, float] | None]]:
+        for node in self.nodes:
+            if node.op_type == "QuantizeLinear" and (scale := self.scalar(node.input[1])):
+                zero = node.input[2] if len(node.input) > 2 else ""
+                dtype = self.types.get(zero, "uint8")
+                yield node.input[0], quantized_range(dtype, scale, int(self.scalar(zero) or 0))

@@ -1,0 +1,67 @@
+"""Reads any model file into one description."""
+
+import hashlib
+import importlib
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+
+from edgeproof.errors import Refusal, suggest
+from edgeproof.models.description import Model
+from edgeproof.models.diagnosis import damaged, identify
+from edgeproof.models.graph import Graph, total
+
+
+def read_model(
+    path: str | Path, signature: str | None = None, shapes: Mapping[str, tuple[int, ...]] | None = None
+) -> Model:
+    """`shapes` serves only to count the MACs of a model with open sizes."""
+    file = Path(path)
+    model_format = identify(file)
+    # Each reader is imported only when needed, since onnx alone takes most of a second.
+    reader = importlib.import_module(f"edgeproof.models.{model_format}")
+    try:
+        graph: Graph = reader.read(file, signature, shapes or {})
+    except (ValueError, IndexError, KeyError, TypeError, AttributeError, OverflowError, struct.error) as error:
+        detail = str(error) if type(error) is ValueError else "its tables point at data that is not there"
+        raise damaged(file, model_format, detail) from None
+    if not graph.outputs:
+        raise damaged(file, model_format, "it has no outputs")
+    files = [file, *map(Path, graph.side_files)]
+    return Model(
+        path=str(path),
+        format=model_format,
+        bytes=sum(each.stat().st_size for each in files),
+        hashes={each.name: _sha256(each) for each in files},
+        precision=graph.precision(),
+        parameters=graph.parameters,
+        macs=total(node.macs for node in graph.nodes),
+        inputs=graph.bounded_inputs(),
+        outputs=graph.traced_outputs(),
+        operators=graph.operators(),
+        signature=graph.signature,
+        signatures=graph.signatures,
+        subgraph=graph.subgraph,
+        stateful=graph.stateful,
+        compiled_for=graph.compiled_for,
+        notes=graph.notes,
+    )
+
+
+def require_signature(models: list[Model], signature: str | None) -> None:
+    """Files without signatures may stand beside those that have the one asked for."""
+    if signature is None:
+        return
+    if not any(model.signatures for model in models):
+        raise Refusal(f"{models[0].path} has no signatures.", "Leave out --signature.")
+    for model in models:
+        if model.signatures and model.signature != signature:
+            raise Refusal(f"{model.path} has no signature {signature!r}.", suggest(signature, model.signatures))
+
+
+def _sha256(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise Refusal(f"Cannot read {path}: {error.strerror}.", "Check its permissions.") from None

@@ -1,0 +1,189 @@
+"""What a run stores: a header, then events as they happen. Raw values only; analysis draws the conclusions."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from edgeproof.plan import Plan, Route
+from edgeproof.result import Machine, Note, Placement, Status
+
+RECORD_SCHEMA = "edgeproof.record/1"
+
+
+class VariantRecord(Struct, frozen=True):
+    path: str
+    format: str
+    precision: str
+    bytes: int
+    hashes: dict[str, str]
+    inputs: list[str]
+
+
+class Candidate(Struct, frozen=True):
+    group: int
+    variant: int
+    route: Route
+
+
+class GroupRecord(Struct, frozen=True):
+    name: str
+    host: str
+    variants: list[VariantRecord]
+    data: str
+    samples: int
+    generated: bool
+    notes: list[Note]
+
+
+class Header(Struct, frozen=True, kw_only=True):
+    schema: str = RECORD_SCHEMA
+    version: str
+    created: str
+    plan: Plan
+    machine: Machine
+    groups: list[GroupRecord]
+    candidates: list[Candidate]
+
+
+class Difference(Struct, frozen=True):
+    """One output against its reference. Each list has one entry a sample.
+
+    `signal` and `noise` are sums of squares. For `labels`, they count all values and those that differ.
+    """
+
+    signal: list[float]
+    noise: list[float]
+    size: list[int]
+    largest: list[float]
+    close: list[bool]
+    labels: bool = False
+
+
+class Observations(Struct, frozen=True):
+    """All that a comparison of some samples leaves behind, so that no output has to be kept."""
+
+    samples: list[int] = []
+    outputs: dict[str, Difference] = {}
+    task: dict[str, list[float]] = {}
+    faults: list[Note] = []
+    moved: int = 0
+    stale: int = 0
+
+
+class Tagged(Struct, frozen=True, tag_field="event", tag=str.lower):
+    pass
+
+
+class Opened(Tagged, frozen=True):
+    row: int
+    runtime: str
+    python: str
+    placement: Placement
+    outputs: str
+
+
+class Failed(Tagged, frozen=True):
+    row: int
+    status: Status
+    message: str
+
+
+class Noted(Tagged, frozen=True):
+    """A note on a row or, without one, on the group."""
+
+    group: int
+    row: int | None
+    note: Note
+
+
+class Referenced(Tagged, frozen=True):
+    """Which kernels gave a variant's reference. `route` is None where none could run it."""
+
+    group: int
+    variant: int
+    route: Route | None
+    kernels: str
+    trusted: bool
+
+
+class Tasked(Tagged, frozen=True):
+    group: int
+    task: str
+
+
+class Compared(Tagged, frozen=True):
+    """`subject` is a row for "runtime", and a variant for the other kinds."""
+
+    group: int
+    kind: Literal["runtime", "precision", "rounding", "rounding-aimed"]
+    subject: int
+    observations: Observations
+
+
+class Checked(Tagged, frozen=True):
+    group: int
+
+
+class Loaded(Tagged, frozen=True):
+    row: int
+    set: int
+    load_ns: int
+    first_ns: int
+    warm_calls: int
+    cores: list[int]
+    bytes_before: int | None
+
+
+class Block(Tagged, frozen=True):
+    row: int
+    set: int
+    round: int
+    times_ns: list[int]
+    cpu_ns: int
+
+
+class Memory(Tagged, frozen=True):
+    row: int
+    set: int
+    peak_bytes: int | None
+
+
+class Conditions(Tagged, frozen=True):
+    group: int
+    seconds: float
+    others_seconds: float
+    stolen_seconds: float
+    throttled: list[str]
+
+
+class SetEnded(Tagged, frozen=True):
+    group: int
+    set: int
+    together: bool
+
+
+class GroupEnded(Tagged, frozen=True):
+    group: int
+
+
+Event = (
+    Opened
+    | Failed
+    | Noted
+    | Referenced
+    | Tasked
+    | Compared
+    | Checked
+    | Loaded
+    | Block
+    | Memory
+    | Conditions
+    | SetEnded
+    | GroupEnded
+)
+
+
+class Record(Struct, frozen=True):
+    folder: str
+    header: Header
+    events: list[Event]

@@ -1,0 +1,154 @@
+"""The words and figures of a result, shared by every format that people read."""
+
+import unicodedata
+from collections import defaultdict
+from pathlib import Path, PurePath
+
+from edgeproof.result import Check, Group, Machine, Note, Placement, Result, Row, Speedup
+
+NOTHING = "-"
+
+
+def printable(text: str) -> str:
+    """Names come from files, so nothing in them may steer a terminal or break a line."""
+    return "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cf", "Cs", "Zl", "Zp") else char for char in text
+    )
+
+
+def figure(value: float | None, digits: int = 3) -> str:
+    if value is None:
+        return NOTHING
+    whole = len(str(int(float(f"{value:.{digits}g}"))))
+    return f"{value:.{max(0, digits - whole + (value < 1) + (value < 0.01))}f}"
+
+
+def amount(value: float | None) -> str:
+    if value is None:
+        return "unknown"
+    scale, prefix = next(((s, p) for s, p in ((1e9, " G"), (1e6, " M"), (1e3, " k")) if value >= s), (1, ""))
+    return f"{value / scale:.3g}{prefix}" if value / scale < 999.5 else f"{value / scale:.0f}{prefix}"
+
+
+def file_size(size: int) -> str:
+    return amount(size) + ("B" if size >= 1000 else " B")
+
+
+def frames_per_second(fps: float | None) -> str:
+    return f"{fps / 1000:.0f}k" if fps and fps >= 99_999.5 else figure(fps)
+
+
+def speedup(value: Speedup) -> str:
+    if value.verdict == "baseline":
+        return "1 (baseline)"
+    if value.value is None or value.low is None:
+        return figure(value.value)
+    decimals = 3 if value.value < 0.1 else 2 if value.value < 10 else 1 if value.value < 100 else 0
+    return f"{value.value:.{decimals}f} {value.low:.{decimals}f}-{value.high:.{decimals}f}"
+
+
+def placement(value: Placement) -> str:
+    if value.evidence == "unknown":
+        return "unknown"
+    share = f"{value.ops_on_device}/{value.ops}" if value.ops_on_device != value.ops else None
+    precision = "mixed" if len(value.kernels) > 1 else value.precision
+    return " ".join(filter(None, [value.device, share, precision and precision.replace("-weights", "w")]))
+
+
+def outcome(row: Row) -> str:
+    return row.status if row.status != "ok" else "FAIL" if row.verdict == "fail" else row.verdict
+
+
+def machine(value: Machine) -> str:
+    return f"{value.cpu}, {value.cores} core{'s' * (value.cores != 1)}"
+
+
+def rows_of(result: Result, group: Group) -> dict[int, Row]:
+    """By the number that people see, which starts at 1."""
+    return {k: row for k, row in enumerate(result.rows, 1) if result.groups[row.group] is group}
+
+
+def shared_threads(rows: dict[int, Row]) -> str | None:
+    counts = {row.route.split(",")[1].removeprefix("threads=") for row in rows.values()}
+    return counts.pop() if len(counts) == 1 else None
+
+
+def headline(result: Result, group: Group) -> str:
+    threads = shared_threads(rows_of(result, group))
+    words = [group.data, f"task {group.task}", threads and f"{threads} thread{'s' * (threads != '1')}"]
+    return f"{group.name}: {', '.join(filter(None, words))}, on {machine(result.machine)}"
+
+
+def variant_lines(group: Group) -> list[tuple[str, str]]:
+    """Each variant's label, and what it is and was fed."""
+    lines = []
+    for variant in group.variants:
+        lines.append(
+            (variant.label, f"{PurePath(variant.model).name}, {variant.precision}, {file_size(variant.bytes)}")
+        )
+        lines += [("", text) for text in variant.inputs[:6]]
+        if len(variant.inputs) > 6:
+            lines.append(("", f"and {len(variant.inputs) - 6} more inputs"))
+    return lines
+
+
+def check_lines(result: Result, group: Group) -> dict[str, list[tuple[str, Check]]]:
+    """Under each heading, the rows that a check is about, and the check."""
+    found: dict[str, dict[tuple[int, ...], Check]] = defaultdict(dict)
+    rows = rows_of(result, group)
+    for number, row in rows.items():
+        if row.checks.runtime:
+            found[f"Runtime: against the same file on {row.checks.runtime.against}"][number,] = row.checks.runtime
+    for row in rows.values():
+        if row.checks.precision:
+            alike = tuple(k for k, other in rows.items() if other.variant == row.variant and other.checks.precision)
+            found[f"Precision: the file against {row.checks.precision.against}"][alike] = row.checks.precision
+    return {title: [(_numbers(k), check) for k, check in checks.items()] for title, checks in found.items()}
+
+
+def note_lines(result: Result, group: Group) -> list[tuple[str, Note]]:
+    """Each note once, with the rows that it is about."""
+    about: dict[Note, list[int]] = defaultdict(list)
+    for number, row in rows_of(result, group).items():
+        for note in row.notes:
+            if note not in group.notes:
+                about[note].append(number)
+    return [(_numbers(tuple(rows)), note) for note, rows in about.items()] + [("all", note) for note in group.notes]
+
+
+def _numbers(rows: tuple[int, ...]) -> str:
+    consecutive = len(rows) > 2 and rows[-1] - rows[0] == len(rows) - 1
+    return f"{rows[0]}-{rows[-1]}" if consecutive else ",".join(map(str, rows))
+
+
+HEADINGS = ("#", "variant", "route", "p50", "p95", "FPS", "speed-up", "load", "first", "memory", "placement", "verdict")
+UNITS = ("", "", "", "ms", "ms", "", "95% interval", "ms", "ms", "MB", "", "")
+NUMERIC = {"#", "p50", "p95", "FPS", "load", "first", "memory"}
+
+
+def table(result: Result, group: Group) -> list[list[str]]:
+    rows = rows_of(result, group)
+    threads = shared_threads(rows)
+    return [
+        [
+            str(number),
+            group.variants[row.variant].label,
+            row.route.replace(f",threads={threads}", "", 1) if threads else row.route,
+            figure(row.latency_ms.p50),
+            figure(row.latency_ms.p95),
+            frames_per_second(row.fps),
+            speedup(row.speedup),
+            figure(row.load_ms, 2),
+            figure(row.first_ms, 2),
+            figure(row.memory_mb, 2),
+            placement(row.placement) if row.runtime else NOTHING,
+            outcome(row),
+        ]
+        for number, row in rows.items()
+    ]
+
+
+def nearby(path: str) -> str:
+    """Relative to the working folder, where it lies inside that."""
+    here = Path.cwd()
+    return str(Path(path).relative_to(here)) if Path(path).is_relative_to(here) else path

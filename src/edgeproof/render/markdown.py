@@ -1,0 +1,41 @@
+"""A result as Markdown, for a pull request or a wiki."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from edgeproof.render import cells
+from edgeproof.result import Group, Result
+
+
+def result_markdown(result: Result) -> str:
+    lines = [line for group in result.groups for line in _group(result, group)]
+    if not result.complete:
+        lines.append("This run was cut short; what it had measured is kept.")
+    return "\n".join(lines).rstrip() + "\n"
+
+
+def escaped(text: str) -> str:
+    text = cells.printable(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    # An underscore inside a word is plain text already.
+    return re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+
+
+def _line(row: Sequence[str]) -> str:
+    return "| " + " | ".join(map(escaped, row)) + " |"
+
+
+def _group(result: Result, group: Group) -> Iterator[str]:
+    yield from (f"## {escaped(cells.headline(result, group))}", "", f"**{escaped(group.advice)}**", "")
+    yield _line([f"{name} ({unit})" if unit else name for name, unit in zip(cells.HEADINGS, cells.UNITS, strict=True)])
+    yield "|" + "".join("--:|" if name in cells.NUMERIC else "---|" for name in cells.HEADINGS)
+    yield from map(_line, cells.table(result, group))
+    for title, checks in cells.check_lines(result, group).items():
+        yield from ("", f"### {escaped(title)}", "")
+        yield from (f"- Row {rows}: **{check.verdict}**, {escaped(check.summary)}" for rows, check in checks)
+    yield from ("", "### Files and their inputs", "")
+    for label, text in cells.variant_lines(group):
+        yield f"- **{escaped(label)}**: {escaped(text)}" if label else f"  - {escaped(text)}"
+    if notes := cells.note_lines(result, group):
+        yield from ("", "### Notes", "")
+        yield from (f"- {'All rows' if k == 'all' else 'Row ' + k}: {escaped(note.message)}" for k, note in notes)
+    yield ""

@@ -1,0 +1,147 @@
+"""A run's folder: written as results come, never over an earlier run, and readable after a crash."""
+
+import itertools
+import re
+import shutil
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from edgeproof.errors import Refusal
+from edgeproof.record import RECORD_SCHEMA, Event, Header, Loaded, Record
+from edgeproof.result import Result
+
+HEADER = "record.json"
+EVENTS = "events.jsonl"
+RESULT = "result.json"
+RUNS = "edgeproof-runs"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Refusal(
+            f"Cannot write to {path}: {error.strerror}.", "Free some space, or choose another place with --out."
+        ) from None
+
+
+def to_json(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
+def require_unused(folder: Path) -> None:
+    with writing(folder):
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise _taken(folder)
+
+
+def _taken(folder: Path) -> Refusal:
+    return Refusal(
+        f"{folder} already holds something, and a run never overwrites.",
+        "Give --out a new or empty folder, or leave it out.",
+    )
+
+
+def _new_folder(name: str) -> Path:
+    stem = f"{datetime.now():%Y%m%d-%H%M%S}-{re.sub(r'[^-.0-9A-Za-z]+', '_', name)[:40]}"
+    for attempt in itertools.count(1):
+        folder = Path(RUNS, stem if attempt == 1 else f"{stem}-{attempt}")
+        folder.parent.mkdir(exist_ok=True)
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return folder
+
+
+class RunWriter:
+    def __init__(self, header: Header, folder: Path | None) -> None:
+        self._timed = False
+        with writing(folder or Path(RUNS)):
+            self.folder = (folder or _new_folder(header.groups[0].name)).absolute()
+            self.folder.mkdir(parents=True, exist_ok=True)
+            try:
+                with (self.folder / HEADER).open("xb") as file:
+                    file.write(to_json(header))
+            except FileExistsError:
+                raise _taken(self.folder) from None
+
+    def discard_unless_timed(self) -> None:
+        """After a refusal, so that the mended command can use the same folder."""
+        if not self._timed:
+            shutil.rmtree(self.folder / "outputs", ignore_errors=True)
+            with suppress(OSError):
+                for name in (EVENTS, HEADER):
+                    (self.folder / name).unlink(missing_ok=True)
+                self.folder.rmdir()
+
+    def add(self, *events: Event) -> None:
+        self._timed = self._timed or any(isinstance(event, Loaded) for event in events)
+        with writing(self.folder), (self.folder / EVENTS).open("ab") as file:
+            file.write(msgspec.json.Encoder().encode_lines(events))
+
+    def add_outputs(self, row: int, samples: Sequence[Mapping[str, NDArray[Any]]]) -> str:
+        """Store each output with the sample as a new first axis, and give the file's place in the folder."""
+        place = f"outputs/{row}.npz"
+        with writing(self.folder):
+            (self.folder / place).parent.mkdir(exist_ok=True)
+            write_arrays(self.folder / place, dict(stack_samples(samples)))
+        return place
+
+
+def stack_samples(samples: Sequence[Mapping[str, NDArray[Any]]]) -> Iterator[tuple[str, NDArray[Any]]]:
+    for name in samples[0]:
+        values = [s[name].astype(str) if s[name].dtype == object else s[name] for s in samples]
+        if len({value.shape for value in values}) == 1:
+            yield name, np.stack(values)
+        else:
+            yield from ((f"{name}[{number}]", value) for number, value in enumerate(values))
+
+
+def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
+    # Not np.savez, whose own argument names, such as "file", could be a tensor's name.
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, array in arrays.items():
+            with archive.open(name + ".npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def write_result(result: Result) -> None:
+    with writing(Path(result.folder)):
+        Path(result.folder, RESULT).write_bytes(to_json(result))
+
+
+class _Versioned(msgspec.Struct):
+    schema: str
+
+
+def read_record(run: Path) -> Record:
+    folder = run.parent if run.name in (HEADER, EVENTS, RESULT) else run
+    try:
+        text = (folder / HEADER).read_bytes()
+        lines = (folder / EVENTS).read_bytes().split(b"\n") if (folder / EVENTS).exists() else [b""]
+    except OSError as error:
+        inside = sorted(folder.glob(f"*/{HEADER}"))
+        fix = f"The newest run in it is {inside[-1].parent}." if inside else "Give the folder that `run` printed."
+        raise Refusal(f"{run} is not a run's folder ({HEADER}: {error.strerror}).", fix) from None
+    try:
+        schema = msgspec.json.decode(text, type=_Versioned).schema
+        if schema != RECORD_SCHEMA:
+            raise Refusal(f"{run} has the format {schema}, which this version cannot read.", "Upgrade edgeproof.")
+        header = msgspec.json.decode(text, type=Header)
+        decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
+        # What follows the last line break is a write that a crash cut short.
+        events = [decoder.decode(line) for line in lines[:-1] if line.strip()]
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Refusal(f"The record in {run} is damaged: {error}.", "Restore it, or run again.") from None
+    return Record(str(folder.absolute()), header, events)

@@ -1,0 +1,52 @@
+"""The host's side of a run. It owns the workers, and ends them all as soon as its channel closes."""
+
+from __future__ import annotations
+
+import os
+import queue
+import threading
+import traceback
+from typing import IO, Callable, Iterable, NoReturn
+
+from . import machine, process, protocol
+from .checking import Checker
+from .protocol import Message
+from .timing import run_set
+
+
+def _leave(code: int) -> NoReturn:
+    process.kill_all_for_good()
+    os._exit(code)
+
+
+def _listen(incoming: IO[bytes], requests: queue.Queue[Message]) -> None:
+    """Always reading, so that the parent's death is noticed in the middle of a request too."""
+    try:
+        while True:
+            requests.put(protocol.receive(incoming))
+    finally:
+        _leave(0)
+
+
+def main() -> None:
+    incoming, outgoing = protocol.take_standard_streams()
+    requests: queue.Queue[Message] = queue.Queue()
+    threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
+    threading.Thread(target=process.enforce_deadlines, daemon=True).start()
+    handlers: dict[str, Callable[..., Iterable[Message]]] = {
+        "describe": lambda: [machine.describe()],
+        "rank_cores": lambda: [{"cores": machine.rank_cores()}],
+        "check": Checker().check,
+        "run_set": run_set,
+    }
+    try:
+        while True:
+            arguments = requests.get()
+            for reply in handlers[arguments.pop("request")](**arguments):
+                protocol.send(outgoing, reply)
+            protocol.send(outgoing, {"done": True})
+    except protocol.Closed:
+        _leave(0)
+    except BaseException:
+        traceback.print_exc()
+        _leave(1)

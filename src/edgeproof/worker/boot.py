@@ -1,0 +1,39 @@
+"""Starts the agent or a worker in any interpreter: `python boot.py agent|serve`.
+
+The package is loaded by its path, so that nothing else of this installation leaks into that interpreter.
+"""
+
+import importlib
+import importlib.util
+import os
+import sys
+
+PACKAGE = "edgeproof_worker"
+ENVIRONMENT = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    # NumPy's own thread pool would spin beside the runtime under test.
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+def main() -> None:
+    if sys.version_info[:2] < (3, 7):  # noqa: UP036
+        sys.exit("edgeproof's worker needs Python 3.7 or newer")
+    os.environ.update(ENVIRONMENT)
+    folder = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(folder)]
+    try:
+        importlib.import_module("numpy")
+    except ImportError:
+        sys.exit("it has no NumPy; install numpy there")
+    spec = importlib.util.spec_from_file_location(
+        PACKAGE, os.path.join(folder, "__init__.py"), submodule_search_locations=[folder]
+    )
+    assert spec is not None
+    sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
+    importlib.import_module(PACKAGE + "." + sys.argv[1]).main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Collects outputs for the checks. Nothing is timed here, so jobs may run side by side."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Iterator
+
+from . import system
+from .process import Failure, WorkerProcess
+from .protocol import Message
+
+# A worker's memory is not known before it has run: allow for the runtime, and for many copies of the weights.
+ASSUMED_RUNTIME_BYTES = 300 * 10**6
+ASSUMED_COPIES = 8
+
+
+class Checker:
+    def __init__(self) -> None:
+        self.resident: dict[str, WorkerProcess] = {}
+        # Never shut down: Linux would take a thread's end for the death of its workers' parent.
+        self.pool = ThreadPoolExecutor(min(4, len(system.usable_cores())))
+
+    def check(self, jobs: list[Message], more: bool) -> Iterator[Message]:
+        """One event a job. With `more`, workers stay for the next batch while memory allows."""
+        needed = sum(
+            ASSUMED_RUNTIME_BYTES + ASSUMED_COPIES * job["bytes"] for job in jobs if job["key"] not in self.resident
+        )
+        alone = list(jobs)
+        if needed < (system.available_memory() or needed + 1):
+            alone.clear()
+            running = {self.pool.submit(self._run, job, more): job for job in jobs}
+            for future in as_completed(running):
+                try:
+                    yield future.result()
+                except Failure as failure:
+                    if failure.killed:  # Perhaps for its neighbours' memory, so it gets a try on its own.
+                        alone.append(running[future])
+                    else:
+                        yield failure.event(running[future])
+        if alone or not more:
+            self.release()
+        for job in alone:
+            try:
+                yield self._run(job, keep=False)
+            except Failure as failure:
+                yield failure.event(job)
+
+    def release(self) -> None:
+        while self.resident:
+            self.resident.popitem()[1].close()
+
+    def _run(self, job: Message, keep: bool) -> Message:
+        event = {"event": "outputs", "key": job["key"]}
+        worker = self.resident.pop(job["key"], None)
+        if worker is None:
+            worker = WorkerProcess(job)
+            event.update(worker.ready())
+            worker.ask("load", spec=job["spec"], inputs=job["calls"][0]["inputs"], cores=[])
+        event["outputs"] = [worker.ask("infer", **call)["outputs"] for call in job["calls"]]
+        event.update(worker.ask("memory"))
+        if job.get("placement"):
+            try:
+                event.update(worker.ask("placement"))
+            except Failure as failure:
+                return dict(event, placement={"evidence": "unknown", "reason": str(failure)})
+        if keep:
+            self.resident[job["key"]] = worker
+        else:
+            worker.close()
+        return event

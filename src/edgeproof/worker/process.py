@@ -1,0 +1,157 @@
+"""The agent's handle on a worker process: ask, pause, time out, and explain its death."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from typing import Any
+
+from . import protocol
+from .protocol import Message
+
+BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot.py")
+POSIX = os.name == "posix"
+
+_alive: set[WorkerProcess] = set()
+_spawning = threading.Lock()
+
+
+class Failure(Exception):
+    """A candidate cannot go on. `status` becomes its row's status."""
+
+    def __init__(self, status: str, message: str, killed: bool = False) -> None:
+        super().__init__(message)
+        self.status = status
+        self.killed = killed
+
+    def event(self, job: Message) -> Message:
+        return {"event": "failed", "key": job["key"], "status": self.status, "message": str(self)}
+
+
+class WorkerProcess:
+    """Starts importing the runtime at once; `ready` waits for that."""
+
+    def __init__(self, job: Message) -> None:
+        self.python = job.get("python") or sys.executable
+        self.timeout: float = job["timeout"]
+        self.deadline: float | None = None
+        self.timed_out = False
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115
+        with _spawning:
+            try:
+                # In a group of its own, so that signals also reach what a wrapper script starts.
+                self.process = subprocess.Popen(
+                    [self.python, BOOT, "serve"],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=self.log,
+                    preexec_fn=os.setpgrp if POSIX else None,
+                )
+            except OSError as error:
+                raise Failure("unavailable", f"Cannot start {self.python}: {error.strerror}.") from None
+            _alive.add(self)
+        self._send({"request": "start", "module": job["module"]})
+
+    def ready(self) -> Message:
+        # Importing is not the model's doing, so a short time-out does not apply to it.
+        return self._receive(max(self.timeout, 60), "start")
+
+    def ask(self, request: str, calls_allowed: int = 1, **arguments: Any) -> Message:
+        limit = self.timeout * calls_allowed
+        self.deadline = time.monotonic() + limit
+        self._send(dict(arguments, request=request))
+        return self._receive(limit, request)
+
+    def pause(self) -> None:
+        if POSIX:
+            self._signal(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        if POSIX:
+            self._signal(signal.SIGCONT)
+
+    def kill(self) -> None:
+        if POSIX:
+            self._signal(signal.SIGKILL)
+        else:
+            self.process.kill()
+
+    def close(self) -> None:
+        if self in _alive:
+            self.kill()
+            self.process.wait()
+            _alive.discard(self)
+            for stream in (self.process.stdin, self.process.stdout, self.log):
+                with contextlib.suppress(OSError):
+                    assert stream is not None
+                    stream.close()
+
+    def _signal(self, number: int) -> None:
+        if self.process.returncode is None:
+            with contextlib.suppress(OSError):
+                os.killpg(self.process.pid, number)
+
+    def _send(self, message: Message) -> None:
+        assert self.process.stdin is not None
+        with contextlib.suppress(protocol.Closed):  # The read that follows finds out why.
+            protocol.send(self.process.stdin, message)
+
+    def _receive(self, limit: float, request: str) -> Message:
+        assert self.process.stdout is not None
+        self.deadline = time.monotonic() + limit
+        try:
+            reply = protocol.receive(self.process.stdout)
+        except protocol.Closed:
+            failure = self._explain_death(limit, request)
+            self.close()
+            raise failure from None
+        finally:
+            self.deadline = None
+        if "failure" in reply:
+            self.close()
+            raise Failure(reply["failure"], reply["message"])
+        return reply
+
+    def _explain_death(self, limit: float, request: str) -> Failure:
+        doing = {"start": "importing the runtime", "load": "loading the model"}.get(request, "running the model")
+        if self.timed_out:
+            return Failure("timeout", f"No answer in {limit:g} s while {doing}. Raise --timeout if it is slow.")
+        try:
+            code = self.process.wait(5)
+        except subprocess.TimeoutExpired:
+            return Failure("crashed", f"The worker stopped answering while {doing}.")
+        self.log.seek(max(0, self.log.seek(0, os.SEEK_END) - 300))
+        said = " ".join(self.log.read().decode("utf-8", "replace").split())
+        if request == "start" and code >= 0:
+            return Failure("unavailable", f"{self.python} cannot run the worker: {said or f'exit code {code}'}")
+        if POSIX and code == -signal.SIGKILL:
+            return Failure("crashed", f"Killed while {doing}, most likely for lack of memory.", killed=True)
+        names = {-number.value: number.name for number in signal.Signals}
+        cause = names.get(code, f"exit code {code}")
+        return Failure("crashed", f"Crashed ({cause}) while {doing}." + (f" Last words: {said}" if said else ""))
+
+
+def enforce_deadlines() -> None:
+    """Runs for ever, in a thread."""
+    while True:
+        time.sleep(0.2)
+        for worker in list(_alive):
+            deadline = worker.deadline
+            if deadline is not None and time.monotonic() > deadline:
+                worker.timed_out = True
+                worker.kill()
+
+
+def kill_all_for_good() -> None:
+    _spawning.acquire()
+    for worker in list(_alive):
+        worker.kill()
+    for worker in list(_alive):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            worker.process.wait(2)

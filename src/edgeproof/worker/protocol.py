@@ -1,0 +1,106 @@
+"""Frames of JSON with raw arrays: marker, two lengths, the JSON text, the arrays' bytes.
+
+Native libraries print to standard output, so a process moves its channel away from there, and a reader
+skips whatever was printed before that. A frame holds only data, never code.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+from typing import IO, Any, Dict
+
+import numpy as np
+
+Message = Dict[str, Any]
+
+MARKER = b"\xffEdgeProof1\x00"
+LENGTHS = struct.Struct("<IQ")
+MAX_TEXT = 1 << 28
+MAX_PAYLOAD = 1 << 34
+MAX_NOISE = 1 << 24
+
+
+class Closed(Exception):
+    """The other side has gone, or does not speak this protocol."""
+
+
+def send(stream: IO[bytes], message: Message) -> None:
+    blobs: list[bytes] = []
+    described: dict[int, Message] = {}
+    size = 0
+
+    def describe(value: Any) -> Any:
+        nonlocal size
+        if isinstance(value, np.generic):
+            return value.item()
+        if value.dtype.kind in "OSU":
+            words = [w.decode("utf-8", "replace") if isinstance(w, bytes) else str(w) for w in value.flat]
+            return {"$strings": words, "shape": value.shape}
+        if id(value) not in described:
+            described[id(value)] = {"$array": size, "dtype": value.dtype.str, "shape": value.shape}
+            blobs.append(value.tobytes())
+            size += value.nbytes
+        return described[id(value)]
+
+    text = json.dumps(message, default=describe).encode()
+    try:
+        stream.write(MARKER + LENGTHS.pack(len(text), size) + text)
+        for blob in blobs:
+            stream.write(blob)
+        stream.flush()
+    except (OSError, ValueError) as error:
+        raise Closed(str(error)) from None
+
+
+def receive(stream: IO[bytes]) -> Message:
+    _skip_to_marker(stream)
+    text_size, payload_size = LENGTHS.unpack(_read(stream, LENGTHS.size))
+    if text_size > MAX_TEXT or payload_size > MAX_PAYLOAD:
+        raise Closed("a frame is too large")
+    text, payload = _read(stream, text_size), _read(stream, payload_size)
+
+    def restore(item: Message) -> Any:
+        if "$strings" in item:
+            return np.array(item["$strings"], dtype=object).reshape(item["shape"])
+        if "$array" not in item:
+            return item
+        dtype = np.dtype(item["dtype"])
+        if dtype.kind not in "biufc":
+            raise ValueError("an array is not numeric")
+        count = int(np.prod(item["shape"], dtype=np.int64))
+        # The copy is aligned and writable, which runtimes rely on.
+        return np.frombuffer(payload, dtype, count, item["$array"]).reshape(item["shape"]).copy()
+
+    try:
+        return dict(json.loads(text, object_hook=restore))
+    except (ValueError, TypeError, KeyError) as error:
+        raise Closed(f"a frame is damaged: {error}") from None
+
+
+def take_standard_streams() -> tuple[IO[bytes], IO[bytes]]:
+    """Make standard input and output a private channel. What is printed later goes to standard error."""
+    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    return incoming, outgoing
+
+
+def _skip_to_marker(stream: IO[bytes]) -> None:
+    window = _read(stream, len(MARKER))
+    for _ in range(MAX_NOISE):
+        if window == MARKER:
+            return
+        window = window[1:] + _read(stream, 1)
+    raise Closed("no frame came")
+
+
+def _read(stream: IO[bytes], size: int) -> bytes:
+    try:
+        data = stream.read(size)
+    except (OSError, ValueError) as error:
+        raise Closed(str(error)) from None
+    if len(data) < size:
+        raise Closed("the channel closed")
+    return data

@@ -1,0 +1,1 @@
+"""One file a runtime. `base` says what such a file holds."""

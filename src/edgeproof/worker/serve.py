@@ -1,0 +1,108 @@
+"""The worker: one process that holds one model on one runtime, and does as the agent asks."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import os
+import platform
+import re
+import time
+from typing import Any
+
+from . import protocol, system
+from .protocol import Message
+from .runtimes.base import Array, Session, Unavailable, as_array
+
+OUT_OF_MEMORY = re.compile(r"bad_alloc|out of memory|(failed|unable) to allocate|cannot allocate memory", re.I)
+
+
+class Worker:
+    """Each public method is one request. Only this class reads a clock."""
+
+    runtime: Any
+    session: Session
+    inputs: list[Array]
+
+    def start(self, module: str) -> Message:
+        self.runtime = importlib.import_module(module, __package__)
+        return {"runtime": self.runtime.probe(), "python": platform.python_version()}
+
+    def load(self, spec: Message, inputs: list[Array], cores: list[int]) -> Message:
+        system.pin_to(cores)
+        self.inputs = inputs
+        before = system.peak_memory()
+        started = time.perf_counter_ns()
+        self.session = self.runtime.open(spec)
+        return {"load_ns": time.perf_counter_ns() - started, "bytes_before": before}
+
+    def infer(self, inputs: list[Array], reset: bool) -> Message:
+        if reset:
+            self.session.reset()
+        self.session.submit(inputs)
+        return {"outputs": [as_array(value) for value in self.session.read()]}
+
+    def block(self, calls: int, rewarm: bool) -> Message:
+        """Time single calls, each from handing over the input to having the output in host memory."""
+        submit, read, inputs = self.session.submit, self.session.read, self.inputs
+        clock = time.perf_counter_ns
+        times = [0] * calls
+        gc.disable()
+        awake = time.process_time_ns()
+        if rewarm:
+            submit(inputs)
+            read()
+        counted = time.process_time_ns()
+        for call in range(calls):
+            started = clock()
+            submit(inputs)
+            read()
+            times[call] = clock() - started
+        ended = time.process_time_ns()
+        gc.enable()
+        return {"times_ns": times, "cpu_ns": ended - counted, "awake_cpu_ns": ended - awake}
+
+    def memory(self) -> Message:
+        return {"peak_bytes": system.peak_memory()}
+
+    def placement(self) -> Message:
+        try:
+            return {"placement": self.session.placement(self.inputs)}
+        except Exception as error:  # Placement rests on private APIs, and must not cost the row.
+            return {"placement": {"evidence": "unknown", "reason": _summary(error)}}
+
+
+def _summary(error: BaseException) -> str:
+    """The cause, without the source locations that native runtimes wrap it in."""
+    text = re.sub(r"(Exception from|Check '.*?' failed at) \S+:\d+:", " ", str(error))
+    text = re.sub(r"\S+\.(cc|cpp|h):\d+ (\S+ )?\S*::.*?\)( const)? ", "", text)
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : |FrontEnd API failed with \w+:", "", text)
+    text = " ".join(text.split()) or type(error).__name__
+    return text if len(text) <= 400 else text[:400] + "..."
+
+
+def _failure(request: str, error: Exception) -> Message:
+    if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
+        return {"failure": "failed", "message": "Ran out of memory: " + _summary(error)}
+    if request == "start" or isinstance(error, Unavailable):
+        return {"failure": "unavailable", "message": _summary(error)}
+    if request == "load":
+        return {"failure": "unsupported", "message": "The runtime refused the model: " + _summary(error)}
+    return {"failure": "failed", "message": "The call failed: " + _summary(error)}
+
+
+def main() -> None:
+    incoming, outgoing = protocol.take_standard_streams()
+    system.become_expendable()
+    worker = Worker()
+    try:
+        while True:
+            arguments = protocol.receive(incoming)
+            request = arguments.pop("request")
+            try:
+                reply = getattr(worker, request)(**arguments)
+            except Exception as error:
+                reply = _failure(request, error)
+            protocol.send(outgoing, reply)
+    except protocol.Closed:
+        os._exit(0)

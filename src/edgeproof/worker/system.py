@@ -1,0 +1,74 @@
+"""What a process needs from the operating system. Each function does what it can where Linux is absent."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+
+PR_SET_PDEATHSIG = 1
+
+
+def read_text(path: str) -> str:
+    """A file of /proc or /sys, or nothing where the system lacks it."""
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            return file.read().strip("\0\n ")
+    except OSError:
+        return ""
+
+
+def read_field(path: str, name: str) -> int | None:
+    """The number after `name` in a file of "name value" lines."""
+    for line in read_text(path).splitlines():
+        words = line.replace(":", " ").split()
+        if len(words) > 1 and words[0] == name:
+            return int(words[1])
+    return None
+
+
+def become_expendable() -> None:
+    """Die with the parent, even while paused, and be the first to go when memory runs out."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+            file.write("1000")
+
+
+def pin_to(cores: list[int]) -> None:
+    if cores and sys.platform == "linux":
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(int(thread), cores)
+
+
+def peak_memory() -> int | None:
+    """The most bytes that this process has held in memory."""
+    if sys.platform == "linux":
+        # Not ru_maxrss: Linux carries the parent's peak over into it.
+        kibibytes = read_field("/proc/self/status", "VmHWM")
+        return None if kibibytes is None else kibibytes * 1024
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return None
+
+
+def available_memory() -> int | None:
+    """Bytes that new processes can take, within a container's limit."""
+    kibibytes = read_field("/proc/meminfo", "MemAvailable")
+    if kibibytes is None:
+        return None
+    limit = read_text("/sys/fs/cgroup/memory.max")
+    if not limit.isdigit():
+        return kibibytes * 1024
+    return min(kibibytes * 1024, int(limit) - (read_field("/sys/fs/cgroup/memory.stat", "anon") or 0))
+
+
+def usable_cores() -> list[int]:
+    if sys.platform == "linux":
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))

@@ -1,0 +1,178 @@
+"""One set of the timing method: a fresh process a candidate, then short rounds in mirrored random order."""
+
+from __future__ import annotations
+
+import math
+import random
+import time
+from statistics import median
+from typing import Callable, Iterator
+
+from . import machine, system
+from .process import Failure, WorkerProcess
+from .protocol import Message
+
+BLOCK_NS = 3 * 10**6
+MAX_ROUNDS = 24
+MIN_ROUNDS = 2
+MAX_BLOCK_CALLS = 20_000
+# Six sets of this many calls are enough for a p95; a model too slow for that is not held to it.
+WANTED_CALLS = 22
+WANTED_CALLS_NS = 1.2e9
+WARM_WINDOW_NS = 10**7
+WARM_LIMIT_NS = 10**9
+STEADY = 1.05
+REPORT_SECONDS = 1.0
+
+
+def warm_up(time_calls: Callable[[int], list[int]], first_ns: int, fixed: int | None) -> tuple[int, float]:
+    """Call until a window is no longer faster than the one before it. Gives the calls made and a call's time."""
+    typical, made, spent = float(first_ns), 0, 0
+    while (made < fixed) if fixed is not None else (spent < WARM_LIMIT_NS):
+        window = min(max(1, round(WARM_WINDOW_NS / max(typical, 1))), MAX_BLOCK_CALLS)
+        times = time_calls(window if fixed is None else min(window, fixed - made))
+        before, typical = typical, median(times)
+        if fixed is None and made and before <= typical * STEADY:
+            return made + len(times), typical
+        made, spent = made + len(times), spent + sum(times)
+    return made, typical
+
+
+def plan_blocks(call_ns: list[float], seconds: float, fixed: int | None, strict: bool) -> list[list[int]]:
+    """For each candidate, the counted calls of each round. `strict` makes `seconds` a bound, not an aim."""
+    sizes = [min(max(1, round(BLOCK_NS / max(ns, 1))), MAX_BLOCK_CALLS) for ns in call_ns]
+    if fixed is not None:
+        rounds = min(fixed, max(MAX_ROUNDS, math.ceil(fixed / MAX_BLOCK_CALLS), fixed // max(sizes) // 10))
+        return [[fixed // rounds + (r < fixed % rounds) for r in range(rounds)] for _ in sizes]
+
+    def round_ns(block_sizes: list[int]) -> float:
+        return sum((size + 1) * ns for size, ns in zip(block_sizes, call_ns))
+
+    affordable = int(seconds * 1e9 / max(round_ns(sizes), 1)) // 2 * 2
+    rounds = max(MIN_ROUNDS if strict else 2 * MIN_ROUNDS, min(MAX_ROUNDS, affordable))
+    if not strict:
+        # Longer blocks reach the wanted count with fewer uncounted calls than more rounds would.
+        wanted = math.ceil(WANTED_CALLS / rounds)
+        sizes = [max(s, wanted) if WANTED_CALLS * ns <= WANTED_CALLS_NS else s for s, ns in zip(sizes, call_ns)]
+    return [[size] * rounds for size in sizes]
+
+
+def mirrored_orders(count: int, rounds: int, rng: random.Random) -> Iterator[list[int]]:
+    """Each random order is followed by its reverse, which cancels a steady drift."""
+    order = list(range(count))
+    for number in range(rounds):
+        order = order[::-1] if number % 2 else rng.sample(order, count)
+        yield order
+
+
+class Contender:
+    """A candidate during one set. After a failure it sits out, and the others go on."""
+
+    def __init__(self, job: Message, events: list[Message]) -> None:
+        self.job, self.events = job, events
+        self.worker: WorkerProcess | None = None
+        self.call_ns = 1.0
+        self.awake_cpu_ns = 0
+        try:
+            self.worker = WorkerProcess(job)
+        except Failure as failure:
+            events.append(failure.event(job))
+
+    def turn(self, action: Callable[[WorkerProcess], object]) -> None:
+        """Wake the worker for one action. It is paused at all other times."""
+        if self.worker is None:
+            return
+        try:
+            self.worker.resume()
+            action(self.worker)
+            self.worker.pause()
+        except Failure as failure:
+            self.worker = None
+            self.events.append(failure.event(self.job))
+
+    def load(self, cores: list[int], warmup: int | None) -> None:
+        def action(worker: WorkerProcess) -> None:
+            def time_calls(calls: int) -> list[int]:
+                return list(worker.ask("block", calls=calls, rewarm=False)["times_ns"])
+
+            loaded = worker.ask("load", spec=self.job["spec"], inputs=self.job["inputs"], cores=cores)
+            (first_ns,) = time_calls(1)
+            warm_calls, self.call_ns = warm_up(time_calls, first_ns, warmup)
+            self._report("loaded", first_ns=first_ns, warm_calls=warm_calls, cores=cores, **loaded)
+
+        self.turn(action)
+
+    def block(self, number: int, calls: int) -> None:
+        def action(worker: WorkerProcess) -> None:
+            allowed = 2 + int(calls * self.call_ns * 4e-9 / worker.timeout)
+            reply = worker.ask("block", calls_allowed=allowed, calls=calls, rewarm=True)
+            self.awake_cpu_ns += reply["awake_cpu_ns"]
+            self._report("block", round=number, times_ns=reply["times_ns"], cpu_ns=reply["cpu_ns"])
+
+        self.turn(action)
+
+    def finish(self) -> None:
+        self.turn(lambda worker: self._report("memory", **worker.ask("memory")))
+        if self.worker is not None:
+            self.worker.close()
+
+    def _report(self, event: str, **fields: object) -> None:
+        self.events.append(dict(fields, event=event, key=self.job["key"]))
+
+
+def run_set(
+    jobs: list[Message],
+    cores: list[int],
+    seed: int,
+    seconds: float,
+    limit: float | None,
+    calls: int | None,
+    warmup: int | None,
+) -> Iterator[Message]:
+    """Yields batches of events, so that an interruption loses a second at most.
+
+    `seconds` is the aim for the rounds. `limit` is what is left of the user's budget, if there is one.
+    """
+    deadline = time.monotonic() + (math.inf if limit is None else limit)
+    rng = random.Random(seed)
+    jobs = rng.sample(jobs, len(jobs))
+    needed = sum(job["peak_bytes"] or 0 for job in jobs)
+    together = needed < 0.8 * (system.available_memory() or math.inf)
+    events: list[Message] = []
+    for batch in [jobs] if together else [[job] for job in jobs]:
+        contenders = [Contender(job, events) for job in batch]
+        for contender in contenders:  # All imports end before anything is timed.
+            contender.turn(WorkerProcess.ready)
+        for contender in contenders:
+            contender.load(cores[: contender.job["threads"]], warmup)
+        loaded = [contender for contender in contenders if contender.worker]
+        if loaded:
+            share = seconds * len(batch) / len(jobs)
+            blocks = plan_blocks([contender.call_ns for contender in loaded], share, calls, limit is not None)
+            yield from _run_rounds(loaded, blocks, rng, cores, deadline, events)
+    yield {"events": [*events, {"event": "set", "together": together}]}
+
+
+def _run_rounds(
+    contenders: list[Contender],
+    blocks: list[list[int]],
+    rng: random.Random,
+    cores: list[int],
+    deadline: float,
+    events: list[Message],
+) -> Iterator[Message]:
+    before = machine.snapshot(cores)
+    reported = time.monotonic()
+    for number, order in enumerate(mirrored_orders(len(contenders), len(blocks[0]), rng)):
+        for index in order:
+            contenders[index].block(number, blocks[index][number])
+        if number % 2 and time.monotonic() > deadline:
+            break
+        if time.monotonic() - reported > REPORT_SECONDS:
+            yield {"events": list(events)}
+            events.clear()
+            reported = time.monotonic()
+    worked = sum(contender.awake_cpu_ns for contender in contenders) / 1e9
+    events.append(dict(machine.conditions(before, machine.snapshot(cores), worked, cores), event="conditions"))
+    for contender in contenders:
+        contender.finish()
