@@ -10,6 +10,7 @@ from edgeproof.analysis.analyze import analyze
 from edgeproof.errors import Refusal, suggest
 from edgeproof.execute.doctor import examine
 from edgeproof.execute.run import execute
+from edgeproof.inputs.slots import make_slots
 from edgeproof.models.description import Model
 from edgeproof.models.read import read_model, require_signature
 from edgeproof.plan import GroupPlan, Inputs, Plan, Timing
@@ -105,9 +106,12 @@ def inspect(
     model: PathLike, *, shapes: Mapping[str, Sequence[int]] | None = None, signature: str | None = None
 ) -> Model:
     """What a model file holds. No runtime is loaded. `shapes` settles open sizes, so that MACs can be counted."""
-    found = read_model(os.fspath(model), signature, _shapes(shapes))
+    found = read_model(os.fspath(model), signature)
     require_signature([found], signature)
-    return found
+    if not shapes:
+        return found
+    ports = [slot.baseline for slot in make_slots([found], _shapes(shapes))]
+    return read_model(found.path, signature, {port.tensor.name: port.sizes for port in ports if not port.open})
 
 
 def doctor(*, on: str | Sequence[str] = (), progress: Progress | None = None) -> Health:

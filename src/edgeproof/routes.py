@@ -1,4 +1,4 @@
-"""Routes: the known runtimes, the text form `RUNTIME:DEVICE[,key=value...]`, and the trusted kernels."""
+"""Routes: the known runtimes, and the text form `RUNTIME:DEVICE[,key=value...]`."""
 
 import importlib
 import importlib.util
@@ -15,22 +15,6 @@ from edgeproof.plan import Format, Route
 BUILT_IN = ("litert", "ort", "openvino")
 OTHER_NAMES = {"tflite": "litert", "xnnpack": "litert", "onnx": "ort", "onnxruntime": "ort", "ov": "openvino"}
 MAX_THREADS = 1024
-
-# For each format, the trusted kernels and then the next best, should those not run the file.
-REFERENCES: dict[Format, list[tuple[Route, str]]] = {
-    "tflite": [
-        (Route("litert", "reference"), "LiteRT's reference kernels"),
-        (Route("litert", "builtin"), "LiteRT's builtin kernels"),
-        (Route("litert", "cpu"), "XNNPACK"),
-        (Route("openvino", "cpu", options={"precision": "f32", "safe_int8": "1"}), "OpenVINO in f32"),
-    ],
-    "onnx": [
-        (Route("ort", "cpu", options={"optimize": "none", "safe_int8": "1"}), "ONNX Runtime unoptimized"),
-        (Route("ort", "cpu", options={"optimize": "basic", "safe_int8": "1"}), "ONNX Runtime, lightly optimized"),
-        (Route("openvino", "cpu", options={"precision": "f32", "safe_int8": "1"}), "OpenVINO in f32"),
-    ],
-    "openvino": [(Route("openvino", "cpu", options={"precision": "f32", "safe_int8": "1"}), "OpenVINO in f32")],
-}
 
 
 @dataclass(frozen=True)

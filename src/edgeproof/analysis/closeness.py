@@ -30,8 +30,8 @@ def coarsest(*precisions: str | None) -> str:
     return next((name for name in ("bf16", "fp16") if name in text), "fp32")
 
 
-def snr_db(difference: Difference, without_worst: bool = False) -> float:
-    noise = sorted(difference.noise)[:-1] if without_worst else difference.noise
+def snr_db(difference: Difference, without_worst: int = 0) -> float:
+    noise = sorted(difference.noise)[: len(difference.noise) - without_worst]
     return decibels(sum(difference.signal) * len(noise) / len(difference.noise), sum(noise))
 
 
@@ -62,7 +62,11 @@ def judge_same_file(difference: Difference, precision: str, rounding: float | No
     if precision == "fp32" or snr < limit - FAR_BELOW_DB:
         return "fail", shown
     unexplained = precision == "int" and rounding is None
-    return ("fail" if _below(difference, limit) and not unexplained else "unchecked"), shown
+    return (
+        "fail"
+        if _below(difference, limit, math.ceil(len(difference.noise) / MANY_SAMPLES)) and not unexplained
+        else "unchecked"
+    ), shown
 
 
 def judge_variant(difference: Difference, limit: float, lossy: bool, thin: bool) -> Verdict:
@@ -72,13 +76,12 @@ def judge_variant(difference: Difference, limit: float, lossy: bool, thin: bool)
         return "pass"
     if not lossy or snr < min(GROSS_DB, limit):
         return "fail"
-    return "fail" if _below(difference, limit) and not thin else "unchecked"
+    return "fail" if _below(difference, limit, int(len(difference.noise) < MANY_SAMPLES)) and not thin else "unchecked"
 
 
-def _below(difference: Difference, limit: float) -> bool:
-    """Rounding now and then tips one sample far over, so among few, one alone does not condemn."""
-    count = len(difference.noise)
-    return count > 2 and snr_db(difference, without_worst=count < MANY_SAMPLES) < limit
+def _below(difference: Difference, limit: float, excused: int) -> bool:
+    """Rounding now and then tips a sample far over, so the worst few alone do not condemn."""
+    return len(difference.noise) > 2 and snr_db(difference, excused) < limit
 
 
 def output_error(name: str, difference: Difference, limit: float | None, rounding: float | None) -> OutputError:

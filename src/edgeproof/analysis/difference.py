@@ -23,7 +23,7 @@ HUGE = 1e100
 
 @dataclass(frozen=True)
 class Tolerance:
-    """How near counts as the same: a share of the output's largest value, or one quantization step."""
+    """How near counts as the same: a share of the output's largest value, or an absolute step."""
 
     relative: float = 1e-4
     step: float = 0.0

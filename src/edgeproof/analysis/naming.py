@@ -34,7 +34,7 @@ def variant_labels(paths: Sequence[str], precisions: Sequence[str]) -> list[str]
     shared = group_name(paths)
     endings = [stem.removeprefix(shared).strip("_- ") for stem in stems]
     with_format = [f"{ending} {suffix}".strip() for ending, suffix in zip(endings, suffixes, strict=True)]
-    for labels in (endings, stems, with_format, list(precisions)):
+    for labels in (endings, stems, with_format if len(set(suffixes)) > 1 else stems, list(precisions)):
         if len(set(labels)) == len(labels) and all(0 < len(label) <= LONGEST_LABEL for label in labels):
             return labels
     return ["model"] if len(paths) == 1 else [f"file {number + 1}" for number in range(len(paths))]

@@ -6,9 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from cyclopts import CycloptsError
-
-from edgeproof.cli.commands import app
+from edgeproof.cli.parser import parse
 from edgeproof.errors import Refusal
 
 
@@ -24,12 +22,13 @@ def main() -> None:
 
 def dispatch(arguments: Sequence[str]) -> int:
     try:
-        try:
-            command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
-        except CycloptsError as error:
-            helped = " ".join(["edgeproof", *(word for word in arguments[:1] if word in app), "--help"])
-            raise Refusal(" ".join(str(error).split()), f"See `{helped}`.") from None
-        return int(command(*bound.args, **bound.kwargs) or 0)
+        parsed = parse(arguments)
+        if isinstance(parsed, str):
+            print(parsed)
+            return 0
+        from edgeproof.cli import commands
+
+        return int(getattr(commands, parsed.command)(parsed))
     except Refusal as refusal:
         from edgeproof.cli.output import show_refusal
 

@@ -19,7 +19,7 @@ T = TypeVar("T")
 QUIET_SECONDS = 5
 
 
-def show_either(value: T, lines: Callable[[T], Iterable[Text]], json: bool) -> None:
+def show(value: T, lines: Callable[[T], Iterable[Text]], json: bool) -> None:
     if json:
         show_document(to_json(value).decode())
     else:

@@ -18,12 +18,6 @@ def numbers(flag: str, texts: Sequence[str]) -> list[float]:
         raise Refusal(f"{flag} takes numbers, not {' '.join(texts)!r}.", f"For example: {flag} 127.5") from None
 
 
-def thread_counts(texts: Sequence[str]) -> tuple[int, ...]:
-    from edgeproof.routes import parse_threads
-
-    return parse_threads(words(texts) if texts else [1])
-
-
 def shapes(texts: Sequence[str]) -> dict[str, tuple[int, ...]]:
     found = {}
     for text in texts:

@@ -25,8 +25,8 @@ from edgeproof.worker.protocol import Message
 KEPT_SAMPLES = 16
 BATCH_BYTES = 32 * 2**20
 LARGEST_BATCH = 128
-FEWEST_PROBES, MOST_PROBES = 8, 64
-AIMED_SAMPLES, AIMED_PROBES, MOST_AIMED_PROBES = 3, 6, 200
+FEWEST_PROBES, MOST_PROBES = 8, 128
+AIMED_PROBES, MOST_AIMED_PROBES = 6, 400
 
 
 @dataclass
@@ -108,7 +108,7 @@ class CheckPass:
         spread = self._record_probes("rounding", variant, batch, probes, own[-count:])
         self.spread[variant] = merge([self.spread[variant], spread])
         if self.spread[variant].samples and self.aimed_probes[variant] < MOST_AIMED_PROBES:
-            worst = {s for seen in compared for s in self.comparer.suspects(seen, self.spread[variant], AIMED_SAMPLES)}
+            worst = {s for seen in compared for s in self.comparer.suspects(seen, self.spread[variant])}
             aimed = sorted(worst) * AIMED_PROBES
             self.aimed_probes[variant] += len(aimed)
             self._send(list(self._probe_jobs("rounding-aimed", variant, batch, aimed)), batch)
@@ -136,14 +136,15 @@ class CheckPass:
         self.context.writer.add(Opened(row, reply["runtime"], reply["python"], placement, place))
 
     def _note_state(self, row: int, first: Outputs, after_reset: Outputs, without_reset: Outputs) -> None:
-        tolerances = self.comparer.tolerances(self.group.candidates[row].variant)
+        variant = self.group.candidates[row].variant
+        model, tolerances = self.group.models[variant], self.comparer.tolerances(variant)
 
         def same(other: Outputs) -> bool:
             return all(each.close[0] for each in differences([first], [other], tolerances).values())
 
         if not same(after_reset):
             self.context.note(row, Note("not-repeatable", "The same input gave different outputs, even after a reset."))
-        elif not same(without_reset):
+        elif model.stateful or not same(without_reset):
             message = "The model keeps state between calls. It was reset before each check, but not while timed."
             self.context.note(row, Note("hidden-state", message))
 

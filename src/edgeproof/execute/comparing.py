@@ -15,6 +15,9 @@ from edgeproof.record import Observations, Tasked
 from edgeproof.result import Note
 
 PICKS_INDICES = re.compile(r"arg_?m(ax|in)|topk|nonmax|non_max", re.I)
+# Runtimes compute these to a fixed absolute accuracy, which is a large share of a score near zero.
+APPROXIMATED = re.compile(r"sigmoid|logistic|tanh|erf", re.I)
+APPROXIMATION_ERROR = 1e-6
 
 
 def tolerance(tensors: Sequence[Tensor], models: Sequence[Model]) -> Tolerance:
@@ -24,7 +27,9 @@ def tolerance(tensors: Sequence[Tensor], models: Sequence[Model]) -> Tolerance:
         t.dtype in ("bool", "string") or ("int" in t.dtype and not t.scale and PICKS_INDICES.match(t.made_by or ""))
         for t in tensors
     )
-    return Tolerance(1e-2 if half else 1e-4, max(tensor.scale or 0 for tensor in tensors), labels)
+    approximated = any(APPROXIMATED.search(each.type) for model in models for each in model.operators)
+    step = max(APPROXIMATION_ERROR * approximated, *(tensor.scale or 0 for tensor in tensors))
+    return Tolerance(1e-2 if half else 1e-4, step, labels)
 
 
 class Comparer:
@@ -55,7 +60,9 @@ class Comparer:
         tolerances = self.tolerances(variant)
         moved, stale = staleness(expected, found, tolerances)
         measured = differences(expected[own], found[own], tolerances)
-        return Observations(samples, measured, self._observe(expected[own], found[own]), notes, moved, stale)
+        return Observations(
+            samples, measured, self._observe(expected[own], found[own], tolerances), notes, moved, stale
+        )
 
     def against_baseline(
         self, variant: int, samples: list[int], expected: list[Outputs], found: list[Outputs]
@@ -74,23 +81,28 @@ class Comparer:
             return Observations(samples, faults=[Note("outputs-unpaired", message)])
         aligned: list[Outputs] = [{pair.baseline.name: pair.take(each) for pair in pairs} for each in found]
         tolerances = {p.baseline.name: tolerance([p.baseline, p.variant], [baseline, model]) for p in pairs}
-        return Observations(samples, differences(expected, aligned, tolerances), self._observe(expected, aligned))
+        return Observations(
+            samples, differences(expected, aligned, tolerances), self._observe(expected, aligned, tolerances)
+        )
 
-    def suspects(self, seen: Observations, spread: Observations, count: int) -> list[int]:
+    def suspects(self, seen: Observations, spread: Observations) -> list[int]:
         """The samples that differ most, where a difference is beyond the rounding noise probed so far."""
         worst: list[int] = []
         for name, difference in seen.outputs.items():
             rounding = closeness.rounding_db(name, seen, spread, Observations())
             if closeness.judge_same_file(difference, "int", rounding)[0] != "pass":
                 ranked = sorted(zip(difference.noise, seen.samples, strict=True), reverse=True)
-                worst += [sample for noise, sample in ranked[:count] if noise]
+                worst += [sample for noise, sample in ranked[: max(3, len(ranked) // 16)] if noise]
         return worst
 
-    def _observe(self, expected: list[Outputs], found: list[Outputs]) -> dict[str, list[float]]:
+    def _observe(
+        self, expected: list[Outputs], found: list[Outputs], tolerances: dict[str, Tolerance]
+    ) -> dict[str, list[float]]:
         seen: dict[str, list[float]] = {}
         if self._task == "classification" and len(expected[0]) == 1:
+            ((key, allowed),) = tolerances.items()
             for reference, output in zip(expected, found, strict=True):
-                for name, values in classification.observe(*reference.values(), *output.values()).items():
+                for name, values in classification.observe(reference[key], output[key], allowed.step).items():
                     seen.setdefault(name, []).extend(values)
         return seen
 

@@ -1,18 +1,41 @@
 """Which kernels give each variant's reference: the trusted ones or, where they cannot, the next best."""
 
+import re
 from pathlib import Path
 
 from edgeproof.execute.context import Context
+from edgeproof.models.description import Model
 from edgeproof.plan import Route
 from edgeproof.record import Referenced
 from edgeproof.result import Note
-from edgeproof.routes import REFERENCES
+
+INTEGER_KERNELS = re.compile(r"QLinear|QGemm|QAttention|Integer|DynamicQuantize(MatMul|LSTM)")
+OPENVINO_F32 = Route("openvino", "cpu", options={"precision": "f32", "safe_int8": "1"}), "OpenVINO in f32"
+
+
+def choices(model: Model) -> list[tuple[Route, str]]:
+    """The trusted kernels, and then the next best."""
+    if model.format == "tflite":
+        return [
+            (Route("litert", "reference"), "LiteRT's reference kernels"),
+            (Route("litert", "builtin"), "LiteRT's builtin kernels"),
+            (Route("litert", "cpu"), "XNNPACK"),
+            OPENVINO_F32,
+        ]
+    if model.format == "openvino":
+        return [OPENVINO_F32]
+    plain = Route("ort", "cpu", options={"optimize": "none"}), "ONNX Runtime unoptimized"
+    # The switch against saturation is a graph rewrite of the extended level, and does nothing below it.
+    safe = Route("ort", "cpu", options={"optimize": "extended", "safe_int8": "1"}), "ONNX Runtime with safe int8"
+    if any(INTEGER_KERNELS.search(operator.type) for operator in model.operators):
+        return [safe, OPENVINO_F32]
+    return [plain, safe, OPENVINO_F32]
 
 
 class References:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._choices = [list(REFERENCES[model.format]) for model in context.group.models]
+        self._choices = [choices(model) for model in context.group.models]
         self._first_failure: dict[int, str] = {}
 
     def route(self, variant: int) -> Route | None:

@@ -15,7 +15,7 @@ from edgeproof.worker.protocol import Message
 MOST_SETS = 100
 FEWEST_CALLS_A_SET = 10
 # Without --budget, in seconds a candidate: the aim for one set's rounds, and when even six sets are given up.
-SET_SECONDS = 0.35
+SET_SECONDS = 0.25
 GIVING_UP_SECONDS = 120.0
 # Until a set has shown it: what starting, loading and warming up cost a candidate.
 ASSUMED_OVERHEAD_SECONDS = 0.2
@@ -39,7 +39,7 @@ class Schedule:
     @property
     def refining_seconds(self) -> float:
         """Up to when sets beyond the sixth are added, for a narrower interval."""
-        return self.timing.budget or 5 + 1.5 * self.candidates
+        return self.timing.budget or 4 + 1.5 * self.candidates
 
     def calls(self, number: int) -> int | None:
         """With --runs, the counted calls of this set; 0 when all are done."""

@@ -111,9 +111,10 @@ def _built_in_normalization(root: ElementTree.Element) -> Normalization | None:
 
 
 def _parameters(constant: Mapping[str, str]) -> int:
-    if constant["element_type"] in ("i64", "i32", "boolean"):
-        return 0
-    return product(tuple(int(size) for size in re.findall(r"\d+", constant["shape"]))) or 0
+    count = product(tuple(int(size) for size in re.findall(r"\d+", constant["shape"]))) or 0
+    # Short lists of integers are shapes and axes, which the converter may store in 8 bits.
+    integers = "f" not in constant["element_type"]
+    return 0 if integers and (count <= 8 or constant["element_type"] in ("i64", "i32", "boolean")) else count
 
 
 def _source_name(layer: Layer, position: int) -> str:

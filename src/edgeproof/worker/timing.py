@@ -104,7 +104,7 @@ class Contender:
 
     def block(self, number: int, calls: int) -> None:
         def action(worker: WorkerProcess) -> None:
-            allowed = 2 + int(calls * self.call_ns * 4e-9 / worker.timeout)
+            allowed = 1 + int((calls + 1) * self.call_ns * 4e-9 / worker.timeout)
             reply = worker.ask("block", calls_allowed=allowed, calls=calls, rewarm=True)
             self.awake_cpu_ns += reply["awake_cpu_ns"]
             self._report("block", round=number, times_ns=reply["times_ns"], cpu_ns=reply["cpu_ns"])

@@ -25,7 +25,7 @@ def recognize(model: Model, value: Array) -> bool:
     return bool("softmax" in maker.lower() or NAMED_AS_SCORES.search(output.name) or usual)
 
 
-def observe(reference: Array, output: Array) -> dict[str, list[float]]:
+def observe(reference: Array, output: Array, step: float) -> dict[str, list[float]]:
     expected, found = (np.nan_to_num(v.astype(np.float64).ravel()) for v in (reference, output))
     if expected.size != found.size or not found.size:
         return {"top1": [0.0], "decisive": [1.0]}
@@ -37,7 +37,9 @@ def observe(reference: Array, output: Array) -> dict[str, list[float]]:
     seen = {"top1": [float(same)], "decisive": [float(not same and odds < NEAR_TIE)]}
     if expected.size > 5:
         top = np.argsort(-found, kind="stable")[:5]
-        seen["top5"] = [float(np.mean(expected[top] >= np.sort(expected)[-5]))]
+        # Scores within a step of the fifth are as good as tied with it.
+        fifth = np.sort(expected)[-5] - max(step, 1e-6)
+        seen["top5"] = [float(np.mean(expected[top] >= fifth))]
     return seen
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 import sys
+import tempfile
 from typing import Any
 
 import numpy as np
@@ -18,7 +21,6 @@ INSTALL = "pip install openvino"
 
 HEAVY = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNSeq", "RNNCell")
 NOT_WORK = ("Const", "Input", "Output")
-MOVES_DATA = ("Reorder", "Reshape", "Transpose", "Convert")
 PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8"}
 
 
@@ -36,6 +38,14 @@ def open(spec: dict[str, Any]) -> Session:
     if spec["subgraph"]:
         raise ValueError("OpenVINO runs only the first signature of a TFLite file.")
     return OpenVinoSession(spec)
+
+
+def _read(core: Any, spec: dict[str, Any]) -> Any:
+    if spec["format"] != "tflite" or spec["path"].endswith(".tflite"):
+        return core.read_model(spec["path"])
+    # Its TFLite reader goes by the exact extension.
+    with tempfile.TemporaryDirectory() as folder:
+        return core.read_model(shutil.copy(spec["path"], os.path.join(folder, "model.tflite")))
 
 
 def _properties(spec: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +75,7 @@ class OpenVinoSession(Session):
         import openvino
 
         core = openvino.Core()
-        model = core.read_model(spec["path"])
+        model = _read(core, spec)
         inputs = _positions(model.inputs, spec["inputs"])
         self.outputs = _positions(model.outputs, spec["outputs"])
         # Fixed shapes are how one deploys it: open ones take slower kernels.
@@ -98,9 +108,9 @@ class OpenVinoSession(Session):
         nodes = [(info["layerType"].astype(str), info["primitiveType"].astype(str)) for info in infos]
         nodes = [node for node in nodes if node[0] not in NOT_WORK]
         heavy = [node for node in nodes if node[0] in HEAVY]
-        others = [node for node in nodes if node[0] not in MOVES_DATA]
         # The kernel's name ends in the type that it computes in; runtimePrecision is only its input's type.
-        kernels = [PRECISIONS.get(kernel.rsplit("_", 1)[-1].lower()) for _, kernel in heavy or others]
+        kernels = [PRECISIONS.get(kernel.rsplit("_", 1)[-1].lower()) for _, kernel in heavy]
+        kernels = kernels or [PRECISIONS.get(self.compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name())]
         device = "+".join(self.compiled.get_property("EXECUTION_DEVICES"))
         placement = observed(device, len(nodes), [], 1, filter(None, kernels))
         return dict(placement, threads=int(self.compiled.get_property("INFERENCE_NUM_THREADS")))

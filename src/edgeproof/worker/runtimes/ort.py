@@ -56,6 +56,8 @@ class OrtSession(Session):
         level = "ORT_" + LEVELS[chosen.get("optimize", "all")]
         options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
         if chosen.get("safe_int8") == "1":
+            if chosen.get("optimize") in ("none", "basic"):
+                raise ValueError("safe_int8 takes effect only with optimize=extended or all.")
             options.add_session_config_entry("session.x64quantprecision", "1")
         if os.name != "posix":  # An idle worker cannot be paused there.
             options.add_session_config_entry("session.force_spinning_stop", "1")

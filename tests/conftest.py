@@ -1,0 +1,61 @@
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", OPENBLAS_NUM_THREADS="1")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true":
+        report.outcome, report.longrepr = "failed", f"CI allows no skips: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    folder = Path(os.environ.get("EDGEPROOF_SHARED", ROOT.parent / "shared")) / "corpus"
+    if not folder.is_dir():
+        pytest.skip("needs the model corpus in ../shared, or where EDGEPROOF_SHARED says")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def old_python():
+    python = ROOT / ".venv-old/bin/python"
+    if not python.exists():
+        pytest.skip("needs Python 3.7 with tflite-runtime: run scripts/install_old_python.sh")
+    return python
+
+
+@pytest.fixture
+def faulty(tmp_path, monkeypatch):
+    """Installs the runtime `faulty`, by entry point, as an outside package would."""
+    from edgeproof import routes
+
+    site = tmp_path / "site"
+    shutil.copytree(ROOT / "tests/plugin", site)
+    info = site / "faulty-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: faulty\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[edgeproof.runtimes]\nfaulty = faulty_runtime\n")
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    routes.runtimes.cache_clear()
+    yield
+    routes.runtimes.cache_clear()
+    sys.modules.pop("faulty_runtime", None)

@@ -1,0 +1,149 @@
+"""The commands, as a user meets them."""
+
+import csv
+import hashlib
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import builders
+import pytest
+from helpers import cli, quick, refusal, saved
+from PIL import Image
+
+import edgeproof
+from edgeproof import example, routes
+from edgeproof.cli.main import dispatch
+
+FAST = ("--runs", "2", "--warmup", "0")
+
+
+def test_help_loads_nothing_heavy():
+    code = "import sys; from edgeproof.cli.main import dispatch; dispatch(['--help']); print(*sys.modules)"
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "doctor" in printed
+    assert not {"numpy", "rich", "msgspec"} & set(printed.split())
+
+
+def test_demo():
+    done = cli("demo", "--budget", "0.1", "--json")
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["schema"]) == (0, "edgeproof.result/1")
+    assert [row["route"].split(",")[0] for row in result["rows"]] == [
+        *["litert:cpu", "openvino:cpu"] * 2,
+        *["ort:cpu", "openvino:cpu"],
+    ]
+    assert {row["verdict"] for row in result["rows"] if not row["route"].startswith("openvino")} == {"pass"}
+    assert result["rows"][result["best"]]["verdict"] == "pass"
+    assert sum(file.stat().st_size for file in (example.TFLITE, example.TFLITE_INT8, example.ONNX)) < 10**6
+    assert cli("report", result["folder"], "--json").stdout == done.stdout
+
+
+def test_doctor_computes_on_every_route_and_explains_a_missing_one(old_python):
+    health = json.loads(cli("doctor", "--json").stdout)
+    assert [(route["route"], route["status"]) for route in health["routes"]] == [
+        (r, "ok") for r in routes.route_names()
+    ]
+    missing = cli("doctor", "--on", f"ort:cpu,python={old_python}")
+    assert missing.returncode == 1
+    assert "pip install onnxruntime" in " ".join(missing.stdout.split())
+
+
+def test_doctor_fails_a_route_that_gives_wrong_answers(faulty):
+    assert edgeproof.doctor(on="faulty:cpu").routes[0].status == "failed"
+
+
+def test_inspect(capsys):
+    assert dispatch(["inspect", str(example.TFLITE_INT8)]) == 0
+    assert "image int8 [1, 48, 48, 3] scale 0.0039216, zero point -128" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize(
+    ("faults", "plain", "strict"), [(["none"], 0, 0), (["none", "zeros"], 0, 1), (["zeros", "segfault"], 1, 1)]
+)
+def test_exit_codes(faulty, faults, plain, strict):
+    words = ["run", builders.double(), *FAST, *(f"--on=faulty:cpu,fault={fault}" for fault in faults)]
+    assert (dispatch(words), dispatch([*words, "--strict"])) == (plain, strict)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--on litret:cpu", "Did you mean litert:cpu?"),
+        ("--on onnxruntime", "Did you mean ort:cpu?"),
+        ("--on ort:cpu,thread=2", "Did you mean threads?"),
+        ("--on ort:cpu,threads=0", "not a thread count"),
+        ("--on ort:cpu,threads", "needs one value"),
+        ("--on ort:cpu,optimize=most", "cannot be 'most'"),
+        ("--threads two", "not a thread count"),
+        ("--input x", "Did you mean --inputs?"),
+        ("--budget 0", "above 0"),
+        ("--budget nan", "above 0"),
+        ("--runs many", "--runs"),
+        ("--shape x=1x?", "1x3x224x224"),
+        ("--mean a", "takes numbers"),
+        ("--std 0", "above 0"),
+        ("--normalize imagnet", "Did you mean imagenet?"),
+    ],
+)
+def test_a_refusal_is_two_lines_and_leaves_nothing_behind(capsys, words, message):
+    assert dispatch(["run", builders.double(), "--json", *words.split()]) == 2
+    printed = capsys.readouterr()
+    assert (printed.out, len(printed.err.splitlines())) == ("", 2)
+    assert message in printed.err
+    assert not Path("edgeproof-runs").exists()
+
+
+def test_flags_in_any_order_and_a_sweep_of_threads(capsys):
+    Image.new("RGB", (4, 4)).save("a.png")
+    first, second = builders.channel_means()
+    words = ["run", "--normalize", "-1..1", "--threads", "1,2", "--inputs", "a.png", "a.png", first, second]
+    assert dispatch([*words, "--on", "openvino:cpu", "--on", "ORT:CPU, threads=1", *FAST, "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    each = ["openvino:cpu,threads=1", "openvino:cpu,threads=2", "ort:cpu,threads=1"]
+    assert [(row["model"], row["route"]) for row in result["rows"]] == [(m, r) for m in (first, second) for r in each]
+    assert "-1..1 (as given)" in result["groups"][0]["variants"][0]["inputs"][0]
+
+
+def test_a_run_never_overwrites():
+    model = builders.double()
+    first, second = (quick(model, on="ort:cpu") for _ in range(2))
+    assert first.folder != second.folder
+    assert "never overwrites" in refusal(quick, model, out=first.folder)
+    assert edgeproof.report(first.folder) == first
+
+
+def test_a_sample_refused_in_mid_run_leaves_the_folder_free():
+    data = saved("ids.npy", [[1, 2, 3], [1, 2, 99]])
+    assert "ids.npy[1] holds 99" in refusal(quick, builders.tokens(), inputs=data, out="run")
+    assert not Path("run").exists()
+
+
+def test_the_record_has_hashes_and_survives_a_torn_write():
+    model = builders.double()
+    result = quick(model, on="ort:cpu", out="run")
+    header = json.loads(Path("run/record.json").read_text())
+    assert header["groups"][0]["variants"][0]["hashes"] == {model: hashlib.sha256(Path(model).read_bytes()).hexdigest()}
+    with Path("run/events.jsonl").open("a") as events:
+        events.write('{"event":"block","row":0,"se')
+    assert edgeproof.report("run") == result
+    Path("run/record.json").write_text(json.dumps(header | {"schema": "edgeproof.record/99"}))
+    assert "Upgrade" in refusal(edgeproof.report, "run")
+    assert "run" in refusal(edgeproof.report, ".")
+
+
+def test_exports_agree_and_names_stay_text(faulty):
+    model = builders.double("=cmd()|<script>[red]\x1b[2J and a name that is far too long for any column.onnx")
+    result = quick(model, on=["faulty:cpu", f"faulty:cpu,fault=segfault,python={sys.executable}"], runs=7)
+    text, markdown = (edgeproof.export(result, form) for form in ("text", "markdown"))
+    summary, calls = (list(csv.DictReader(io.StringIO(edgeproof.export(result, form)))) for form in ("csv", "calls"))
+    assert max(map(len, text.splitlines())) <= 100
+    assert "[red]" in text
+    assert "\x1b" not in text + markdown
+    assert "<script>" not in markdown
+    assert {line.replace("\\|", "").count("|") for line in markdown.splitlines() if line.startswith("|")} == {13}
+    assert [(line["model"][:7], line["status"]) for line in summary] == [("'=cmd()", "ok"), ("'=cmd()", "crashed")]
+    times = sorted(float(line["latency_ms"]) for line in calls)
+    assert (len(times), times[3]) == (7, float(summary[0]["p50_ms"]))

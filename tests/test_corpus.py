@@ -1,0 +1,66 @@
+"""Real public models."""
+
+import csv
+
+import numpy as np
+import pytest
+from helpers import notes, outputs, quick, refusal, verdicts
+
+import edgeproof
+
+
+def test_resnet(corpus):
+    files = [corpus / f"tflite/resnet_{precision}.tflite" for precision in ("fp32", "int8")]
+    result = quick(*files, inputs=corpus / "images", runs=60)
+    assert verdicts(result)[:3] == ["pass"] * 3
+    assert result.rows[result.best].verdict == "pass"
+    assert result.rows[2].checks.runtime.errors[0].max_abs > 0.02
+    # Whether OpenVINO saturates depends on the CPU.
+    wrong = np.abs(outputs(result, 3)["Identity_int8"] - outputs(result, 0)["Identity"]).max() > 0.5
+    assert (result.rows[3].verdict, "int8-saturation" in notes(result.rows[3])) == (
+        ("fail", True) if wrong else ("pass", False)
+    )
+    lines = edgeproof.export(result).splitlines()
+    assert max(map(len, lines)) <= 100
+    assert [line[:6] for line in lines[4:8]] == ["1 fp32", "2 fp32", "3 int8", "4 int8"]
+
+
+def test_placement_of_a_real_model(corpus):
+    placement = quick(corpus / "tflite/vww_int8.tflite", on="litert:cpu").rows[0].placement
+    assert (placement.ops, placement.ops_on_device, placement.partitions, placement.precision) == (31, 29, 2, "int8")
+    assert placement.left_over == {"AVERAGE_POOL_2D": 1, "SOFTMAX": 1}
+
+
+def test_twins_across_formats_with_renamed_and_reordered_outputs(corpus):
+    result = quick(
+        corpus / "onnx/ultraface_slim320.onnx",
+        corpus / "tflite/ultraface_slim320.tflite",
+        inputs=corpus / "images/face.jpg",
+    )
+    assert verdicts(result) == ["pass"] * 4
+    assert "Identity_1 = scores" in notes(result.rows[2])["outputs-paired"]
+
+
+def test_true_precision(corpus):
+    assert edgeproof.inspect(corpus / "tflite/kws_fp32.tflite").precision == "int8-weights+fp32"
+    assert edgeproof.inspect(corpus / "onnx/winml_resnet_w8a8/model.onnx").precision == "int8"
+    assert edgeproof.inspect(corpus / "openvino/face-detection-adas-0001.xml").precision == "fp16-weights"
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_every_model_gives_a_result_or_a_true_explanation(corpus, part):
+    with (corpus / "MANIFEST.csv").open() as manifest:
+        models = [line for line in csv.DictReader(manifest) if line["file"].endswith((".tflite", ".onnx", ".xml"))]
+    for line in models[part::4]:
+        file = corpus / line["file"]
+        assert edgeproof.inspect(file).hashes[file.name] == line["sha256"]
+        if "edgetpu" in file.name or "vela" in file.name:
+            assert "is compiled for" in refusal(quick, file)
+        elif "silero" in file.name or "yunet" in file.name:
+            assert "--shape" in refusal(quick, file)
+        else:
+            result = quick(file)
+            home = result.rows[0]
+            assert home.status == "ok", file
+            assert home.verdict == "pass" or "int8-saturation" in notes(home), file
+            assert (result.rows[-1].status == "unsupported") == line["openvino_runs"].startswith("no"), file

@@ -1,0 +1,33 @@
+"""What every route must do, on every format that it reads."""
+
+import builders
+import numpy as np
+import pytest
+from helpers import outputs, quick, saved, verdicts
+
+from edgeproof import routes
+
+
+def model_in(model_format):
+    """Two outputs, not in alphabetical order, and an open batch."""
+    if model_format == "tflite":
+        return builders.tflite_model("m.TFLITE", builders.multiplier({"z": 2, "a": 3}, shape=(-1, 4)))
+    text = "(float[n,4] x) => (float[n,4] z, float[n,4] a) { z = Mul(x, two) a = Mul(x, three) }"
+    model = builders.onnx_model("m.ONNX", text, two=np.float32(2), three=np.float32(3))
+    return model if model_format == "onnx" else builders.openvino_ir("m.xml", model)
+
+
+@pytest.mark.parametrize("model_format", ["tflite", "onnx", "openvino"])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_outputs_placement_and_times(model_format, batch):
+    able = [name for name in routes.route_names() if model_format in routes.runtimes()[name.split(":")[0]].formats]
+    data = np.arange(24, dtype=np.float32).reshape(-1, batch, 4)
+    shapes = {"x": (batch, 4)} if batch > 1 else None
+    result = quick(model_in(model_format), on=able, inputs=saved("x.npy", data), shapes=shapes)
+    assert verdicts(result) == ["pass"] * len(able)
+    for number, row in enumerate(result.rows):
+        np.testing.assert_array_equal(outputs(result, number)["z"], data * 2)
+        np.testing.assert_array_equal(outputs(result, number)["a"], data * 3)
+        assert (row.placement.evidence, row.placement.software) == ("observed", False)
+        assert 0 < row.placement.ops_on_device <= row.placement.ops
+        assert min(row.load_ms, row.first_ms, row.latency_ms.p50, row.memory_mb) > 0
