@@ -1,6 +1,7 @@
 """Our p50 against that of a bare loop that makes the same calls, and how fast `edgeproof --help` answers.
 
-A shared machine's speed changes by the second, so the bare loop runs between our sets, on the same core.
+A shared machine's speed changes by the second, so the bare loop runs between our sets, on the same core, and
+each set is compared with the loop just before it.
 """
 
 import os
@@ -8,6 +9,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import groupby
 from pathlib import Path
 from statistics import median
 
@@ -57,21 +59,24 @@ def bare_loop(call: Callable[[], object]) -> list[int]:
     return times
 
 
-def compare(model: Path, route: str, repeats: int) -> tuple[list[int], list[int]]:
+def compare(model: Path, route: str, repeats: int) -> tuple[list[float], list[float]]:
+    """The p50 of each set, and of the bare loop before it."""
     (tensor,) = edgeproof.inspect(model).inputs
     value = np.random.default_rng(0).integers(0, 100, [size or 1 for size in tensor.shape]).astype(tensor.dtype)
     call, ours, bare = bare_call(model, value), [], []
 
     def between_sets(doing: str, share: float) -> None:
         if doing.startswith("Timing"):
-            bare.extend(bare_loop(call))
+            bare.append(median(bare_loop(call)))
 
     for _ in range(repeats):
         with tempfile.TemporaryDirectory() as folder:
             np.save(Path(folder, "x.npy"), value)
             out = Path(folder, "run")
             edgeproof.run(model, on=route, inputs=Path(folder, "x.npy"), out=out, progress=between_sets)
-            ours += [ns for event in read_record(out).events if isinstance(event, Block) for ns in event.times_ns]
+            blocks = [event for event in read_record(out).events if isinstance(event, Block)]
+            for _, in_set in groupby(blocks, lambda block: block.set):
+                ours.append(median(ns for block in in_set for ns in block.times_ns))
     return ours, bare
 
 
@@ -84,8 +89,9 @@ def seconds_for_help() -> float:
 def main() -> None:
     options = arguments(__doc__, repeats=15)
     for name in options.models:
-        ours, bare = (median(times) / 1000 for times in compare(*MODELS[name], options.repeats))
-        print(f"{name}: ours {ours:.1f} us, bare loop {bare:.1f} us: {ours / bare - 1:+.1%}, {ours - bare:+.1f} us")
+        ours, bare = (np.array(times) / 1000 for times in compare(*MODELS[name], options.repeats))
+        gap = f"{np.median(ours / bare) - 1:+.1%}, {np.median(ours - bare):+.1f} us"
+        print(f"{name}: {gap} over {len(ours)} pairs (ours {np.median(ours):.1f} us, bare {np.median(bare):.1f} us)")
     print(f"edgeproof --help: {median(seconds_for_help() for _ in range(20)):.3f} s")
 
 

@@ -111,10 +111,9 @@ def _built_in_normalization(root: ElementTree.Element) -> Normalization | None:
 
 
 def _parameters(constant: Mapping[str, str]) -> int:
-    count = product(tuple(int(size) for size in re.findall(r"\d+", constant["shape"]))) or 0
-    # Short lists of integers are shapes and axes, which the converter may store in 8 bits.
-    integers = "f" not in constant["element_type"]
-    return 0 if integers and (count <= 8 or constant["element_type"] in ("i64", "i32", "boolean")) else count
+    """Scalars, shapes and axes are not parameters."""
+    shape = tuple(int(size) for size in re.findall(r"\d+", constant["shape"]))
+    return 0 if not shape or constant["element_type"] in ("i64", "i32", "boolean") else product(shape) or 0
 
 
 def _source_name(layer: Layer, position: int) -> str:
