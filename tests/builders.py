@@ -13,7 +13,7 @@ def onnx_model(name, text, opset=17, ir_version=8, **weights):
     """`text` is a graph in ONNX's own text form, without its name."""
     model = onnx.parser.parse_model(f'<ir_version: {ir_version}, opset_import: ["" : {opset}]> graph {text}')
     model.graph.initializer.extend(numpy_helper.from_array(np.asarray(value), key) for key, value in weights.items())
-    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_bytes(model.SerializeToString())
     return name
 

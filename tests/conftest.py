@@ -24,6 +24,7 @@ def pytest_runtest_makereport():
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("EDGEPROOF_CACHE", str(tmp_path / "cache"))
 
 
 @pytest.fixture(scope="session")

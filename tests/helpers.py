@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 import edgeproof
+from edgeproof.inputs.feed import Feed
+from edgeproof.models.read import read_model
+from edgeproof.plan import Inputs
 
 COMMAND = [sys.executable, "-m", "edgeproof"]
 
@@ -13,6 +16,11 @@ COMMAND = [sys.executable, "-m", "edgeproof"]
 def quick(*models, **arguments):
     """A whole run, with as little timing as there can be."""
     return edgeproof.run(*models, **{"runs": 2, "warmup": 0, **arguments})
+
+
+def feed(*models, paths=(), seed=0, **settings):
+    paths = (paths,) if isinstance(paths, str) else tuple(paths)
+    return Feed([read_model(model) for model in models], Inputs(paths, **settings), seed)
 
 
 def cli(*words, **arguments):

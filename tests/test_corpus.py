@@ -41,6 +41,19 @@ def test_twins_across_formats_with_renamed_and_reordered_outputs(corpus):
     assert "Identity_1 = scores" in notes(result.rows[2])["outputs-paired"]
 
 
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [
+        ("ssd_mobilenet_v1_coco_postprocess", "detection"),
+        ("movenet_single_pose_lightning_ptq", "keypoints"),
+        ("deeplabv3_mnv2_dm05_pascal_quant", "segmentation"),
+    ],
+)
+def test_xnnpack_passes_on_the_photos_where_values_jump(corpus, name, task):
+    result = quick(corpus / f"tflite/{name}.tflite", inputs=corpus / "images", on="litert:cpu")
+    assert (result.groups[0].task, verdicts(result)) == (task, ["pass"])
+
+
 def test_true_precision(corpus):
     assert edgeproof.inspect(corpus / "tflite/kws_fp32.tflite").precision == "int8-weights+fp32"
     assert edgeproof.inspect(corpus / "onnx/winml_resnet_w8a8/model.onnx").precision == "int8"
@@ -62,5 +75,7 @@ def test_every_model_gives_a_result_or_a_true_explanation(corpus, part):
             result = quick(file)
             home = result.rows[0]
             assert home.status == "ok", file
-            assert home.verdict == "pass" or "int8-saturation" in notes(home), file
+            assert home.verdict != "fail" or "int8-saturation" in notes(home), file
+            # On generated data, detectors and the like find too little to judge by.
+            assert home.verdict != "unchecked" or result.groups[0].task in ("detection", "keypoints", "segmentation")
             assert (result.rows[-1].status == "unsupported") == line["openvino_runs"].startswith("no"), file

@@ -5,21 +5,13 @@ from pathlib import Path
 import builders
 import numpy as np
 import pytest
-from helpers import refusal, saved
+from helpers import feed, refusal, saved
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from edgeproof.inputs.arrays import divide
-from edgeproof.inputs.feed import Feed
-from edgeproof.models.read import read_model
-from edgeproof.plan import Inputs
 
 COLOUR = np.array([255, 102, 0])
-
-
-def feed(*models, paths=(), seed=0, **settings):
-    paths = (paths,) if isinstance(paths, str) else tuple(paths)
-    return Feed([read_model(model) for model in models], Inputs(paths, **settings), seed)
 
 
 def picture(name="orange.png", size=(30, 20), colour=COLOUR):
@@ -60,7 +52,7 @@ def test_normalization_flags(nhwc, settings, expected):
 
 def test_a_guessed_normalization_is_said_to_be_one(nhwc):
     source = feed(nhwc, paths=picture())
-    assert source.describe_inputs(0) == ["x 1x8x6x3 float32, NHWC RGB, 0..1 (a guess)"]
+    assert source.describe_inputs(0) == ["x 1x8x6x3 float32, NHWC RGB, 0..1 (a guess), stretched"]
     assert [note.code for note in source.notes] == ["normalization-guessed"]
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import builders
 import numpy as np
 import pytest
+import scipy.stats
 from helpers import notes, quick
 from hypothesis import given
 from hypothesis import strategies as st
@@ -50,7 +51,7 @@ def test_the_interval_is_students_t_over_sets():
     logs = [0.10, 0.12, 0.08, 0.11, 0.09, 0.10]
     found = speed.speedup({k: {0: math.exp(x)} for k, x in enumerate(logs)}, {k: {0: 1.0} for k in range(6)})
     reach = 3.0029 * math.sqrt(0.0002 / 6)
-    assert (found.low, found.value, found.high) == pytest.approx(np.exp([0.1 - reach, 0.1, 0.1 + reach]), rel=1e-5)
+    assert (found.low, found.value, found.high) == pytest.approx(np.exp([0.1 - reach, 0.1, 0.1 + reach]), rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -59,6 +60,11 @@ def test_the_interval_is_students_t_over_sets():
 )
 def test_verdicts(ratio, noise, sets, verdict):
     assert speed.speedup(*simulated(np.random.default_rng(1), ratio, sets, noise)).verdict == verdict
+
+
+def test_the_t_quantile_is_scipys():
+    degrees = range(5, 100)
+    assert list(map(speed.t_quantile, degrees)) == pytest.approx(scipy.stats.t.ppf(speed.QUANTILE, degrees), rel=1e-3)
 
 
 def test_five_sets_give_no_interval():

@@ -98,7 +98,8 @@ def at(*snrs):
     ],
 )
 def test_the_limit_follows_the_models_own_rounding_noise(difference, precision, rounding, verdict):
-    assert closeness.judge_same_file(difference, precision, rounding)[0] == verdict
+    noise = rounding and [10 ** (-rounding / 10)] * len(difference.noise)
+    assert closeness.judge_same_file(difference, precision, noise)[0] == verdict
 
 
 def advice(*candidates, reach=1.01):

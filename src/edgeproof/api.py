@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from edgeproof import example, store
 from edgeproof.analysis.analyze import analyze
@@ -13,11 +13,14 @@ from edgeproof.execute.run import execute
 from edgeproof.inputs.slots import make_slots
 from edgeproof.models.description import Model
 from edgeproof.models.read import read_model, require_signature
-from edgeproof.plan import GroupPlan, Inputs, Plan, Timing
+from edgeproof.planning.build import build_plan
+from edgeproof.planning.settings import READERS, read_settings
 from edgeproof.render import csv, markdown, terminal
 from edgeproof.result import Health, Result
+from edgeproof.sources.download import fetch_model
 
 PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
 Progress = Callable[[str, float], None]
 ExportFormat = Literal["text", "json", "markdown", "csv", "calls"]
 
@@ -33,38 +36,60 @@ class Interrupted(KeyboardInterrupt):
 
 
 def run(
-    *models: PathLike | Sequence[PathLike],
-    on: str | Sequence[str] = (),
-    inputs: PathLike | Sequence[PathLike] = (),
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    *models: Paths,
+    on: str | Sequence[str] | None = None,
+    threads: int | str | Sequence[int] | None = None,
+    each: bool = False,
+    catalog: Paths = (),
+    inputs: Paths | None = None,
+    shapes: Mapping[str, Sequence[int] | str] | None = None,
     signature: str | None = None,
     normalize: str | None = None,
-    mean: float | Sequence[float] = (),
-    std: float | Sequence[float] = (),
-    bgr: bool = False,
-    threads: int | Sequence[int] = 1,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    bgr: bool | None = None,
+    resize: str | None = None,
+    roi: Sequence[float] | None = None,
+    frames: int | str | Sequence[int | str] | None = None,
+    sample_rate: int | None = None,
+    tokenizer: PathLike | None = None,
+    preprocess: str | Callable[[Any], Any] | None = None,
+    save_inputs: PathLike | None = None,
+    task: str | None = None,
+    limits: Mapping[str, float] | None = None,
+    outputs: str | Sequence[str] | None = None,
+    joints: Mapping[str, Sequence[int] | str] | None = None,
+    columns: str | Sequence[str] | None = None,
+    depth_scale: float | None = None,
+    metric: str | Callable[[Any, Any], Any] | None = None,
+    labels: PathLike | None = None,
+    label_names: PathLike | None = None,
+    expected: Paths | None = None,
+    locate: bool | None = None,
     budget: float | None = None,
     runs: int | None = None,
     warmup: int | None = None,
-    timeout: float = 120.0,
-    seed: int = 0,
+    timeout: float | None = None,
+    seed: int | None = None,
     out: PathLike | None = None,
     progress: Progress | None = None,
 ) -> Result:
-    """Check and time variants of one model; the first is the baseline.
+    """Check and time variants of one model, the first being the baseline; or all the models of a plan file.
 
-    The arguments are the flags of `edgeproof run`. `progress` is called with what is being done and the share
-    of it that is done. Raises `Refusal` for a request that cannot be carried out, and `Interrupted` on Ctrl-C.
+    The arguments are the flags of `edgeproof run`, and override a plan's. `progress` is called with what is being
+    done and the share of it that is done. Raises `Refusal` for a request that cannot be carried out, and
+    `Interrupted` on Ctrl-C.
     """
-    group = GroupPlan(
-        variants=tuple(path for each in models for path in _texts(each)),
-        routes=_texts(on),
-        threads=(threads,) if isinstance(threads, int) else tuple(threads),
-        inputs=Inputs(_texts(inputs), _shapes(shapes), normalize, _numbers(mean), _numbers(std), bgr),
-        signature=signature,
-    )
-    plan = Plan((group,), Timing(budget, runs, warmup, timeout), seed)
-    folder, interrupted = execute(plan, None if out is None else Path(out), progress or _no_progress)
+    given = {key: value for key, value in locals().items() if key in READERS}
+    functions = {}
+    for key in ("preprocess", "metric"):
+        if callable(function := given[key]):
+            given[key] = f"the {key} function {getattr(function, '__name__', '')}".strip()
+            functions[given[key]] = function
+    progress = progress or _no_progress
+    words = [path for model in models for path in _texts(model)]
+    plan = build_plan(words, read_settings(given), each, _texts(catalog), progress)
+    folder, interrupted = execute(plan, None if out is None else Path(out), functions, progress)
     result = report(folder)
     store.write_result(result)
     if interrupted:
@@ -106,11 +131,11 @@ def inspect(
     model: PathLike, *, shapes: Mapping[str, Sequence[int]] | None = None, signature: str | None = None
 ) -> Model:
     """What a model file holds. No runtime is loaded. `shapes` settles open sizes, so that MACs can be counted."""
-    found = read_model(os.fspath(model), signature)
+    found = read_model(fetch_model(os.fspath(model), _no_progress).path, signature)
     require_signature([found], signature)
     if not shapes:
         return found
-    ports = [slot.baseline for slot in make_slots([found], _shapes(shapes))]
+    ports = [slot.baseline for slot in make_slots([found], read_settings({"shapes": shapes})["shapes"])]
     return read_model(found.path, signature, {port.tensor.name: port.sizes for port in ports if not port.open})
 
 
@@ -123,13 +148,5 @@ def _no_progress(doing: str, share: float) -> None:
     pass
 
 
-def _texts(values: PathLike | Sequence[PathLike]) -> tuple[str, ...]:
+def _texts(values: Paths) -> tuple[str, ...]:
     return (os.fspath(values),) if isinstance(values, str | os.PathLike) else tuple(os.fspath(each) for each in values)
-
-
-def _numbers(values: float | Sequence[float]) -> tuple[float, ...]:
-    return tuple(map(float, [values] if isinstance(values, int | float) else values))
-
-
-def _shapes(shapes: Mapping[str, Sequence[int]] | None) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()}

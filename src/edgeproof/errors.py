@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
 
 
 class Refusal(Exception):
@@ -13,11 +15,23 @@ class Refusal(Exception):
         self.fix = fix
 
 
+def require_extra(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise Refusal(
+            f"{purpose} needs the package {module}, which edgeproof's extra `{extra}` has.",
+            f"Run: pip install {module}",
+        ) from None
+
+
 def suggest(word: str, choices: Iterable[str], limit: int = 24) -> str:
     """Name the likely slip, if there is one, and then the valid words."""
     valid = list(choices)
-    nearest = get_close_matches(word.lower(), valid, n=1, cutoff=0.55)
-    guess = f"Did you mean {nearest[0]}? " if nearest else ""
+    spelled = {choice.lower(): choice for choice in valid}
+    begun = [choice for choice in spelled if len(word) > 2 and choice.startswith(word.lower())]
+    nearest = get_close_matches(word.lower(), begun or spelled, n=1, cutoff=0 if begun else 0.55)
+    guess = f"Did you mean {spelled[nearest[0]]}? " if nearest else ""
     return guess.strip() if guess and len(valid) > limit else f"{guess}Choose from: {listing(valid, limit)}."
 
 

@@ -1,4 +1,4 @@
-"""What to measure. A plan is inert data: the command line and the Python API both build one."""
+"""What to measure. A plan is inert data: flags, plan files and the Python API all build one."""
 
 from typing import Literal
 
@@ -19,34 +19,67 @@ class Route(Struct, frozen=True):
         return ",".join([f"{self.runtime}:{self.device}", *(f"{k}={v}" for k, v in settings.items())])
 
 
-class Timing(Struct, frozen=True, forbid_unknown_fields=True):
+class Timing(Struct, frozen=True):
     budget: float | None = None
     runs: int | None = None
     warmup: int | None = None
     timeout: float = 120.0
 
 
-class Inputs(Struct, frozen=True, forbid_unknown_fields=True):
+class Position(Struct, frozen=True):
+    """A place in a video."""
+
+    value: float
+    unit: Literal["percent", "seconds", "frames"]
+
+
+class Inputs(Struct, frozen=True):
     paths: tuple[str, ...] = ()
     shapes: dict[str, tuple[int, ...]] = {}
     normalize: str | None = None
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     bgr: bool = False
+    resize: str = "stretch"
+    roi: tuple[float, ...] = ()
+    frames: int | tuple[Position, ...] | None = None
+    sample_rate: int | None = None
+    tokenizer: str | None = None
+    preprocess: str | None = None
+
+
+class Checking(Struct, frozen=True):
+    task: str | None = None
+    limits: dict[str, float] = {}
+    outputs: tuple[str, ...] = ()
+    joints: dict[str, tuple[int, ...]] = {}
+    columns: tuple[str, ...] = ()
+    depth_scale: float = 1.0
+    metric: str | None = None
+    labels: str | None = None
+    label_names: str | None = None
+    expected: tuple[str, ...] = ()
+    locate: bool = False
 
 
 class GroupPlan(Struct, frozen=True):
-    """One model's variants. The first is the baseline."""
+    """One model's variants: paths, URLs or hf: names. The first is the baseline."""
 
     variants: tuple[str, ...]
     routes: tuple[str, ...] = ()
     threads: tuple[int, ...] = (1,)
     inputs: Inputs = field(default_factory=Inputs)
+    checking: Checking = field(default_factory=Checking)
+    timing: Timing = field(default_factory=Timing)
     signature: str | None = None
     name: str | None = None
+    seed: int = 0
+    save_inputs: str | None = None
+    # By variant, the SHA-256 that its catalog promises.
+    hashes: dict[str, str] = {}
 
 
 class Plan(Struct, frozen=True):
     groups: tuple[GroupPlan, ...]
-    timing: Timing = field(default_factory=Timing)
-    seed: int = 0
+    # Whether a model that cannot be run is a skipped row, and not a refusal of the whole run.
+    skips: bool = False

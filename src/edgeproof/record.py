@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from edgeproof.plan import Plan, Route
-from edgeproof.result import Machine, Note, Placement, Status
+from edgeproof.result import Divergence, Machine, Note, Placement, Status
 
 RECORD_SCHEMA = "edgeproof.record/1"
 
@@ -17,12 +17,22 @@ class VariantRecord(Struct, frozen=True):
     bytes: int
     hashes: dict[str, str]
     inputs: list[str]
+    revision: str | None = None
 
 
 class Candidate(Struct, frozen=True):
     group: int
     variant: int
     route: Route
+
+
+class Skipped(Struct, frozen=True):
+    """A row for a file that could not be run."""
+
+    row: int
+    group: int
+    path: str
+    message: str
 
 
 class GroupRecord(Struct, frozen=True):
@@ -32,6 +42,8 @@ class GroupRecord(Struct, frozen=True):
     data: str
     samples: int
     generated: bool
+    # Whether the user's expected outputs are the baseline's reference.
+    expected: bool
     notes: list[Note]
 
 
@@ -42,7 +54,9 @@ class Header(Struct, frozen=True, kw_only=True):
     plan: Plan
     machine: Machine
     groups: list[GroupRecord]
-    candidates: list[Candidate]
+    # By row number.
+    candidates: dict[int, Candidate]
+    skipped: list[Skipped]
 
 
 class Difference(Struct, frozen=True):
@@ -107,15 +121,45 @@ class Referenced(Tagged, frozen=True):
 
 
 class Tasked(Tagged, frozen=True):
+    """How one variant's outputs were read. Those not in `outputs` are compared as plain tensors."""
+
     group: int
+    variant: int
     task: str
+    outputs: list[str] = []
+    jumps: bool = False
+    reading: str = ""
+
+
+class Labelled(Tagged, frozen=True):
+    """`truth` has a class for each sample, or is empty where only the classes' names are known."""
+
+    group: int
+    classes: int
+    truth: list[int | None]
+    names: list[str]
+
+
+class Answered(Tagged, frozen=True):
+    """A classifier's five likeliest classes: a row's or, without one, those of the baseline's reference."""
+
+    group: int
+    row: int | None
+    answers: dict[int, list[int]]
+    # The names of the samples whose answer is not the baseline's.
+    changed: dict[int, str] = {}
+
+
+class Located(Tagged, frozen=True):
+    row: int
+    divergence: Divergence
 
 
 class Compared(Tagged, frozen=True):
-    """`subject` is a row for "runtime", and a variant for the other kinds."""
+    """`subject` is a row for "runtime" and "overall", and a variant for the other kinds."""
 
     group: int
-    kind: Literal["runtime", "precision", "rounding", "rounding-aimed"]
+    kind: Literal["runtime", "precision", "overall", "rounding", "rounding-aimed"]
     subject: int
     observations: Observations
 
@@ -172,6 +216,9 @@ Event = (
     | Noted
     | Referenced
     | Tasked
+    | Labelled
+    | Answered
+    | Located
     | Compared
     | Checked
     | Loaded

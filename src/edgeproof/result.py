@@ -81,16 +81,64 @@ class Check(Struct, frozen=True):
     summary: str
     errors: list[OutputError] = []
     figures: dict[str, float] = {}
+    # The figures that are beyond their limits.
+    missed: list[str] = []
 
 
 class Checks(Struct, frozen=True):
     runtime: Check | None = None
     precision: Check | None = None
+    overall: Check | None = None
+    accuracy: Check | None = None
+
+    @property
+    def made(self) -> dict[str, Check]:
+        return {name: check for name in self.__struct_fields__ if (check := getattr(self, name))}
+
+
+class Accuracy(Struct, frozen=True):
+    """Shares from 0 to 1, with 95 % intervals. The change is from the baseline's reference, on the same samples."""
+
+    top1: float
+    low: float
+    high: float
+    top5: float | None
+    samples: int
+    change: float | None = None
+    change_low: float | None = None
+    change_high: float | None = None
+    gained: int | None = None
+    lost: int | None = None
+    p_value: float | None = None
+
+
+class ChangedAnswer(Struct, frozen=True):
+    sample: int
+    name: str
+    baseline: str
+    answer: str
+    label: str | None
+
+
+class LayerError(Struct, frozen=True):
+    operator: int
+    type: str
+    tensor: str
+    snr_db: float
+    rounding_db: float | None = None
+
+
+class Divergence(Struct, frozen=True):
+    """The error curve over the layers. `first` is the layer where it starts, if one stands out."""
+
+    against: str
+    first: LayerError | None
+    layers: list[LayerError]
 
 
 class Row(Struct, frozen=True):
     group: int
-    variant: int
+    variant: int | None
     model: str
     route: str
     status: Status
@@ -106,7 +154,10 @@ class Row(Struct, frozen=True):
     calls: int = 0
     sets: int = 0
     speedup: Speedup = field(default_factory=Speedup)
-    accuracy: None = None
+    accuracy: Accuracy | None = None
+    changed_count: int | None = None
+    changed: list[ChangedAnswer] = []
+    divergence: Divergence | None = None
     placement: Placement = field(default_factory=Placement)
     checks: Checks = field(default_factory=Checks)
     outputs: str | None = None
@@ -121,6 +172,7 @@ class Variant(Struct, frozen=True):
     sha256: str
     bytes: int
     inputs: list[str]
+    revision: str | None
 
 
 class Group(Struct, frozen=True):
@@ -129,7 +181,8 @@ class Group(Struct, frozen=True):
     best: int | None
     tied: list[int]
     advice: str
-    task: str
+    task: str | None
+    task_note: str
     data: str
     samples: int
     variants: list[Variant]

@@ -59,7 +59,7 @@ def _times(speedup: Speedup) -> str:
 def _tie(best: str, others: list[str], gaps: list[Speedup]) -> str:
     rivals = listing(others, 3)
     if any(gap.low is None for gap in gaps):
-        return f"Count it a tie: {best} passes and looks fastest, but too little was timed to tell it from {rivals}."
+        return f"{best} passes and looks fastest, but too little was timed to rule out a tie with {others[0]}."
     if all(gap.verdict == "equivalent" for gap in gaps):
         reason = f"their speeds are within {EQUIVALENT:.0%}"
     else:

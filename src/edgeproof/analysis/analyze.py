@@ -17,6 +17,7 @@ from edgeproof.record import (
     Failed,
     GroupEnded,
     Loaded,
+    Located,
     Memory,
     Noted,
     Opened,
@@ -30,11 +31,14 @@ from edgeproof.result import Group, Note, Result, Row, Speedup, Variant
 def analyze(record: Record) -> Result:
     ledger = Ledger(record)
     rows: dict[int, Row] = {}
+    for skipped in record.header.skipped:
+        notes = [Note("skipped", skipped.message)]
+        rows[skipped.row] = Row(skipped.group, None, skipped.path, "", "unavailable", notes=notes)
     groups = [_group(ledger, number, rows) for number in range(len(record.header.groups))]
     return Result(
         folder=record.folder,
         best=groups[0].best if len(groups) == 1 else None,
-        complete=len(ledger.all(GroupEnded)) == len(groups),
+        complete=len(ledger.all(GroupEnded)) == sum(bool(group.variants) for group in groups),
         created=record.header.created,
         version=record.header.version,
         machine=record.header.machine,
@@ -69,25 +73,26 @@ def _group(ledger: Ledger, number: int, all_rows: dict[int, Row]) -> Group:
         *record.notes,
         *(event.note for event in ledger.all(Noted, group=number, row=None)),
         *caveats.on_conditions(ledger.all(Conditions, group=number), header.machine),
-        *caveats.on_timing(list(rows.values()), sets, header.plan.timing),
+        *caveats.on_timing(list(rows.values()), sets, header.plan.groups[number].timing),
     ]
     if record.samples < closeness.FEW_SAMPLES and any(row.verdict == "pass" for row in rows.values()):
         few = f"{record.samples} sample{'s' * (record.samples > 1)}"
         notes.append(Note("thin-evidence", f"The checks rest on only {few}; other data may show faults."))
     # A row read on its own still carries what holds for its whole group.
     all_rows |= {k: replace(row, notes=[*row.notes, *notes]) for k, row in rows.items() if row.calls}
-    tasked = ledger.last(Tasked, group=number)
+    tasked = next(iter(ledger.all(Tasked, group=number)), None)
     return Group(
         name=record.name,
         host=record.host,
         best=advice.best,
         tied=advice.tied,
         advice=advice.text,
-        task=tasked.task if tasked else "tensor",
+        task=tasked.task if tasked else None,
+        task_note=tasked.reading if tasked else "",
         data=record.data,
         samples=record.samples,
         variants=[
-            Variant(v.path, label, v.format, v.precision, next(iter(v.hashes.values())), v.bytes, v.inputs)
+            Variant(v.path, label, v.format, v.precision, next(iter(v.hashes.values())), v.bytes, v.inputs, v.revision)
             for v, label in zip(record.variants, labels, strict=True)
         ],
         notes=notes,
@@ -113,16 +118,21 @@ def _row(ledger: Ledger, number: int) -> Row:
     opened = ledger.last(Opened, row=number)
     if opened is None:
         return row
-    verdict, checks, notes = judge_row(ledger, number)
+    judged, located = judge_row(ledger, number), ledger.last(Located, row=number)
+    notes = judged.notes
     notes += (event.note for event in ledger.all(Noted, row=number))
     notes += caveats.on_placement(candidate.route, opened.placement, variant.precision, ledger.header.machine)
     row = replace(
         row,
         status="ok" if ledger.all(GroupEnded, group=candidate.group) else "interrupted",
-        verdict=verdict,
+        verdict=judged.verdict,
         runtime=opened.runtime,
         placement=opened.placement,
-        checks=checks,
+        checks=judged.checks,
+        accuracy=judged.accuracy,
+        changed=judged.changed,
+        changed_count=judged.changed_count,
+        divergence=located.divergence if located else None,
         outputs=opened.outputs,
         notes=notes,
     )

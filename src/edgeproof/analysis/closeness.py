@@ -18,6 +18,8 @@ ROUNDING_MARGIN_DB = 8.0
 LOWEST_LIMIT_DB = 6.0
 GROSS_DB = 3.0
 FAR_BELOW_DB = 12.0
+# A miss is no accident when most samples have this many times their own rounding noise.
+MOST, NOISIER = 0.6, 3
 FEW_SAMPLES = 8
 MANY_SAMPLES = 100
 
@@ -35,8 +37,8 @@ def snr_db(difference: Difference, without_worst: int = 0) -> float:
     return decibels(sum(difference.signal) * len(noise) / len(difference.noise), sum(noise))
 
 
-def rounding_db(name: str, measured: Observations, spread: Observations, aimed: Observations) -> float | None:
-    """The SNR that rounding alone leaves: how far trusted kernels move when their input is nudged.
+def rounding_noise(name: str, samples: list[int], spread: Observations, aimed: Observations) -> list[float] | None:
+    """For each sample, the noise that rounding alone makes: how far trusted kernels move when their input is nudged.
 
     `spread` probed samples evenly, and `aimed` probed those on which a candidate differed most.
     """
@@ -47,26 +49,28 @@ def rounding_db(name: str, measured: Observations, spread: Observations, aimed: 
         for sample, noise in zip(each.samples, each.outputs[name].noise if each.outputs else (), strict=True):
             probes[sample].append(noise)
     typical = fmean(spread.outputs[name].noise)
-    expected = sum(fmean(probes[sample]) if sample in probes else typical for sample in measured.samples)
-    return decibels(sum(measured.outputs[name].signal), expected)
+    return [fmean(probes[sample]) if sample in probes else typical for sample in samples]
 
 
-def judge_same_file(difference: Difference, precision: str, rounding: float | None) -> tuple[Verdict, float]:
+def rounding_db(difference: Difference, rounding: list[float] | None) -> float | None:
+    return None if rounding is None else decibels(sum(difference.signal), sum(rounding))
+
+
+def judge_same_file(difference: Difference, precision: str, rounding: list[float] | None) -> tuple[Verdict, float]:
     """The verdict on one output of a candidate against the same file on trusted kernels, and the limit used."""
     limit = min(SAME_FILE_DB[precision], LABELS_DB if difference.labels else math.inf)
-    if rounding is not None:
-        limit = min(limit, rounding - ROUNDING_MARGIN_DB)
-    snr, shown = snr_db(difference), max(limit, LOWEST_LIMIT_DB)
+    if (own := rounding_db(difference, rounding)) is not None:
+        limit = min(limit, own - ROUNDING_MARGIN_DB)
+    snr, shown, count = snr_db(difference), max(limit, LOWEST_LIMIT_DB), len(difference.noise)
     if all(difference.close) or snr >= shown:
         return "pass", shown
     if precision == "fp32" or snr < limit - FAR_BELOW_DB:
         return "fail", shown
-    unexplained = precision == "int" and rounding is None
-    return (
-        "fail"
-        if _below(difference, limit, math.ceil(len(difference.noise) / MANY_SAMPLES)) and not unexplained
-        else "unchecked"
-    ), shown
+    if precision == "int" and rounding is None:
+        return "unchecked", shown
+    noisier = sum(noise > NOISIER * own for noise, own in zip(difference.noise, rounding or (), strict=False))
+    throughout = snr < limit and count >= FEW_SAMPLES and noisier >= MOST * count
+    return ("fail" if throughout or _below(difference, limit, math.ceil(count / MANY_SAMPLES)) else "unchecked"), shown
 
 
 def judge_variant(difference: Difference, limit: float, lossy: bool, thin: bool) -> Verdict:

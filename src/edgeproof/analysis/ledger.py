@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any, TypeVar
 
 from edgeproof.analysis.difference import merge
-from edgeproof.record import Compared, Observations, Record, Tagged
+from edgeproof.record import Answered, Compared, Observations, Record, Tagged
 
 T = TypeVar("T", bound=Tagged)
 
@@ -25,5 +25,8 @@ class Ledger:
     def observations(self, group: int, kind: str, subject: int) -> Observations:
         return merge(event.observations for event in self.all(Compared, group=group, kind=kind, subject=subject))
 
+    def answers(self, group: int, row: int | None) -> dict[int, list[int]]:
+        return {k: top for event in self.all(Answered, group=group, row=row) for k, top in event.answers.items()}
+
     def rows_of(self, group: int) -> list[int]:
-        return [row for row, candidate in enumerate(self.header.candidates) if candidate.group == group]
+        return [row for row, candidate in self.header.candidates.items() if candidate.group == group]

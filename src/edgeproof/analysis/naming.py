@@ -23,18 +23,22 @@ def group_name(paths: Sequence[str]) -> str:
 
 def _stem(path: str) -> str:
     """Exporters call every file "model", and name the folder."""
-    file = PurePath(path)
-    return file.parent.name or file.stem if file.stem == "model" else file.stem
+    file = PurePath(re.sub(r"[?#@][^/]*$", "", path) if re.match(r"hf:|https?:", path) else path)
+    folder = next((part for part in reversed(file.parent.parts) if part not in ("onnx", "openvino", "..", "/")), "")
+    return re.sub(r"^model(?=$|_(fp|u?int|q|O)\w*$)", lambda _: folder or "model", file.stem)
 
 
 def variant_labels(paths: Sequence[str], precisions: Sequence[str]) -> list[str]:
     """The first way of naming that is short and tells all variants apart."""
+    if not paths:
+        return []
     stems = [_stem(path) for path in paths]
     suffixes = [PurePath(path).suffix.lstrip(".") for path in paths]
     shared = group_name(paths)
     endings = [stem.removeprefix(shared).strip("_- ") for stem in stems]
+    filled = [ending or precision for ending, precision in zip(endings, precisions, strict=True)]
     with_format = [f"{ending} {suffix}".strip() for ending, suffix in zip(endings, suffixes, strict=True)]
-    for labels in (endings, stems, with_format if len(set(suffixes)) > 1 else stems, list(precisions)):
+    for labels in (endings, stems, with_format if len(set(suffixes)) > 1 else stems, filled, list(precisions)):
         if len(set(labels)) == len(labels) and all(0 < len(label) <= LONGEST_LABEL for label in labels):
             return labels
     return ["model"] if len(paths) == 1 else [f"file {number + 1}" for number in range(len(paths))]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import fmean, median, stdev
+from statistics import NormalDist, fmean, median, stdev
 
 import numpy as np
 
@@ -60,9 +60,20 @@ def speedup(baseline: Rounds, candidate: Rounds) -> Speedup:
 
 
 def half_width(values: Sequence[float]) -> float:
-    from scipy.special import stdtrit
+    return t_quantile(len(values) - 1) * stdev(values) / math.sqrt(len(values))
 
-    return float(stdtrit(len(values) - 1, QUANTILE)) * stdev(values) / math.sqrt(len(values))
+
+def t_quantile(degrees: int) -> float:
+    """By the Cornish-Fisher series, which from five degrees on is within 0.1 % and spares importing SciPy."""
+    z = NormalDist().inv_cdf(QUANTILE)
+    terms = (
+        z,
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
+    )
+    return float(sum(term / degrees**power for power, term in enumerate(terms)))
 
 
 def _change(low: float, high: float) -> Change:

@@ -1,79 +1,124 @@
 """A row's checks, and the notes that explain them."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from edgeproof.analysis import agreement, closeness
+from edgeproof.analysis import accuracy, closeness
+from edgeproof.analysis.agreement import Comparison, is_stale, worst
 from edgeproof.analysis.ledger import Ledger
-from edgeproof.plan import Route
-from edgeproof.record import Checked, Opened, Referenced, Tasked
-from edgeproof.result import Check, Checks, Machine, Note, Verdict
+from edgeproof.analysis.tasks import TASKS
+from edgeproof.record import Answered, Checked, Labelled, Opened, Referenced, Tasked
+from edgeproof.result import Accuracy, ChangedAnswer, Check, Checks, Note, Verdict
 
 
-def judge_row(ledger: Ledger, row: int) -> tuple[Verdict, Checks, list[Note]]:
-    candidate, opened = ledger.header.candidates[row], ledger.last(Opened, row=row)
-    if opened is None or not ledger.all(Checked, group=candidate.group):
-        return "unchecked", Checks(), []
-    notes: list[Note] = []
-    runtime = _runtime_check(ledger, row, opened, notes)
-    precision = _precision_check(ledger, candidate.group, candidate.variant, notes) if candidate.variant else None
-    verdict = agreement.worst(check.verdict for check in (runtime, precision) if check)
-    return verdict, Checks(runtime, precision), list(dict.fromkeys(notes))
+@dataclass
+class Judgement:
+    verdict: Verdict = "unchecked"
+    checks: Checks = field(default_factory=Checks)
+    notes: list[Note] = field(default_factory=list)
+    accuracy: Accuracy | None = None
+    changed: list[ChangedAnswer] = field(default_factory=list)
+    changed_count: int | None = None
 
 
-def _runtime_check(ledger: Ledger, row: int, opened: Opened, notes: list[Note]) -> Check:
-    candidate = ledger.header.candidates[row]
-    group, variant, route = candidate.group, candidate.variant, candidate.route
-    seen = ledger.observations(group, "runtime", row)
-    reference = ledger.last(Referenced, group=group, variant=variant)
-    notes += seen.faults
-    if reference is None or reference.route is None:
-        return Check("fail" if seen.faults else "unchecked", "nothing", 0, "no reference could run this file")
-    stored = ledger.header.groups[group].variants[variant].precision
-    # Narrow float weights are widened exactly, so they do not loosen the limit.
-    precision = closeness.coarsest(stored.replace("fp16-weights", ""), opened.placement.precision)
-    spread, aimed = (ledger.observations(group, kind, variant) for kind in ("rounding", "rounding-aimed"))
-    check = agreement.check_runtime(seen, spread, aimed, precision, reference.kernels)
-    if check.verdict == "fail" and agreement.is_stale(seen, "fail"):
-        notes.append(Note("stale-output", "The outputs do not follow the inputs: they repeat an earlier call's."))
-    elif check.verdict == "fail" and not seen.faults and "int8" in opened.placement.kernels:
-        notes += _saturation(ledger.header.machine, route)
-    same_kernels = (route.runtime, route.device) == (reference.route.runtime, reference.route.device)
-    if not reference.trusted and same_kernels and check.verdict == "pass":
-        return replace(check, verdict="unchecked", summary="no other kernels could run this file")
-    if check.verdict == "unchecked":
-        message = "It differs from its reference, and these samples cannot tell rounding from a fault. Give more."
-        notes.append(Note("too-few-samples", message))
-    return check
+def judge_row(ledger: Ledger, row: int) -> Judgement:
+    opened = ledger.last(Opened, row=row)
+    if opened is None or not ledger.all(Checked, group=ledger.header.candidates[row].group):
+        return Judgement()
+    return _Judge(ledger, row, opened).judge()
 
 
-def _saturation(machine: Machine, route: Route) -> Iterator[Note]:
-    prone = route.runtime in ("ort", "openvino") and route.device == "cpu" and route.options.get("safe_int8") != "1"
-    if prone and machine.saturates_int8:
-        yield Note(
-            "int8-saturation",
-            "The likely cause is int8 saturation: on a CPU without VNNI, this runtime's sums overflow 16 bits. "
-            f"Try --on {route.runtime}:cpu,safe_int8=1, or quantize the weights to 7 bits.",
-        )
+class _Judge:
+    def __init__(self, ledger: Ledger, row: int, opened: Opened) -> None:
+        self.ledger, self.row, self.opened = ledger, row, opened
+        self.candidate = ledger.header.candidates[row]
+        self.group, self.variant = self.candidate.group, self.candidate.variant
+        self.record = ledger.header.groups[self.group]
+        self.checking = ledger.header.plan.groups[self.group].checking
+        self.found = Judgement()
 
+    def judge(self) -> Judgement:
+        found = self.found
+        runtime = self._runtime()
+        precision = self._precision() if self.variant else None
+        comparison = self._comparison("overall", self.row, 0, self._baseline_name())
+        overall = comparison.overall() if comparison.seen.outputs else None
+        found.checks = Checks(runtime, precision, overall, self._answers())
+        found.verdict = worst(check.verdict for check in found.checks.made.values())
+        found.notes = list(dict.fromkeys(found.notes))
+        return found
 
-def _precision_check(ledger: Ledger, group: int, variant: int, notes: list[Note]) -> Check:
-    record = ledger.header.groups[group]
-    against = PurePath(record.variants[0].path).name
-    seen, tasked = ledger.observations(group, "precision", variant), ledger.last(Tasked, group=group)
-    notes += seen.faults
-    if not seen.faults and (tasked is None or len(seen.samples) < record.samples):
-        return Check("unchecked", against, 0, "no reference could run both files")
-    lossy = closeness.coarsest(record.variants[0].precision, record.variants[variant].precision) != "fp32"
-    task = tasked.task if tasked else "tensor"
-    check = agreement.check_variant(seen, task, lossy, record.generated, against)
-    if check.verdict == "unchecked":
-        if record.generated:
-            need = "Generated data cannot tell what that costs: give real samples with --inputs."
+    def _comparison(self, kind: str, subject: int, variant: int, against: str) -> Comparison:
+        tasked = self.ledger.last(Tasked, group=self.group, variant=variant) or Tasked(self.group, variant, "tensor")
+        return Comparison(self.ledger.observations(self.group, kind, subject), tasked, self.checking, against)
+
+    def _baseline_name(self) -> str:
+        return "the expected outputs" if self.record.expected else PurePath(self.record.variants[0].path).name
+
+    def _runtime(self) -> Check:
+        reference = self.ledger.last(Referenced, group=self.group, variant=self.variant)
+        given = self.record.expected and self.variant == 0
+        against = "the expected outputs" if given else f"the same file on {reference.kernels if reference else ''}"
+        comparison = self._comparison("runtime", self.row, self.variant, against)
+        seen, route = comparison.seen, self.candidate.route
+        self.found.notes += seen.faults
+        if not given and (reference is None or reference.route is None):
+            return Check("fail" if seen.faults else "unchecked", "nothing", 0, "no reference could run this file")
+        # Narrow float weights are widened exactly, so they do not loosen the limit.
+        stored = self.record.variants[self.variant].precision
+        precision = closeness.coarsest(stored.replace("fp16-weights", ""), self.opened.placement.precision)
+        if given:
+            check = comparison.variant(closeness.coarsest(stored, precision) != "fp32", self.record.generated)
         else:
-            wanted = closeness.FEW_SAMPLES if record.samples < closeness.FEW_SAMPLES else closeness.MANY_SAMPLES
-            need = f"That takes at least {wanted} samples to judge, not {record.samples}."
-        notes.append(Note("too-few-samples", f"Its answers differ from the baseline's. {need}"))
-    return check
+            probes = (
+                self.ledger.observations(self.group, kind, self.variant) for kind in ("rounding", "rounding-aimed")
+            )
+            check = comparison.runtime(next(probes), next(probes), precision)
+        if check.verdict == "fail" and is_stale(seen, "fail"):
+            message = "The outputs do not follow the inputs: they repeat an earlier call's."
+            self.found.notes.append(Note("stale-output", message))
+        stand_in = reference.route if reference and not reference.trusted and not given else None
+        if stand_in and route and (route.runtime, route.device) == (stand_in.runtime, stand_in.device):
+            if check.verdict == "pass":
+                return replace(check, verdict="unchecked", summary="no other kernels could run this file")
+        elif check.verdict == "unchecked":
+            self._ask_for_more(comparison, "It differs from its reference.")
+        return check
+
+    def _precision(self) -> Check:
+        comparison = self._comparison("precision", self.variant, 0, self._baseline_name())
+        self.found.notes += comparison.seen.faults
+        if not comparison.seen.faults and len(comparison.seen.samples) < self.record.samples:
+            return Check("unchecked", comparison.against, 0, "no reference could run both files")
+        precisions = (self.record.variants[k].precision for k in (0, self.variant))
+        check = comparison.variant(closeness.coarsest(*precisions) != "fp32", self.record.generated)
+        if check.verdict == "unchecked":
+            self._ask_for_more(comparison, "Its answers differ from the baseline's.")
+        return check
+
+    def _ask_for_more(self, comparison: Comparison, problem: str) -> None:
+        fewest = int(self.checking.limits.get("observations", closeness.FEW_SAMPLES))
+        counts, samples = TASKS[comparison.tasked.task].counts, self.record.samples
+        if self.record.generated:
+            need = "Generated data cannot tell whether that matters: give real samples with --inputs."
+        elif counts == "samples" and samples < fewest:
+            need = f"That takes at least {fewest} samples to judge, not {samples}."
+        else:
+            need = f"These data cannot tell whether that matters: give more {counts}, or set a --limit of your own."
+        self.found.notes.append(Note("too-few-samples", f"{problem} {need}"))
+
+    def _answers(self) -> Check | None:
+        found, events = self.found, self.ledger.all(Answered, row=self.row)
+        if not events:
+            return None
+        answers, baseline = self.ledger.answers(self.group, self.row), self.ledger.answers(self.group, None)
+        labelled = self.ledger.last(Labelled, group=self.group)
+        names = {sample: name for event in events for sample, name in event.changed.items()}
+        found.changed = accuracy.changed_answers(answers, baseline, names, labelled)
+        found.changed_count = len(names) if baseline else None
+        if labelled and labelled.truth:
+            found.accuracy = accuracy.accuracy(labelled.truth, answers, baseline, labelled.classes)
+            found.notes += filter(None, [accuracy.shifted_labels(labelled.truth, baseline)])
+        return accuracy.check_accuracy(found.accuracy, self.checking.limits) if found.accuracy else None

@@ -4,42 +4,21 @@ from argparse import Namespace
 from collections.abc import Callable
 
 from edgeproof import api
-from edgeproof.cli import output, values
+from edgeproof.cli import output
 from edgeproof.models.diagnosis import SUFFIXES
+from edgeproof.planning.settings import READERS
 from edgeproof.render import terminal
 from edgeproof.result import Result
-from edgeproof.routes import parse_threads
 
 
 def run(flags: Namespace) -> int:
     # Flags that take several values also swallow the models that follow them.
-    for words in (flags.inputs, flags.mean, flags.std, flags.threads):
-        models = [word for word in words if word.lower().endswith(tuple(SUFFIXES))]
+    for words in filter(None, (flags.inputs, flags.expected, flags.mean, flags.std, flags.threads)):
+        models = [word for word in words if word.lower().endswith((*SUFFIXES, ".toml")) or word.startswith("hf:")]
         words[:] = [word for word in words if word not in models]
         flags.models += models
-    return _measure(
-        lambda progress: api.run(
-            *flags.models,
-            on=flags.on,
-            inputs=flags.inputs,
-            shapes=values.shapes(flags.shape),
-            signature=flags.signature,
-            normalize=flags.normalize,
-            mean=values.numbers("--mean", flags.mean),
-            std=values.numbers("--std", flags.std),
-            bgr=flags.bgr,
-            threads=parse_threads(values.words(flags.threads) if flags.threads else [1]),
-            budget=flags.budget,
-            runs=flags.runs,
-            warmup=flags.warmup,
-            timeout=flags.timeout,
-            seed=flags.seed,
-            out=flags.out,
-            progress=progress,
-        ),
-        flags.json,
-        flags.strict,
-    )
+    arguments = {key: getattr(flags, key) for key in (*READERS, "each", "catalog", "out")}
+    return _measure(lambda progress: api.run(*flags.models, **arguments, progress=progress), flags.json, flags.strict)
 
 
 def demo(flags: Namespace) -> int:
@@ -56,14 +35,14 @@ def report(flags: Namespace) -> int:
 
 
 def inspect(flags: Namespace) -> int:
-    model = api.inspect(flags.model, shapes=values.shapes(flags.shape), signature=flags.signature)
+    model = api.inspect(flags.model, shapes=flags.shapes, signature=flags.signature)
     output.show(model, terminal.model_lines, flags.json)
     return 0
 
 
 def doctor(flags: Namespace) -> int:
     with output.progress() as progress:
-        health = api.doctor(on=flags.on, progress=progress)
+        health = api.doctor(on=flags.on or (), progress=progress)
     output.show(health, terminal.health_lines, flags.json)
     return 0 if any(route.status == "ok" for route in health.routes) else 1
 

@@ -44,7 +44,7 @@ def progress() -> Iterator[Callable[[str, float], None]]:
     """A bar on a terminal, and a line now and then in a log."""
     console = Console(stderr=True)
     if not console.is_terminal:
-        last = time.monotonic() - QUIET_SECONDS
+        last = time.monotonic() - QUIET_SECONDS / 2
 
         def log(doing: str, share: float) -> None:
             nonlocal last

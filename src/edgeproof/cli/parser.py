@@ -9,7 +9,7 @@ from edgeproof.version import __version__
 
 PURPOSE = "Find the fastest way to run a neural network, and prove that the answers are still right."
 # Their values may start with a minus sign, as in -1..1.
-SIGNED_FLAGS = ("--normalize", "--mean")
+SIGNED_FLAGS = ("--normalize", "--mean", "--roi")
 
 
 class Parser(argparse.ArgumentParser):
@@ -17,55 +17,88 @@ class Parser(argparse.ArgumentParser):
         raise Refusal(message[0].upper() + message[1:] + ".", f"See `{self.prog} --help`.")
 
 
-def _on(parser: Parser, default: str) -> None:
+Add = Callable[..., object]
+
+
+def _on(add: Add, default: str) -> None:
     text = f"a route, such as litert:cpu or ort:cpu,threads=2; may be repeated (default: {default})"
-    parser.add_argument("--on", action="append", default=[], metavar="ROUTE", help=text)
+    add("--on", action="append", metavar="ROUTE", help=text)
 
 
-def _model_choices(add: Callable[..., object]) -> None:
-    add("--shape", action="append", default=[], metavar="NAME=SIZES", help="open sizes, such as x=1x3x224x224")
+def _model_choices(add: Add) -> None:
+    add("--shape", action="append", dest="shapes", metavar="NAME=SIZES", help="open sizes, such as x=1x3x224x224")
     add("--signature", metavar="NAME", help="the TFLite signature to use")
 
 
-def _budget(add: Callable[..., object]) -> None:
-    add("--budget", type=float, metavar="SECONDS", help="the time for timing; checks are never cut short")
+def _budget(add: Add) -> None:
+    add("--budget", metavar="SECONDS", help="the time for timing; checks are never cut short")
 
 
-def _out(parser: Parser) -> None:
-    parser.add_argument("--out", metavar="DIR", help="the run's folder (default: a new one in edgeproof-runs)")
+def _out(add: Add) -> None:
+    add("--out", metavar="DIR", help="the run's folder (default: a new one in edgeproof-runs)")
+
+
+def _several(add: Add, flag: str, metavar: str, text: str) -> None:
+    add(flag, action="extend", nargs="+", metavar=metavar, help=text)
 
 
 def _demo(parser: Parser) -> None:
     _budget(parser.add_argument)
-    _out(parser)
+    _out(parser.add_argument)
 
 
 def _run(parser: Parser) -> None:
-    text = "variants of one model (.tflite, .onnx, .xml); the first is the baseline"
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=text)
-    _on(parser, "every tuned route that reads the file")
-    parser.add_argument("--strict", action="store_true", help="exit with 1 unless every candidate passes")
-    _out(parser)
+    parser.usage = "edgeproof run MODEL... | PLAN.toml [--on ROUTE]... [--inputs PATH]... [flags]"
+    add = parser.add_argument
+    text = "variants of one model (.tflite, .onnx, .xml, a URL or hf:OWNER/REPO/PATH); the first is the baseline"
+    add("models", nargs="*", metavar="MODEL", help=text)
+    _on(add, "every tuned route that reads the file")
+    add("--each", action="store_true", help="the files, or those in a folder, are unrelated models")
+    add("--catalog", action="append", default=[], metavar="FILE", help="take each MODEL as an id in this catalog")
+    add("--strict", action="store_true", help="exit with 1 unless every candidate passes")
+    _out(add)
+    _input_flags(parser.add_argument_group("inputs").add_argument)
+    _check_flags(parser.add_argument_group("checks").add_argument)
+    add = parser.add_argument_group("timing").add_argument
+    _several(add, "--threads", "N", "thread counts to sweep, such as 1,2 (default: 1)")
+    _budget(add)
+    add("--runs", metavar="N", help="time exactly this many calls a candidate")
+    add("--warmup", metavar="N", help="warm up each process with exactly this many calls")
+    add("--timeout", metavar="SECONDS", help="for a load or a call (default: 120)")
 
-    add = parser.add_argument_group("inputs").add_argument
 
-    def several(flag: str, metavar: str, text: str) -> None:
-        add(flag, action="extend", nargs="+", default=[], metavar=metavar, help=text)
-
-    several("--inputs", "PATH", "pictures, .npy or .npz files, or folders; NAME=PATH feeds one input")
+def _input_flags(add: Add) -> None:
+    _several(add, "--inputs", "PATH", "pictures, videos, arrays, sound, text, or folders; NAME=PATH feeds one input")
     _model_choices(add)
     add("--normalize", metavar="KIND", help="pixel values: unit (0..1), signed (-1..1), raw (0..255) or imagenet")
-    several("--mean", "X", "subtracted from each pixel: one number, or one a channel")
-    several("--std", "X", "divides each pixel, after the mean")
-    add("--bgr", action="store_true", help="feed the channels as blue, green, red")
-    add("--seed", type=int, default=0, metavar="N", help="for generated data and the order of rounds")
+    _several(add, "--mean", "X", "subtracted from each pixel: one number, or one a channel")
+    _several(add, "--std", "X", "divides each pixel, after the mean")
+    add("--bgr", action="store_true", default=None, help="feed the channels as blue, green, red")
+    add("--resize", metavar="MODE", help="stretch (default), crop or letterbox")
+    add("--roi", metavar="X,Y,W,H", help="a region in percent, widened to the model's proportions")
+    add("--frames", metavar="N|POSITIONS", help="of each video: a count (default: 16), or such as 20%%,50%% or 1.5s,3s")
+    add("--sample-rate", metavar="HZ", help="resample sound to this rate")
+    add("--tokenizer", metavar="FILE", help="a tokenizer.json for text (default: the one beside the model)")
+    add("--preprocess", metavar="FILE.py:NAME", help="your function from a picture or a file to the input")
+    add("--save-inputs", metavar="PATH", help="write the prepared tensors: to a .npz file, or raw into a folder")
+    add("--seed", metavar="N", help="for generated data and the order of rounds")
 
-    add = parser.add_argument_group("timing").add_argument
-    several("--threads", "N", "thread counts to sweep, such as 1,2 (default: 1)")
-    _budget(add)
-    add("--runs", type=int, metavar="N", help="time exactly this many calls a candidate")
-    add("--warmup", type=int, metavar="N", help="warm up each process with exactly this many calls")
-    add("--timeout", type=float, default=120.0, metavar="SECONDS", help="for a load or a call (default: 120)")
+
+def _check_flags(add: Add) -> None:
+    tasks = "classification, detection, keypoints, segmentation, embedding, image or tensor (default: guessed)"
+    add("--task", metavar="KIND", help=tasks)
+    add("--limit", action="append", dest="limits", metavar="NAME=VALUE", help="such as top1=0.98; may be repeated")
+    add("--labels", metavar="PATH", help="true classes: a CSV, text or .npy file, or a folder with one for each class")
+    add("--label-names", metavar="FILE", help="the classes' names, one a line")
+    _several(add, "--expected", "PATH", "outputs to use as the reference: .npz, .npy or test_data_set folders")
+    add(
+        "--locate", action="store_true", default=None, help="find the first layer at which a failing candidate diverges"
+    )
+    add("--metric", metavar="FILE.py:NAME", help="your function from (reference, output) to a number")
+    add("--outputs", action="append", metavar="NAME", help="an output that the task reads; may be repeated")
+    add("--joints", action="append", metavar="NAME=FIRST-LAST", help="a group of keypoints; may be repeated")
+    add("--columns", metavar="NAMES", help="what a keypoint's numbers are, such as y,x,score")
+    add("--depth-scale", metavar="X", help="what a keypoint's depth is multiplied by, to give metres")
 
 
 def _report(parser: Parser) -> None:
@@ -84,7 +117,10 @@ COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "run": ("time a model on each runtime, check its answers, and say which to use", _run),
     "report": ("print an earlier run again, or export it", _report),
     "inspect": ("show a model's inputs, outputs, precision, operators and MACs", _inspect),
-    "doctor": ("compute on each route, and say how to get the missing ones", lambda parser: _on(parser, "all")),
+    "doctor": (
+        "compute on each route, and say how to get the missing ones",
+        lambda parser: _on(parser.add_argument, "all"),
+    ),
 }
 
 

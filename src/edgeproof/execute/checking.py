@@ -1,66 +1,43 @@
 """The pass that checks: every sample through every candidate and every reference, a batch at a time."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Literal
 
 import msgspec
-import numpy as np
 
 from edgeproof import routes
 from edgeproof.analysis import closeness
-from edgeproof.analysis.difference import Array, Outputs, differences, merge
+from edgeproof.analysis.agreement import SAME_PRECISION_DB
+from edgeproof.analysis.difference import Array, Outputs, differences
+from edgeproof.analysis.tasks.classification import Classification
+from edgeproof.execute.answers import AnswerLog
+from edgeproof.execute.batch import Batch
 from edgeproof.execute.comparing import Comparer
 from edgeproof.execute.context import Context
 from edgeproof.execute.references import References
-from edgeproof.inputs.adapt import dequantize
-from edgeproof.inputs.nudge import decoy, is_signal, nudged
+from edgeproof.execute.rounding import RoundingProbes
+from edgeproof.inputs.nudge import decoy
 from edgeproof.models.diagnosis import FORMAT_NAMES
-from edgeproof.plan import Route
 from edgeproof.record import Checked, Compared, Observations, Opened
 from edgeproof.result import Note, Placement
 from edgeproof.worker.protocol import Message
 
 KEPT_SAMPLES = 16
-BATCH_BYTES = 32 * 2**20
-LARGEST_BATCH = 128
-FEWEST_PROBES, MOST_PROBES = 8, 128
-AIMED_PROBES, MOST_AIMED_PROBES = 6, 400
-
-
-@dataclass
-class Batch:
-    samples: list[int]
-    # For each variant, the inputs of each sample.
-    inputs: list[list[list[Array]]]
-    more: bool
-    # The agent's answers, by job key.
-    replies: dict[str, Message] = field(default_factory=dict)
-
-    @property
-    def first(self) -> bool:
-        return self.samples[0] == 0
 
 
 class CheckPass:
     def __init__(self, context: Context) -> None:
         self.context, self.group = context, context.group
         self.references, self.comparer = References(context), Comparer(context)
-        self.rng = np.random.default_rng(context.seed)
-        self.spread = [Observations() for _ in self.group.models]
-        self.aimed_probes = [0 for _ in self.group.models]
+        self.probes = [RoundingProbes(context, self.comparer, variant) for variant in range(len(self.group.models))]
+        self.answers: AnswerLog | None = None
 
     def run(self) -> None:
         self._drop_unreadable()
         feed, start, size = self.group.feed, 0, KEPT_SAMPLES
         while start < feed.count and self.context.alive:
-            samples = list(range(start, min(start + size, feed.count)))
-            self._report(start)
-            inputs = list(map(list, zip(*map(feed.sample, samples), strict=True)))
-            batch = Batch(samples, inputs, more=samples[-1] + 1 < feed.count)
-            self._check(batch)
-            start, size = samples[-1] + 1, _next_size(batch)
+            end = min(start + size, feed.count)
+            self.context.progress(f"Checking {self.group.name}", start / feed.count)
+            start, size = end, self._check(Batch(self.context, list(range(start, end)), more=end < feed.count))
         for variant, model in enumerate(self.group.models):
             for note in (*model.notes, *feed.clipping(variant)):
                 self.context.note_variant(variant, note)
@@ -74,58 +51,63 @@ class CheckPass:
                 message = f"{route.runtime} does not read {FORMAT_NAMES[model_format]} files; {others} does."
                 self.context.fail(row, "unsupported", message)
 
-    def _report(self, done: float) -> None:
-        self.context.progress(f"Checking {self.group.name}", done / self.group.feed.count)
-
-    def _check(self, batch: Batch) -> None:
-        alive = self.context.alive
+    def _check(self, batch: Batch) -> int:
+        """Gives the size for the next batch."""
+        alive, count = self.context.alive, len(batch.samples)
         variants = sorted({0, *(candidate.variant for candidate in alive.values())})
-        probes = {variant: self._spread_probes(variant, batch) for variant in variants}
-        jobs = [job for v in variants for job in self._reference_jobs(v, batch, probes[v])]
-        for row, candidate in alive.items():
-            calls = self._calls(candidate.variant, batch)
-            if batch.first:  # The first sample twice more: after a reset, and then without one.
-                calls += [{"inputs": batch.inputs[candidate.variant][0], "reset": reset} for reset in (True, False)]
-            jobs.append(self._job(str(row), candidate.variant, candidate.route, calls) | {"placement": batch.first})
-        self._send(jobs, batch)
-        expected = {variant: self._settle_reference(variant, batch, probes[variant]) for variant in variants}
-        if batch.first and expected[0]:
-            self.comparer.choose_task(expected[0][-len(batch.samples)])
         for variant in variants:
-            self._compare_variant(variant, batch, expected, probes[variant])
+            self._queue_reference(variant, batch)
+        for row, candidate in alive.items():
+            job = batch.queue(str(row), candidate.variant, candidate.route, self._inputs(candidate.variant, batch))
+            if batch.first:  # The first sample twice more: after a reset, and then without one.
+                job["placement"] = True
+                job["calls"] += [
+                    {"inputs": batch.inputs(candidate.variant)[0], "reset": reset} for reset in (True, False)
+                ]
+        self._send(batch)
+        trusted = {variant: found for variant in variants if (found := self._settle_reference(variant, batch))}
+        expected = trusted | self._given_outputs(batch, trusted.get(0))
+        own = {variant: outputs[-count:] for variant, outputs in expected.items()}
+        if batch.first:
+            self.comparer.meet(own)
+            task = self.comparer.tasks.get(0)
+            self.answers = AnswerLog(self.context, task) if isinstance(task, Classification) else None
+        if self.answers and 0 in own:
+            self.answers.add(None, batch.samples, own[0])
+        for variant in variants:
+            rows = [row for row, candidate in alive.items() if candidate.variant == variant]
+            compared = [
+                seen for row in rows if (seen := self._compare_row(row, batch, expected.get(variant), own.get(0)))
+            ]
+            if variant and variant in own and 0 in own:
+                self._add("precision", variant, self.comparer.against_baseline(variant, batch, own[0], own[variant]))
+            if variant in trusted and (route := self.references.route(variant)):
+                self.probes[variant].record(batch, route, trusted[variant][-count:], compared)
+        return batch.next_size()
 
-    def _compare_variant(
-        self, variant: int, batch: Batch, expected: dict[int, list[Outputs] | None], probes: list[int]
-    ) -> None:
-        count, own, baseline = len(batch.samples), expected[variant], expected[0]
-        rows = [row for row, candidate in self.context.alive.items() if candidate.variant == variant]
-        compared = [seen for row in rows if (seen := self._compare_row(row, batch, own))]
-        if own is None:
-            return
-        if variant and baseline:
-            seen = self.comparer.against_baseline(variant, batch.samples, baseline[-count:], own[-count:])
-            self.context.writer.add(Compared(self.group.number, "precision", variant, seen))
-        spread = self._record_probes("rounding", variant, batch, probes, own[-count:])
-        self.spread[variant] = merge([self.spread[variant], spread])
-        if self.spread[variant].samples and self.aimed_probes[variant] < MOST_AIMED_PROBES:
-            worst = {s for seen in compared for s in self.comparer.suspects(seen, self.spread[variant])}
-            aimed = sorted(worst) * AIMED_PROBES
-            self.aimed_probes[variant] += len(aimed)
-            self._send(list(self._probe_jobs("rounding-aimed", variant, batch, aimed)), batch)
-            self._record_probes("rounding-aimed", variant, batch, aimed, own[-count:])
+    def _add(self, kind: Literal["runtime", "precision", "overall"], subject: int, seen: Observations) -> None:
+        self.context.writer.add(Compared(self.group.number, kind, subject, seen))
 
-    def _compare_row(self, row: int, batch: Batch, expected: list[Outputs] | None) -> Observations | None:
-        reply, variant = batch.replies[str(row)], self.group.candidates[row].variant
-        if reply["event"] == "failed":
+    def _compare_row(
+        self, row: int, batch: Batch, expected: list[Outputs] | None, baseline: list[Outputs] | None
+    ) -> Observations | None:
+        reply, found, variant = batch.replies[str(row)], batch.outputs(str(row)), self.group.candidates[row].variant
+        if found is None:
             self.context.fail(row, reply["status"], reply["message"])
             return None
-        found = self._outputs(variant, reply)
+        found, again = (found[:-2], found[-2:]) if batch.first else (found, [])
+        own = found[-len(batch.samples) :]
         if batch.first:
-            *found, after_reset, without_reset = found
-            self._open(row, reply, found[-len(batch.samples) :])
-            self._note_state(row, found[-len(batch.samples)], after_reset, without_reset)
-        seen = self.comparer.same_file(variant, batch.samples, expected, found)
-        self.context.writer.add(Compared(self.group.number, "runtime", row, seen))
+            self._open(row, reply, own)
+            self._note_state(row, own[0], *again)
+        seen = self.comparer.same_file(variant, batch, expected, found)
+        self._add("runtime", row, seen)
+        aligned = self.comparer.as_baseline(variant, own)
+        if baseline and aligned and self.answers:
+            self.answers.add(row, batch.samples, aligned)
+        # Two steps that each keep the user's limits can break them together.
+        if baseline and aligned and variant and self.group.plan.checking.limits:
+            self._add("overall", row, self.comparer.against_baseline(variant, batch, baseline, own))
         return seen
 
     def _open(self, row: int, reply: Message, outputs: list[Outputs]) -> None:
@@ -145,82 +127,52 @@ class CheckPass:
         if not same(after_reset):
             self.context.note(row, Note("not-repeatable", "The same input gave different outputs, even after a reset."))
         elif model.stateful or not same(without_reset):
-            message = "The model keeps state between calls. It was reset before each check, but not while timed."
+            message = (
+                "The model keeps state between calls. It was reset before each check, but not while timed. "
+                "Reset it between unrelated inputs in your program too."
+            )
             self.context.note(row, Note("hidden-state", message))
 
-    def _job(self, key: str, variant: int, route: Route, calls: list[Message]) -> Message:
-        return self.group.job(f"{self.group.number}/{key}", variant, route) | {"calls": calls}
+    def _inputs(self, variant: int, batch: Batch) -> list[list[Array]]:
+        inputs = batch.inputs(variant)
+        return [decoy(inputs[0], self.group.models[variant].inputs), *inputs] if self.group.feed.count == 1 else inputs
 
-    def _calls(self, variant: int, batch: Batch) -> list[Message]:
-        inputs = batch.inputs[variant]
-        if self.group.feed.count == 1:
-            inputs = [decoy(inputs[0], self.group.models[variant].inputs), *inputs]
-        return [{"inputs": each, "reset": True} for each in inputs]
+    def _send(self, batch: Batch) -> None:
+        count = self.group.feed.count
+        batch.send(f"Checking {self.group.name}", batch.samples[0] / count, len(batch.samples) / count)
 
-    def _send(self, jobs: list[Message], batch: Batch) -> None:
-        for done, reply in enumerate(self.context.host.request("check", jobs=jobs, more=batch.more), 1):
-            batch.replies[reply["key"].partition("/")[2]] = reply
-            self._report(batch.samples[0] + len(batch.samples) * done / len(jobs))
-
-    def _outputs(self, variant: int, reply: Message) -> list[Outputs]:
-        tensors = self.group.models[variant].outputs
-        return [{t.name: dequantize(v, t) for t, v in zip(tensors, call, strict=True)} for call in reply["outputs"]]
-
-    def _reference_jobs(self, variant: int, batch: Batch, probes: list[int]) -> Iterator[Message]:
+    def _queue_reference(self, variant: int, batch: Batch) -> None:
         if route := self.references.route(variant):
-            yield self._job(f"reference {variant} {route}", variant, route, self._calls(variant, batch))
-            yield from self._probe_jobs("rounding", variant, batch, probes)
+            batch.queue(f"reference {variant} {route}", variant, route, self._inputs(variant, batch))
+            self.probes[variant].queue(batch, route)
 
-    def _settle_reference(self, variant: int, batch: Batch, probes: list[int]) -> list[Outputs] | None:
+    def _settle_reference(self, variant: int, batch: Batch) -> list[Outputs] | None:
         outputs = None
-        while outputs is None and (route := self.references.route(variant)):
-            reply = batch.replies[f"reference {variant} {route}"]
-            if reply["event"] == "failed":
-                self.references.failed(variant, reply["message"], for_good=not batch.first)
-                self._send(list(self._reference_jobs(variant, batch, probes)), batch)
-            else:
-                outputs = self._outputs(variant, reply)
+        while (route := self.references.route(variant)) and not (
+            outputs := batch.outputs(f"reference {variant} {route}")
+        ):
+            message = batch.replies[f"reference {variant} {route}"]["message"]
+            self.references.failed(variant, message, for_good=not batch.first)
+            self._queue_reference(variant, batch)
+            self._send(batch)
         if batch.first:
             self.references.record(variant)
         return outputs
 
-    def _spread_probes(self, variant: int, batch: Batch) -> list[int]:
-        """The samples on which to measure a quantized model's rounding noise."""
-        model, count = self.group.models[variant], self.group.feed.count
-        if closeness.coarsest(model.precision) != "int" or not any(map(is_signal, model.inputs)):
-            return []
-        stride = math.ceil(count / MOST_PROBES)
-        return [sample for sample in batch.samples if sample % stride == 0] * math.ceil(FEWEST_PROBES / count)
-
-    def _probe_jobs(self, kind: str, variant: int, batch: Batch, probes: list[int]) -> Iterator[Message]:
-        route, tensors = self.references.route(variant), self.group.models[variant].inputs
-        if route and probes:
-            inputs = (nudged(batch.inputs[variant][s - batch.samples[0]], tensors, self.rng) for s in probes)
-            calls = [{"inputs": each, "reset": True} for each in inputs]
-            yield self._job(f"{kind} {variant} {route}", variant, route, calls)
-
-    def _record_probes(
-        self,
-        kind: Literal["rounding", "rounding-aimed"],
-        variant: int,
-        batch: Batch,
-        probes: list[int],
-        expected: list[Outputs],
-    ) -> Observations:
-        reply = batch.replies.get(f"{kind} {variant} {self.references.route(variant)}")
-        if reply is None or reply["event"] == "failed":
-            return Observations()
-        unmoved = [expected[sample - batch.samples[0]] for sample in probes]
-        seen = Observations(
-            probes, differences(unmoved, self._outputs(variant, reply), self.comparer.tolerances(variant))
-        )
-        self.context.writer.add(Compared(self.group.number, kind, variant, seen))
-        return seen
-
-
-def _next_size(batch: Batch) -> int:
-    """As many samples as keep a batch's tensors within a fixed amount of memory."""
-    inputs = (value for variant in batch.inputs for sample in variant for value in sample)
-    outputs = (value for reply in batch.replies.values() for call in reply.get("outputs", ()) for value in call)
-    each = sum(value.nbytes for values in (inputs, outputs) for value in values) / len(batch.samples)
-    return max(2, min(LARGEST_BATCH, int(BATCH_BYTES / max(each, 1))))
+    def _given_outputs(self, batch: Batch, trusted: list[Outputs] | None) -> dict[int, list[Outputs]]:
+        """The user's expected outputs take the place of the baseline's reference."""
+        if not self.group.feed.expected or trusted is None:
+            return {}
+        decoys, computed = trusted[: -len(batch.samples)], trusted[-len(batch.samples) :]
+        given: list[Outputs] = [
+            self.group.feed.expected.outputs(s, c) for s, c in zip(batch.samples, computed, strict=True)
+        ]
+        gaps = differences(given, computed, self.comparer.tolerances(0)).values()
+        snr = min((closeness.snr_db(gap) for gap in gaps if not all(gap.close)), default=SAME_PRECISION_DB)
+        if batch.first and snr < SAME_PRECISION_DB:
+            message = (
+                f"The expected outputs are the reference, but trusted kernels do not give them (SNR {snr:.1f} dB). "
+                "They may come from another model, or from a CPU with int8 saturation."
+            )
+            self.context.note(None, Note("expected-differs", message))
+        return {0: decoys + given}

@@ -19,7 +19,6 @@ class Context:
     host: LocalHost
     writer: RunWriter
     progress: Progress
-    seed: int
     failed: set[int] = field(default_factory=set)
     peak_bytes: dict[int, int | None] = field(default_factory=dict)
 

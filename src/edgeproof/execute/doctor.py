@@ -7,7 +7,7 @@ import numpy as np
 
 from edgeproof import example, routes
 from edgeproof.execute.context import Progress
-from edgeproof.execute.prepare import prepare
+from edgeproof.execute.prepare import Preparation
 from edgeproof.hosts.local import LocalHost
 from edgeproof.plan import GroupPlan, Inputs, Plan, Route, Timing
 from edgeproof.result import Health, Machine, Note, RouteHealth
@@ -22,7 +22,7 @@ def examine(named: Sequence[str], progress: Progress) -> Health:
     with LocalHost() as host, example.picture_folder(PICTURES) as (folder, labels):
         files = (str(example.TFLITE), str(example.ONNX))
         inputs = Inputs((str(folder),), normalize="unit")
-        (group,) = prepare(Plan((GroupPlan(files, inputs=inputs),), Timing(timeout=30)))
+        (group,) = Preparation(Plan((GroupPlan(files, inputs=inputs, timing=Timing(timeout=30)),)), {}, progress).groups
         samples = [group.feed.sample(index) for index in range(PICTURES)]
         jobs = []
         for key, route in enumerate(tried):

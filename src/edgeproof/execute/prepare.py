@@ -1,46 +1,64 @@
-"""Reads and validates all that a plan names, so that a refusal comes before any work."""
+"""Fetches, reads and validates all that a plan names, so that a refusal comes before any work."""
 
-import math
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from edgeproof import routes
-from edgeproof.analysis.naming import group_name
-from edgeproof.errors import Refusal
+from edgeproof.analysis.limits import limit_names
+from edgeproof.analysis.naming import group_name, variant_labels
+from edgeproof.errors import Refusal, listing
+from edgeproof.functions import Function, UserFunction, load_function
+from edgeproof.inputs import saving
 from edgeproof.inputs.feed import Feed
+from edgeproof.inputs.labels import Labels, read_labels
 from edgeproof.models.description import Model
 from edgeproof.models.diagnosis import FORMAT_NAMES, compiled_elsewhere
 from edgeproof.models.read import read_model, require_signature
-from edgeproof.plan import GroupPlan, Plan, Route, Timing
-from edgeproof.record import Candidate, GroupRecord, VariantRecord
+from edgeproof.plan import GroupPlan, Plan, Route
+from edgeproof.record import Candidate, GroupRecord, Skipped, VariantRecord
 from edgeproof.result import Note
+from edgeproof.sources.address import beside
+from edgeproof.sources.download import Absent, Fetched, Progress, Unreachable, fetch, fetch_model
 from edgeproof.worker.protocol import Message
-
-MAX_RUNS = 10**7
 
 
 @dataclass
 class PreparedGroup:
     number: int
-    name: str
+    plan: GroupPlan
+    # The variants that can be run, by the name that the user gave.
+    sources: list[tuple[str, Fetched]]
     models: list[Model]
     feed: Feed
+    labels: Labels
+    metric: UserFunction | None
+    # Whether the settings are shared with other groups, so that some may not apply to this one.
+    among_others: bool
     # By row number, counted over the whole plan.
-    candidates: dict[int, Candidate]
-    notes: list[Note]
-    timeout: float
+    candidates: dict[int, Candidate] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+    saved_inputs: list[Path] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.plan.name or group_name(self.plan.variants)
 
     def record(self, host: str) -> GroupRecord:
-        variants = [
-            VariantRecord(m.path, m.format, m.precision, m.bytes, m.hashes, self.feed.describe_inputs(number))
-            for number, m in enumerate(self.models)
-        ]
         feed = self.feed
-        return GroupRecord(self.name, host, variants, feed.describe(), feed.count, feed.generated, self.notes)
+        variants = [
+            VariantRecord(given, m.format, m.precision, m.bytes, m.hashes, feed.describe_inputs(k), fetched.revision)
+            for k, (m, (given, fetched)) in enumerate(zip(self.models, self.sources, strict=True))
+        ]
+        notes = list(dict.fromkeys(self.notes))
+        return GroupRecord(
+            self.name, host, variants, feed.describe(), feed.count, feed.generated, bool(feed.expected), notes
+        )
 
-    def job(self, key: str, variant: int, route: Route) -> Message:
-        """What the agent needs to open this variant on this route."""
-        model = self.models[variant]
+    def job(self, key: str, variant: int, route: Route, copy: Model | None = None) -> Message:
+        """What the agent needs to open this variant, or a copy of it with other outputs, on this route."""
+        model = copy or self.models[variant]
         inputs = [
             {"name": tensor.name, "tensor": tensor.tensor, "dtype": tensor.dtype, "shape": shape}
             for tensor, shape in zip(model.inputs, self.feed.shapes(variant), strict=True)
@@ -49,7 +67,7 @@ class PreparedGroup:
             "key": key,
             "module": routes.runtimes()[route.runtime].module,
             "python": route.python,
-            "timeout": self.timeout,
+            "timeout": self.plan.timing.timeout,
             "threads": route.threads,
             "bytes": model.bytes,
             "spec": {
@@ -67,49 +85,127 @@ class PreparedGroup:
         }
 
 
-def prepare(plan: Plan) -> list[PreparedGroup]:
-    _validate(plan.timing)
-    if plan.seed < 0:
-        raise Refusal(f"--seed cannot be {plan.seed}.", "Give a whole number, 0 or above.")
-    groups: list[PreparedGroup] = []
-    for number, group in enumerate(plan.groups):
-        groups.append(_prepare_group(plan, group, number, sum(len(each.candidates) for each in groups)))
-    return groups
+@dataclass
+class Preparation:
+    plan: Plan
+    functions: Mapping[str, Function]
+    progress: Progress
+    groups: list[PreparedGroup] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    rows: int = 0
+
+    def __post_init__(self) -> None:
+        for number, group in enumerate(self.plan.groups):
+            self.progress(f"Reading {group.name or 'the files'}", number / len(self.plan.groups))
+            functions = [
+                load_function(name, self.functions) for name in (group.inputs.preprocess, group.checking.metric)
+            ]
+            self._prepare(number, group, *functions)
+
+    def records(self, host: str) -> list[GroupRecord]:
+        prepared = {group.number: group.record(host) for group in self.groups}
+        return [
+            prepared.get(number) or GroupRecord(group.name or "", host, [], "skipped", 0, False, False, [])
+            for number, group in enumerate(self.plan.groups)
+        ]
+
+    def _prepare(
+        self, number: int, plan: GroupPlan, preprocess: UserFunction | None, metric: UserFunction | None
+    ) -> None:
+        opened = [self._open(plan, source) for source in plan.variants]
+        usable = [(source, each) for source, each in zip(plan.variants, opened, strict=True) if isinstance(each, tuple)]
+        group, reason = None, "Its baseline was skipped."
+        if isinstance(opened[0], tuple):
+            try:
+                sources = [(source, fetched) for source, (fetched, _) in usable]
+                group = self._group(number, plan, sources, [model for _, (_, model) in usable], preprocess, metric)
+                self.groups.append(group)
+            except Refusal as refusal:
+                reason = self._excuse(refusal)
+        variant = 0
+        for source, each in zip(plan.variants, opened, strict=True):
+            if group is None or isinstance(each, str):
+                self.skipped.append(Skipped(self.rows, number, source, each if isinstance(each, str) else reason))
+                self.rows += 1
+                continue
+            for route in _routes(plan, group.models[variant], group.notes):
+                group.candidates[self.rows] = Candidate(number, variant, route)
+                self.rows += 1
+            variant += 1
+
+    def _excuse(self, refusal: Refusal) -> str:
+        if not self.plan.skips:
+            raise refusal
+        return f"{refusal.problem} {refusal.fix}"
+
+    def _open(self, plan: GroupPlan, source: str) -> tuple[Fetched, Model] | str:
+        """The model, or why it is skipped."""
+        try:
+            fetched = fetch_model(source, self.progress, plan.hashes.get(source))
+            model = read_model(fetched.path, plan.signature)
+            if model.compiled_for:
+                raise compiled_elsewhere(source, model.compiled_for)
+        except Refusal as refusal:
+            return self._excuse(refusal)
+        return fetched, model
+
+    def _group(
+        self,
+        number: int,
+        plan: GroupPlan,
+        sources: list[tuple[str, Fetched]],
+        models: list[Model],
+        preprocess: UserFunction | None,
+        metric: UserFunction | None,
+    ) -> PreparedGroup:
+        require_signature(models, plan.signature)
+        checking = plan.checking
+        if checking.task and not self.plan.skips:
+            require_limits_of(checking.task, checking.limits)
+        feed = Feed(models, plan.inputs, plan.seed, preprocess, lambda: self._tokenizer(plan, sources[0][1]))
+        feed.sample(0)
+        if feed.generated and (checking.labels or checking.expected):
+            raise Refusal("Labels and expected outputs belong to your own samples.", "Give those with --inputs.")
+        if checking.expected:
+            feed.expected.take_from(checking.expected)
+        feed.expected.settle(feed.count)
+        names = list(map(feed.name, range(feed.count))) if checking.labels else []
+        labels = read_labels(checking, names, [model.path for model in models])
+        group = PreparedGroup(
+            number, plan, sources, models, feed, labels, metric, self.plan.skips, notes=list(feed.notes)
+        )
+        if plan.save_inputs:
+            called = variant_labels([given for given, _ in sources], [model.precision for model in models])
+            group.saved_inputs = saving.destinations(plan.save_inputs, called)
+        return group
+
+    def _tokenizer(self, plan: GroupPlan, baseline: Fetched) -> Path:
+        """The one named, or the one that exporters leave beside the model or a folder above it."""
+        if named := plan.inputs.tokenizer:
+            return fetch(os.path.join(named, "tokenizer.json") if os.path.isdir(named) else named, self.progress).path
+        for place in ("tokenizer.json", "../tokenizer.json"):
+            try:
+                if (file := fetch(beside(baseline.source, place), self.progress).path).is_file():
+                    return file
+            except (Absent, Unreachable):
+                continue
+        raise Refusal(
+            f"Text needs a tokenizer, and none lies beside {baseline.source}.", "Give --tokenizer tokenizer.json."
+        )
 
 
-def _validate(timing: Timing) -> None:
-    for flag, seconds in (("--budget", timing.budget), ("--timeout", timing.timeout)):
-        if seconds is not None and not 0 < seconds < math.inf:
-            raise Refusal(f"{flag} cannot be {seconds:g}.", "Give a number of seconds above 0.")
-    for flag, count, least in (("--runs", timing.runs, 1), ("--warmup", timing.warmup, 0)):
-        if count is not None and not least <= count <= MAX_RUNS:
-            raise Refusal(f"{flag} cannot be {count}.", f"Give a count from {least} to {MAX_RUNS:,}.")
+def require_limits_of(task: str, limits: Mapping[str, float]) -> None:
+    """A limit that is passed over in silence would let a wrong model pass."""
+    if foreign := [name for name in limits if name not in limit_names(task)]:
+        raise Refusal(
+            f"The task {task} has no limit {listing(foreign)}.",
+            f"Name another task with --task, or choose from: {listing(limit_names(task), 20)}.",
+        )
 
 
-def _prepare_group(plan: Plan, group: GroupPlan, number: int, first_row: int) -> PreparedGroup:
-    if not group.variants:
-        raise Refusal("No model was given.", "Name a .tflite, .onnx or .xml file, or try `edgeproof demo`.")
-    threads = routes.parse_threads(group.threads)
-    named = [route for text in group.routes for route in routes.parse_route(text, threads)]
-    models = [read_model(path, group.signature) for path in group.variants]
-    require_signature(models, group.signature)
-    for model in models:
-        if model.compiled_for:
-            raise compiled_elsewhere(model.path, model.compiled_for)
-    feed = Feed(models, group.inputs, plan.seed)
-    feed.sample(0)
-    notes = list(feed.notes)
-    candidates = [
-        Candidate(number, variant, route)
-        for variant, model in enumerate(models)
-        for route in named or _default_routes(model, threads, notes)
-    ]
-    name = group.name or group_name(group.variants)
-    rows = dict(enumerate(candidates, first_row))
-    return PreparedGroup(number, name, models, feed, rows, list(dict.fromkeys(notes)), plan.timing.timeout)
-
-
-def _default_routes(model: Model, threads: tuple[int, ...], notes: list[Note]) -> list[Route]:
+def _routes(plan: GroupPlan, model: Model, notes: list[Note]) -> list[Route]:
+    if plan.routes:
+        return [route for text in plan.routes for route in routes.parse_route(text, plan.threads)]
     tuned = routes.tuned_routes(model.format)
     # With none installed they all stay, and their rows say how to get them.
     chosen = [(name, runtime) for name, runtime in tuned if runtime.installed] or tuned
@@ -117,4 +213,4 @@ def _default_routes(model: Model, threads: tuple[int, ...], notes: list[Note]) -
         if (name, runtime) not in chosen:
             message = f"{name} also reads {FORMAT_NAMES[model.format]}, but is not installed: {runtime.install}"
             notes.append(Note("route-missing", message))
-    return [route for name, _ in chosen for route in routes.parse_route(name, threads)]
+    return [route for name, _ in chosen for route in routes.parse_route(name, plan.threads)]

@@ -1,5 +1,6 @@
 """Carries out a plan."""
 
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -9,33 +10,37 @@ from edgeproof import store
 from edgeproof.errors import Refusal
 from edgeproof.execute.checking import CheckPass
 from edgeproof.execute.context import Context, Progress
-from edgeproof.execute.prepare import prepare
+from edgeproof.execute.diagnosing import Diagnosis
+from edgeproof.execute.prepare import Preparation
 from edgeproof.execute.timing import time_group
+from edgeproof.functions import Function
 from edgeproof.hosts.local import HostLost, LocalHost
+from edgeproof.inputs.saving import save_inputs
 from edgeproof.plan import Plan
 from edgeproof.record import GroupEnded, Header
 from edgeproof.result import Machine
 from edgeproof.version import __version__
 
 
-def execute(plan: Plan, out: Path | None, progress: Progress) -> tuple[Path, bool]:
+def execute(plan: Plan, out: Path | None, functions: Mapping[str, Function], progress: Progress) -> tuple[Path, bool]:
     """Gives the run's folder, and whether Ctrl-C cut the run short."""
     if out is not None:
         store.require_unused(out)
     with LocalHost() as host:  # It starts up while the models are read.
-        groups = prepare(plan)
+        prepared = Preparation(plan, functions, progress)
         header = Header(
             version=__version__,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             plan=plan,
             machine=msgspec.convert(host.ask("describe"), Machine),
-            groups=[group.record(host.name) for group in groups],
-            candidates=[candidate for group in groups for candidate in group.candidates.values()],
+            groups=prepared.records(host.name),
+            candidates={row: candidate for group in prepared.groups for row, candidate in group.candidates.items()},
+            skipped=prepared.skipped,
         )
         writer = store.RunWriter(header, out)
         try:
-            for group in groups:
-                _measure(Context(group, host, writer, progress, plan.seed), plan)
+            for group in prepared.groups:
+                _measure(Context(group, host, writer, progress))
         except KeyboardInterrupt:
             return writer.folder, True
         except Refusal:
@@ -44,11 +49,21 @@ def execute(plan: Plan, out: Path | None, progress: Progress) -> tuple[Path, boo
     return writer.folder, False
 
 
-def _measure(context: Context, plan: Plan) -> None:
+def _measure(context: Context) -> None:
+    group = context.group
     try:
         CheckPass(context).run()
-        time_group(context, plan.timing)
+        if group.saved_inputs:
+            save_inputs(group.feed, group.models, group.saved_inputs)
+        Diagnosis(context).run()
+        time_group(context)
     except HostLost as lost:
         for row in context.alive:
             context.fail(row, "crashed", f"The process that runs the workers died ({lost}).")
-    context.writer.add(GroupEnded(context.group.number))
+        context.host.restart()
+    except Refusal as refusal:
+        if not group.among_others:
+            raise
+        for row in context.alive:
+            context.fail(row, "failed", f"{refusal.problem} {refusal.fix}")
+    context.writer.add(GroupEnded(group.number))

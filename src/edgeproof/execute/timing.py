@@ -75,10 +75,11 @@ class Schedule:
         return min(sets / planned, 1.0 if self.timing.runs else spent / self.refining_seconds, 1.0)
 
 
-def time_group(context: Context, timing: Timing) -> None:
+def time_group(context: Context) -> None:
     if not context.alive:
         return
-    group, schedule = context.group, Schedule(timing, len(context.alive))
+    group, timing = context.group, context.group.plan.timing
+    schedule = Schedule(timing, len(context.alive))
     inputs = group.feed.sample(0)
     cores = context.host.ask("rank_cores")["cores"]
     rounds: dict[int, dict[int, dict[int, float]]] = defaultdict(dict)
@@ -95,7 +96,7 @@ def time_group(context: Context, timing: Timing) -> None:
             "run_set",
             jobs=jobs,
             cores=cores,
-            seed=context.seed * MOST_SETS + number,
+            seed=group.plan.seed * MOST_SETS + number,
             seconds=schedule.seconds(number, spent, overhead),
             calls=schedule.calls(number),
             warmup=timing.warmup,

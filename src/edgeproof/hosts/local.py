@@ -20,6 +20,13 @@ class LocalHost:
     name = "local"
 
     def __init__(self) -> None:
+        self._start()
+
+    def restart(self) -> None:
+        self._stop()
+        self._start()
+
+    def _start(self) -> None:
         # In a session of its own, Ctrl-C reaches only us, and we end the agent in good order.
         self._agent = subprocess.Popen(
             [sys.executable, BOOT, "agent"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
@@ -45,6 +52,9 @@ class LocalHost:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self._stop()
+
+    def _stop(self) -> None:
         for stream in (self._incoming, self._outgoing):
             with contextlib.suppress(OSError):
                 stream.close()

@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from edgeproof.errors import Refusal
-from edgeproof.inputs import normalization
+from edgeproof.inputs import framing, normalization
 from edgeproof.inputs.columns import Array, Value
 from edgeproof.inputs.layout import shape_text
 from edgeproof.inputs.slots import Port, Slot
@@ -17,6 +17,7 @@ class Adapter:
 
     def __init__(self, slot: Slot, port: Port, inputs: Inputs, pictures: bool) -> None:
         self.slot, self.port, self.pictures = slot, port, pictures
+        self._inputs = inputs
         self.values = self.clipped = 0
         self.normalization: Normalization | None = None
         self.swaps_channels = inputs.bgr and bool(port.layout)
@@ -32,6 +33,9 @@ class Adapter:
         if port.layout and self.normalization:
             colours = "gray" if port.layout.size(port.sizes, "C") == 1 else "BGR" if self.swaps_channels else "RGB"
             words += [f"{port.layout.axes} {colours}", normalization.describe(self.normalization)]
+            words += [framing.describe(self._inputs.resize, self._inputs.roi)] * (
+                self.pictures and bool(self.slot.column.count)
+            )
         elif self.slot.baseline.order_to(port) != tuple(range(len(self.slot.baseline.sizes))):
             words.append("transposed from the baseline's layout")
         return ", ".join(words)
@@ -57,7 +61,7 @@ class Adapter:
         layout, shape = self.port.layout, self.port.sizes
         assert layout is not None
         batch, height, width, channels = (layout.size(shape, axis) or 1 for axis in "NHWC")
-        resized = picture.resize((width, height), Image.Resampling.BILINEAR)
+        resized = framing.framed(picture, (width, height), self._inputs.resize, self._inputs.roi)
         pixels = np.asarray(resized.convert({1: "L", 3: "RGB", 4: "RGBA"}[channels]))
         stacked = np.broadcast_to(pixels.reshape(1, height, width, channels), (batch, height, width, channels))
         absent = [axis for axis in "NC" if axis not in layout.axes]

@@ -32,7 +32,7 @@ class StoredArray:
         return self.path if self.key is None else f"{self.key} in {self.path}"
 
     def load(self) -> Array:
-        with _reading(self.path):
+        with reading(self.path):
             if self.key is None:
                 mapped: Array = np.load(self.path, mmap_mode="r", allow_pickle=False)
                 return mapped
@@ -47,7 +47,7 @@ def _unpack(path: str, key: str, modified: int) -> Array:
 
 
 @contextmanager
-def _reading(path: str) -> Iterator[None]:
+def reading(path: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, EOFError, SyntaxError, zipfile.BadZipFile, zlib.error) as error:
@@ -58,7 +58,7 @@ def _reading(path: str) -> Iterator[None]:
 
 def list_arrays(path: str) -> list[StoredArray]:
     """Reads only the headers."""
-    with _reading(path), Path(path).open("rb") as file:
+    with reading(path), Path(path).open("rb") as file:
         if file.read(2) != b"PK":
             file.seek(0)
             shape, size = _header(file, path)
@@ -97,6 +97,10 @@ class Division:
     piece: tuple[int, ...]
     order: tuple[int, ...] | None
     shape: tuple[int, ...]
+
+    def arrange(self, values: Array) -> Array:
+        piece = np.array(values, values.dtype.newbyteorder("=")).reshape(self.piece)
+        return (piece.transpose(self.order) if self.order else piece).reshape(self.shape)
 
 
 def divide(stored: tuple[int, ...], wanted: Shape | None) -> Division | None:
@@ -147,5 +151,4 @@ class ArraySource:
         if division.count > 1:
             rows = len(data) // division.count
             data = data[index * rows : (index + 1) * rows]
-        piece = np.array(data, data.dtype.newbyteorder("=")).reshape(division.piece)
-        return (piece.transpose(division.order) if division.order else piece).reshape(division.shape)
+        return division.arrange(data)

@@ -37,6 +37,10 @@ class Column:
         self._starts.append(self.count)
         self.count += source.count
 
+    def name(self, sample: int) -> str:
+        source, index = self.locate(sample)
+        return source.name(index)
+
     def locate(self, sample: int) -> tuple[Source, int]:
         """A column of one value serves every sample."""
         sample %= self.count

@@ -1,15 +1,17 @@
 """A group's samples. Each is read once, when asked for, and adapted to every variant."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from edgeproof.errors import Refusal, listing
+from edgeproof.functions import UserFunction
 from edgeproof.inputs import normalization
 from edgeproof.inputs.adapt import Adapter
-from edgeproof.inputs.columns import Array
-from edgeproof.inputs.gather import gather
-from edgeproof.inputs.generated import SAMPLES, Generated
+from edgeproof.inputs.columns import Array, Column
+from edgeproof.inputs.expected import Expected
+from edgeproof.inputs.gather import Gatherer
+from edgeproof.inputs.generated import SAMPLES, STATE, Generated
 from edgeproof.inputs.slots import UNRELATED, Slot, make_slots, require_sizes
 from edgeproof.models.description import Model
 from edgeproof.plan import Inputs
@@ -19,17 +21,37 @@ NOTABLE_CLIPPING = 0.001
 
 
 class Feed:
-    def __init__(self, models: Sequence[Model], inputs: Inputs, seed: int) -> None:
+    def __init__(
+        self,
+        models: Sequence[Model],
+        inputs: Inputs,
+        seed: int,
+        preprocess: UserFunction | None = None,
+        tokenizer: Callable[[], Path] | None = None,
+    ) -> None:
+        """`tokenizer` finds the tokenizer's file, should there be text to read."""
         flags = normalization.from_flags(inputs)
-        self.slots = make_slots(models, inputs.shapes)
-        self.notes = gather(inputs.paths, self.slots)
+        self.slots, self.expected = make_slots(models, inputs.shapes), Expected(models[0])
+        gatherer = Gatherer(self.slots, inputs, self.expected, tokenizer or (lambda: Path(inputs.tokenizer or "")))
+        self.notes = gatherer.gather(preprocess)
+        for slot in self.slots:
+            # Beside real data, a state's one open size can only be the batch.
+            if (
+                inputs.paths
+                and STATE.search(slot.name)
+                and "past" not in slot.name
+                and (slot.baseline.shape or ()).count(None) == 1
+            ):
+                slot.settle(1)
         require_sizes(self.slots)
         self._given = [slot for slot in self.slots if slot.column.count]
         self.generated = not self._given
         self.count = _sample_count(self._given)
         self._made_up = {k: Generated(slot, [seed, k]) for k, slot in enumerate(self.slots) if not slot.column.count}
         pictures = [
-            self._made_up[k].pictures if k in self._made_up else any(s.kind != "array" for s in slot.column.sources)
+            self._made_up[k].pictures
+            if k in self._made_up
+            else any(s.kind in ("picture", "frame") for s in slot.column.sources)
             for k, slot in enumerate(self.slots)
         ]
         for slot, as_pictures in zip(self.slots, pictures, strict=True):
@@ -48,7 +70,23 @@ class Feed:
             raise Refusal(
                 "--normalize, --mean, --std and --bgr are for pictures, and the model takes none.", "Leave them out."
             )
-        self.notes += self._caveats(adapters)
+        self.notes += self._caveats(adapters) + _without_effect(inputs, gatherer.kinds, preprocess is not None)
+
+    def name(self, index: int) -> str:
+        return self._longest.name(index) if self._given else f"generated {index}"
+
+    @property
+    def _longest(self) -> Column:
+        return max(self._given, key=lambda slot: slot.column.count).column
+
+    def picture(self, variant: int) -> tuple[int, int, int] | None:
+        """The height, width and channels of the variant's picture input."""
+        for _, adapter in self._adapters[variant]:
+            port = adapter.port
+            if port.layout and (len(port.sizes) == 4 or adapter.pictures):
+                height, width, channels = (port.layout.size(port.sizes, axis) or 1 for axis in "HWC")
+                return height, width, channels
+        return None
 
     def sample(self, index: int) -> list[list[Array]]:
         """For each variant, its input tensors."""
@@ -72,7 +110,7 @@ class Feed:
         if self.generated:
             return f"{self.count} generated samples"
         kinds: Counter[str] = Counter()
-        for source in max(self._given, key=lambda slot: slot.column.count).column.sources:
+        for source in self._longest.sources:
             kinds[source.kind] += source.count
         return " and ".join(f"{count:,} {kind}{'s' * (count != 1)}" for kind, count in kinds.items())
 
@@ -105,6 +143,19 @@ class Feed:
             )
             notes.append(Note("normalization-guessed", message))
         return notes
+
+
+def _without_effect(inputs: Inputs, kinds: set[str], preprocessed: bool) -> list[Note]:
+    framed = bool(kinds & {"picture", "video"}) and not preprocessed
+    unused = {
+        "--frames": inputs.frames is not None and "video" not in kinds,
+        "--roi": inputs.roi and not framed,
+        "--resize": inputs.resize != "stretch" and (not framed or inputs.roi),
+        "--sample-rate": inputs.sample_rate and "sound" not in kinds,
+        "--tokenizer": inputs.tokenizer and "text" not in kinds,
+    }
+    flags = [flag for flag, given in unused.items() if given]
+    return [Note("flags-unused", f"{listing(flags)} had no effect on these inputs.")] if flags else []
 
 
 def _sample_count(given: list[Slot]) -> int:

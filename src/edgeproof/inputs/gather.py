@@ -2,185 +2,218 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from edgeproof.errors import Refusal, listing, suggest
-from edgeproof.inputs import pictures
+from edgeproof.functions import UserFunction
+from edgeproof.inputs import audio, pictures, tensor_files, text, video
 from edgeproof.inputs.arrays import ArraySource, Division, StoredArray, divide, list_arrays
+from edgeproof.inputs.columns import Column
+from edgeproof.inputs.expected import Expected
+from edgeproof.inputs.files import files_in
 from edgeproof.inputs.layout import shape_text
-from edgeproof.inputs.pictures import PictureFile
-from edgeproof.inputs.slots import Port, Slot, find_slot
+from edgeproof.inputs.picture_size import size_from_picture
+from edgeproof.inputs.preprocessed import AnyFile, Preprocessor
+from edgeproof.inputs.slots import Slot, find_slot
+from edgeproof.plan import Inputs
 from edgeproof.result import Note
 
-ARRAY_SUFFIXES = {".npy", ".npz"}
-READABLE = "Inputs can be pictures (JPEG, PNG, BMP, WebP, TIFF), .npy or .npz files, or folders of them."
-CLUTTER = re.compile(r"\..*|__MACOSX|Thumbs\.db|desktop\.ini", re.I)
-# Networks that halve a picture five times need sides that 32 divides.
-STRIDE = 32
+SUFFIXES = {
+    **dict.fromkeys(pictures.SUFFIXES | video.SUFFIXES, "picture"),
+    **dict.fromkeys([".npy", ".npz", ".pb"], "array"),
+    **dict.fromkeys(tensor_files.RAW_SUFFIXES, "raw"),
+    ".wav": "sound",
+    ".txt": "text",
+}
+READABLE = "Inputs can be pictures, videos, .npy, .npz, .pb, .bin, .f32, .wav or .txt files, or folders of them."
 
 
-def gather(paths: Sequence[str], slots: list[Slot]) -> list[Note]:
-    """Fill the slots' columns, and settle the sizes that the data decides."""
-    skipped: list[str] = []
-    notes: dict[str, Note] = {}
-    if paths and not slots:
-        raise Refusal("The model has no inputs.", "Leave out --inputs.")
-    for text in paths:
-        named, path = _target(text, slots)
-        in_folder, found = path.is_dir(), 0
-        for file in _files(path) if in_folder else [str(path)]:
-            suffix = Path(file).suffix.lower()
-            if suffix in ARRAY_SUFFIXES:
-                notes |= {note.code: note for note in _add_arrays(file, named, slots)}
-            elif suffix in pictures.SUFFIXES:
-                notes |= {note.code: note for note in _add_picture(file, named, slots)}
-            elif in_folder:
-                skipped.append(Path(file).name)
-                continue
-            else:
-                raise Refusal(f"{file} is not a kind of input that edgeproof reads.", READABLE)
-            found += 1
-        if not found:
-            raise Refusal(f"{path} holds no inputs.", READABLE)
-    if skipped:
-        notes["skipped"] = Note("files-skipped", f"Left out, as they are not inputs: {listing(skipped)}.")
-    return list(notes.values())
+class Gatherer:
+    """Fills the slots' columns, and settles the sizes that the data decides."""
 
+    def __init__(self, slots: list[Slot], inputs: Inputs, expected: Expected, tokenizer: Callable[[], Path]) -> None:
+        self.slots, self.inputs, self.expected, self.tokenizer = slots, inputs, expected, tokenizer
+        self.notes: dict[str, Note] = {}
+        self.kinds: set[str] = set()
+        self._skipped: list[str] = []
+        self._texts: list[str] = []
 
-def _target(text: str, slots: list[Slot]) -> tuple[Slot | None, Path]:
-    """Splits NAME=PATH, unless a file really has that name."""
-    name, equals, rest = text.partition("=")
-    if equals and not os.path.exists(text) and os.path.exists(os.path.expanduser(rest)):
-        slot = find_slot(slots, name)
+    def gather(self, preprocess: UserFunction | None) -> list[Note]:
+        if self.inputs.paths and not self.slots:
+            raise Refusal("The model has no inputs.", "Leave out --inputs.")
+        if preprocess and not self.inputs.paths:
+            raise Refusal("--preprocess has nothing to work on.", "Give --inputs too.")
+        raw = Column()
+        for path in self.inputs.paths:
+            named, place = self._target(path)
+            for file, kind in self._files(place, anything=preprocess is not None):
+                if preprocess is None:
+                    getattr(self, f"_add_{kind}")(file, [named] if named else self.slots)
+                else:
+                    raw.add(self._picture(file) if kind == "picture" else AnyFile(file))
+        if preprocess:
+            Preprocessor(preprocess, raw, self.slots).attach()
+        if self._texts:
+            self._note(*text.add_sentences(self._texts, self.slots, self.tokenizer))
+        if self._skipped:
+            self._note(Note("files-skipped", f"Left out, as they are not inputs: {listing(self._skipped)}."))
+        return list(self.notes.values())
+
+    def _note(self, *notes: Note) -> None:
+        self.notes |= {note.code: note for note in notes}
+
+    def _target(self, path: str) -> tuple[Slot | None, Path]:
+        """Splits NAME=PATH, unless a file really has that name."""
+        name, equals, rest = path.partition("=")
+        if equals and not os.path.exists(path) and os.path.exists(os.path.expanduser(rest)):
+            slot = find_slot(self.slots, name)
+            if slot is None:
+                raise Refusal(f"The model has no input {name!r}.", suggest(name, (slot.name for slot in self.slots)))
+            return slot, Path(rest).expanduser()
+        if not os.path.exists(path):
+            raise Refusal(f"The input {path} does not exist.", "Check the path.")
+        return None, Path(path)
+
+    def _files(self, place: Path, anything: bool) -> list[tuple[str, str]]:
+        """A folder counts as holding one kind of input: label files and the like beside pictures are strays."""
+        kinds = {file: SUFFIXES.get(os.path.splitext(file)[1].lower(), "other") for file in files_in(place)}
+        present = set(kinds.values())
+        wanted = {"picture"} & present if anything or self._picture_slots(self.slots) else set()
+        if text.takes_text(self.slots) and "array" not in present:
+            wanted |= {"text"} & present
+        wanted = wanted or (
+            present if anything else set([k for k in ("array", "sound", "raw", "picture") if k in present][:1])
+        )
+        if not place.is_dir():
+            wanted = present if anything else present - {"other"}
+        chosen = [(file, kind) for file, kind in kinds.items() if kind in wanted and not self._is_stray(file, place)]
+        if not chosen:
+            problem = "holds no inputs" if place.is_dir() else "is not a kind of input that edgeproof reads"
+            raise Refusal(f"{place} {problem}.", READABLE)
+        self._skipped += map(os.path.basename, sorted(kinds.keys() - dict(chosen).keys()))
+        return chosen
+
+    def _is_stray(self, file: str, place: Path) -> bool:
+        """In a folder, a picture's extension on something else, such as an empty file or a failed download."""
+        return (
+            place.is_dir() and os.path.splitext(file)[1].lower() in pictures.SUFFIXES and not pictures.is_picture(file)
+        )
+
+    def _picture(self, file: str) -> pictures.PictureFile | video.VideoFile:
+        is_video = os.path.splitext(file)[1].lower() in video.SUFFIXES
+        self.kinds.add("video" if is_video else "picture")
+        return video.VideoFile(file, self.inputs.frames) if is_video else pictures.PictureFile(file)
+
+    def _picture_slots(self, slots: Sequence[Slot]) -> list[Slot]:
+        return [s for s in slots if all(p.layout and p.tensor.dtype not in ("bool", "string") for p in s.ports)]
+
+    def _takes_none(self, file: str, what: str, slots: Sequence[Slot]) -> Refusal:
+        return Refusal(
+            f"{file} is {what}, and the model takes none: {_described(slots)}.",
+            "Give .npy or .npz data, or a function of your own with --preprocess, or no --inputs for generated data.",
+        )
+
+    def _add_picture(self, file: str, choices: list[Slot]) -> None:
+        takers = self._picture_slots(choices)
+        if not takers:
+            raise self._takes_none(file, "a picture", choices)
+        slot, source = max(takers, key=lambda slot: len(slot.baseline.shape or ())), self._picture(file)
+        slot.column.add(source)
+        if slot.baseline.open:
+            self._note(size_from_picture(slot, source.read(0).size, self.inputs.roi))
+
+    def _add_sound(self, file: str, choices: list[Slot]) -> None:
+        slot = next(filter(audio.takes_waveform, choices), None)
         if slot is None:
-            raise Refusal(f"The model has no input {name!r}.", suggest(name, (slot.name for slot in slots)))
-        return slot, Path(rest).expanduser()
-    if not os.path.exists(text):
-        raise Refusal(f"The input {text} does not exist.", "Check the path.")
-    return None, Path(text)
+            raise self._takes_none(file, "a waveform", choices)
+        # A scalar that the graph compares with a rate, as voice detectors have it.
+        stated = [r[0] for s in self.slots if (r := s.baseline.tensor.valid_range) and r[0] == r[1] >= 4000]
+        rate = self.inputs.sample_rate or next(iter(stated), None)
+        source = audio.SoundFile(file, slot, rate)
+        slot.column.add(source)
+        self.kinds.add("sound")
+        at = f"{rate} Hz" if rate else f"its own {source.own_rate} Hz (--sample-rate changes that)"
+        length = f"{shape_text(slot.baseline.sizes)} values" + " (--shape changes that)" * (
+            None in (slot.baseline.tensor.shape or (None,))[-1:]
+        )
+        self._note(Note("sound", f"The sound is mono, at {at}, in windows of {length}."))
 
+    def _add_text(self, file: str, choices: list[Slot]) -> None:
+        if not text.takes_text(self.slots):
+            raise self._takes_none(file, "text", self.slots)
+        self._texts.append(file)
+        self.kinds.add("text")
 
-def natural_order(name: str) -> list[str]:
-    """So that frame2 comes before frame10."""
-    return [part.zfill(24) if k % 2 else part.lower() for k, part in enumerate(re.split(r"([0-9]+)", name))] + [name]
+    def _add_raw(self, file: str, choices: list[Slot]) -> None:
+        stem = Path(file).stem
+        named = find_slot(choices, stem) or find_slot(choices, re.sub(r"^\d+[_-]", "", stem))
+        if named is None and len(choices) > 1:
+            raise self._unnamed(file)
+        array = tensor_files.raw_array(file, named or choices[0])
+        self._add_to(named or choices[0], array)
+        self._note(Note("raw-data", f"Raw files were read as little-endian {array.dtype}."))
 
+    def _add_array(self, file: str, choices: list[Slot]) -> None:
+        path = Path(file)
+        every: Sequence[StoredArray] = (
+            [tensor_files.proto_array(file)] if path.suffix.lower() == ".pb" else list_arrays(file)
+        )
+        numbered = re.fullmatch(r"input_(\d+)\.pb", path.name, re.I)
+        given: dict[str, tuple[Slot, StoredArray]] = {}
+        unused = []
+        for array in every:
+            slot = find_slot(choices, array.key or path.stem)
+            slot = slot or (choices[int(numbered[1])] if numbered and int(numbered[1]) < len(choices) else None)
+            if slot is not None and not path.name.lower().startswith("output_"):
+                given[slot.name] = slot, array
+            elif not self.expected.take(array):
+                unused.append(array)
+        if not given and len(choices) == 1:
+            fitting = unused if len(unused) == 1 else [array for array in unused if _division(array, choices[0])]
+            if len(fitting) == 1:
+                given[choices[0].name] = choices[0], unused.pop(unused.index(fitting[0]))
+        if unused and unused[0].key is None:
+            raise self._unnamed(file)
+        keys = [array.key or "" for array in unused]
+        if not every or (unused and len(given) < len(choices)):
+            raise Refusal(
+                f"{file} has the keys {listing(keys) or '(none)'}, which name no input of the model.",
+                suggest(keys[0] if keys else "", (slot.name for slot in choices)),
+            )
+        for slot, array in given.values():
+            self._add_to(slot, array)
+        if keys:
+            self._note(Note("keys-skipped", f"Keys that name no input were left out: {listing(keys)}."))
 
-def _files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[str]:
-    if folder.resolve() in above:  # A link back up.
-        return
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: natural_order(entry.name))
-    except OSError as error:
-        raise Refusal(f"Cannot read the folder {folder}: {error.strerror}.", "Check its permissions.") from None
-    for entry in entries:
-        if CLUTTER.fullmatch(entry.name):
-            continue
-        if entry.is_dir():
-            yield from _files(Path(entry.path), above | {folder.resolve()})
-        elif entry.is_file():
-            yield entry.path
+    def _unnamed(self, file: str) -> Refusal:
+        return Refusal(
+            f"The model has several inputs, and {file} does not say which it is for: {_described(self.slots)}.",
+            f"Write --inputs {self.slots[0].name}={file}, or save one .npz file whose keys name the inputs.",
+        )
+
+    def _add_to(self, slot: Slot, array: StoredArray) -> None:
+        port = slot.baseline
+        if 0 in array.shape:
+            raise Refusal(f"{array} is empty: its shape is {shape_text(array.shape)}.", "Save at least one sample.")
+        division = _division(array, slot)
+        if division is None:
+            settled = " One run times one shape, so all samples need the same." if slot.column.count else ""
+            wanted = shape_text(port.shape or ())
+            raise Refusal(
+                f"{array} is {shape_text(array.shape)}, which does not fit the input {slot.name} of {port.model.path}.",
+                f"Save it as {wanted}, or as Nx{wanted} for N samples.{settled}",
+            )
+        slot.take_shape(division.shape, str(array))
+        slot.column.add(ArraySource(array, division))
 
 
 def _described(slots: Sequence[Slot]) -> str:
     return listing(f"{slot.name} {slot.baseline.tensor.shape_text}" for slot in slots)
 
 
-def _add_picture(file: str, named: Slot | None, slots: list[Slot]) -> Iterator[Note]:
-    choices = [named] if named else slots
-    takers = [s for s in choices if all(p.layout and p.tensor.dtype not in ("bool", "string") for p in s.ports)]
-    if not takers:
-        raise Refusal(
-            f"{file} is a picture, and the model takes none: {_described(choices)}.",
-            "Give .npy or .npz data, or leave out --inputs to use generated data.",
-        )
-    slot = max(takers, key=lambda slot: len(slot.baseline.shape or ()))
-    source = PictureFile(file)
-    source.verify()
-    slot.column.add(source)
-    if slot.baseline.open:
-        yield _size_from_picture(slot, *source.read(0).size)
-
-
-def _size_from_picture(slot: Slot, width: int, height: int) -> Note:
-    port = slot.baseline
-    assert port.layout is not None and port.shape is not None
-    axes, declared = port.layout.axes, port.shape
-
-    def sized(step: int) -> tuple[int, ...]:
-        own = {"H": max(step, round(height / step) * step), "W": max(step, round(width / step) * step)}
-        return tuple(size or own.get(axis, 1) for size, axis in zip(declared, axes, strict=True))
-
-    exact = _accepts(port, sized(1))
-    port.shape = sized(1 if exact else STRIDE)
-    slot.share_sizes()
-    rounded = "" if exact else f", rounded to multiples of {STRIDE} for the model's sake"
-    return Note(
-        "size-from-data",
-        f"{slot.name} is {shape_text(port.sizes)}, the first picture's size{rounded}. Choose another with --shape.",
-    )
-
-
-def _accepts(port: Port, shape: tuple[int, ...]) -> bool:
-    if port.model.format != "onnx":
-        return True
-    from edgeproof.models import onnx
-
-    return onnx.accepts(Path(port.model.path), {port.tensor.tensor: shape})
-
-
-def _add_arrays(file: str, named: Slot | None, slots: list[Slot]) -> Iterator[Note]:
-    arrays = list_arrays(file)
-    choices = [named] if named else slots
-    given = {id(s): (s, a) for a in arrays if (s := find_slot(choices, a.key or Path(file).stem))}
-    if not given and len(choices) == 1:
-        fitting = arrays if len(arrays) == 1 else [a for a in arrays if _division(a, choices[0].baseline)]
-        given = {0: (choices[0], fitting[0])} if len(fitting) == 1 else {}
-    unused = [array.key or "" for array in arrays if all(array is not used for _, used in given.values())]
-    names = [slot.name for slot in choices]
-    if not given and arrays and arrays[0].key is None:
-        raise Refusal(
-            f"The model has several inputs, and {file} does not say which it is for: {_described(slots)}.",
-            f"Write --inputs {names[0]}={file}, or save one .npz file whose keys name the inputs.",
-        )
-    if not given or (unused and len(given) < len(choices)):
-        raise Refusal(
-            f"{file} has the keys {listing(unused) or '(none)'}, which name no input of the model.",
-            suggest(unused[0] if unused else "", names),
-        )
-    for slot, array in given.values():
-        _add_array(slot, array)
-    if unused:
-        yield Note("keys-skipped", f"Keys that name no input were left out: {listing(unused)}.")
-
-
-def _division(array: StoredArray, port: Port) -> Division | None:
+def _division(array: StoredArray, slot: Slot) -> Division | None:
     # An input with one open axis and no other is a sequence, not a batch of scalars.
-    lone_axis = port.tensor.shape == (None,) and port.shape == (1,) and "batch" not in str(port.tensor.axis_names)
-    return divide(array.shape, (None,) if lone_axis else port.shape)
-
-
-def _add_array(slot: Slot, array: StoredArray) -> None:
-    port = slot.baseline
-    if 0 in array.shape:
-        raise Refusal(f"{array} is empty: its shape is {shape_text(array.shape)}.", "Save at least one sample.")
-    division = divide(array.shape, port.shape) if slot.column.count else _division(array, port)
-    if division is None:
-        settled = " One run times one shape, so all samples need the same." if slot.column.count else ""
-        wanted = shape_text(port.shape or ())
-        raise Refusal(
-            f"{array} is {shape_text(array.shape)}, which does not fit the input {slot.name} of {port.model.path}.",
-            f"Save it as {wanted}, or as Nx{wanted} for N samples.{settled}",
-        )
-    if port.shape != division.shape:
-        for other in slot.ports:
-            other.shape = other.tensor.shape if other.tensor.shape == (None,) else other.shape
-        port.shape = division.shape
-        slot.share_sizes()
-    for other in slot.ports:
-        if port.order_to(other) is None:
-            raise Refusal(
-                f"{array} fits {port.model.path}, but {other.model.path} takes {other.tensor.shape_text}.",
-                "Only pictures can be resized for each variant.",
-            )
-    slot.column.add(ArraySource(array, division))
+    tensor = slot.baseline.tensor
+    lone_axis = tensor.shape == (None,) and slot.baseline.shape == (1,) and "batch" not in str(tensor.axis_names)
+    return divide(array.shape, (None,) if lone_axis and not slot.column.count else slot.baseline.shape)

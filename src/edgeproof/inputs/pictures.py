@@ -25,14 +25,18 @@ class PictureFile:
     def name(self, index: int) -> str:
         return self.path
 
-    def verify(self) -> None:
-        """Reads only the header."""
-        with _opened(self.path):
-            pass
-
     def read(self, index: int) -> Image.Image:
         with _opened(self.path) as picture:
             return _as_rgb(ImageOps.exif_transpose(picture))
+
+
+def read_header(path: str) -> tuple[int, int]:
+    with _opened(path) as picture:
+        return picture.size
+
+
+class NotAPicture(Refusal):
+    pass
 
 
 @contextmanager
@@ -52,7 +56,7 @@ def _opened(path: str) -> Iterator[Image.Image]:
             cause = "it is a Git LFS pointer" if b"git-lfs" in head else "it is no picture" if head else "it is empty"
         else:
             cause = getattr(error, "strerror", None) or str(error)
-        raise Refusal(f"Cannot read the picture {path}: {cause}.", "Replace or remove it.") from None
+        raise NotAPicture(f"Cannot read the picture {path}: {cause}.", "Replace or remove it.") from None
 
 
 def _as_rgb(picture: Image.Image) -> Image.Image:

@@ -69,10 +69,29 @@ class Slot:
                 if order is not None:
                     target.fill(permuted(source.sizes, order))
 
+    def settle(self, size: int) -> None:
+        """Give every size that is still open this value."""
+        self.baseline.shape = tuple(each or size for each in self.baseline.shape or ())
+        self.share_sizes()
+
+    def take_shape(self, shape: tuple[int, ...], source: str) -> None:
+        """Take the shape of the arrays that `source` gives."""
+        if self.baseline.shape != shape:
+            for port in self.ports:
+                port.shape = (None,) if port.tensor.shape == (None,) else port.shape
+            self.baseline.shape = shape
+            self.share_sizes()
+        for port in self.ports:
+            if self.baseline.order_to(port) is None:
+                raise Refusal(
+                    f"{source} fits {self.baseline.model.path}, but {port.model.path} takes {port.tensor.shape_text}.",
+                    "Only pictures can be resized for each variant.",
+                )
+
 
 def plain_name(name: str) -> str:
-    """Without what converters add to a name."""
-    return re.sub(r"^serving_default_|(:0)?(_int8)?$", "", name)
+    """Without what converters add to a name, and without what a file's name cannot hold."""
+    return re.sub(r"[^\w.-]+", "_", re.sub(r"^serving_default_(.*?)([:_]0)?$|(:0)?(_int8)?$", r"\1", name))
 
 
 def find_slot(slots: Sequence[Slot], name: str) -> Slot | None:

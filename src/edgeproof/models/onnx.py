@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import onnx
@@ -30,26 +31,21 @@ SMALL_CONSTANT = 1024
 
 
 def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
-    model = _parse(path)
-    graphs = list(_graphs(model.graph))
-    constants = {name: tensor for graph in graphs for name, tensor in _constants(graph)}
-    side_files = _external_files(path, list(constants.values()))
+    model = parse(path)
+    needed = _external_files(path, model)
+    for location, size in needed.items():
+        require_weights(path, path.parent / location, size, "external data")
     listed = {tensor.name for tensor in model.graph.initializer} & {value.name for value in model.graph.input}
     inputs = [_describe(value) for value in model.graph.input if value.name not in listed]
     outputs = [_describe(value) for value in model.graph.output]
-    counted = {t.name: shapes.get(t.name) or _with_batch_of_one(t.shape) for t in inputs}
-    try:
-        inferred = _infer(model, counted, strict=False)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        inferred = model
-    view = _View(list(_graphs(inferred.graph)), constants)
+    view = View.of(model, {t.name: shapes.get(t.name) or _with_batch_of_one(t.shape) for t in inputs})
     graph = Graph(
         inputs=inputs,
         outputs=outputs,
         nodes=[view.node(n, each is not view.graphs[0]) for each in view.graphs for n in each.node if _is_work(n)],
         parameters=view.parameters(),
         valid_ranges=list(view.valid_ranges()),
-        side_files=side_files,
+        side_files=[str(path.parent / location) for location in needed],
     )
     quantizers = {graph.origin(tensor): found for tensor, found in view.quantized_ranges()}
     normalization = _normalization({entry.key.lower(): entry.value.lower() for entry in model.metadata_props})
@@ -67,13 +63,13 @@ def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]
 def accepts(path: Path, shapes: Mapping[str, Shape]) -> bool:
     """Whether the graph's sizes add up with these input shapes, as far as shape inference can tell."""
     try:
-        _infer(_parse(path), shapes, strict=True)
+        _infer(parse(path), shapes, strict=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         return False
     return True
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def parse(path: Path) -> onnx.ModelProto:
     try:
         model = onnx.load_model_from_string(path.read_bytes())
     except DecodeError:
@@ -95,28 +91,33 @@ def _is_work(node: onnx.NodeProto) -> bool:
     return node.op_type != "Constant"
 
 
-def _constants(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
-    yield from ((tensor.name, tensor) for tensor in graph.initializer)
-    for node in graph.node:
-        if node.op_type == "Constant":
-            yield from ((node.output[0], each.t) for each in node.attribute if each.HasField("t"))
+def _constants(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorProto]]:
+    for graph in _graphs(model.graph):
+        yield from ((tensor.name, tensor) for tensor in graph.initializer)
+        for node in graph.node:
+            if node.op_type == "Constant":
+                yield from ((node.output[0], each.t) for each in node.attribute if each.HasField("t"))
 
 
-def _external_files(path: Path, tensors: list[onnx.TensorProto]) -> list[str]:
+def side_files(path: Path) -> list[str]:
+    return list(_external_files(path, parse(path)))
+
+
+def _external_files(path: Path, model: onnx.ModelProto) -> dict[str, int]:
+    """The size that each file of external data must have."""
     needed: dict[str, int] = {}
-    for tensor in tensors:
+    for _, tensor in _constants(model):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             entries = {entry.key: entry.value for entry in tensor.external_data}
             end = int(entries.get("offset", 0)) + int(entries.get("length", 1))
             needed[entries["location"]] = max(end, needed.get(entries["location"], 0))
-    for location, size in needed.items():
+    for location in needed:
         if any(kind(location).anchor or ".." in kind(location).parts for kind in (PurePosixPath, PureWindowsPath)):
             raise Refusal(
                 f"{path} names external data outside its own folder: {location!r}.",
                 "Save the model again with its data beside it.",
             )
-        require_weights(path, path.parent / location, size, "external data")
-    return [str(path.parent / location) for location in needed]
+    return needed
 
 
 def _describe(value: onnx.ValueInfoProto) -> Tensor:
@@ -166,7 +167,7 @@ def _attribute(node: onnx.NodeProto, name: str) -> int:
     return next((attribute.i for attribute in node.attribute if attribute.name == name), 0)
 
 
-class _View:
+class View:
     """Looks up the types, shapes and small constants of a graph and those nested in it."""
 
     def __init__(self, graphs: list[onnx.GraphProto], constants: dict[str, onnx.TensorProto]) -> None:
@@ -178,6 +179,14 @@ class _View:
         self.types |= {name: DTYPES[tensor.data_type] for name, tensor in constants.items()}
         self.shapes: dict[str, Shape | None] = {value.name: value.shape for value in values}
         self.shapes |= {name: tuple(tensor.dims) for name, tensor in constants.items()}
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto, shapes: Mapping[str, Shape | None]) -> "View":
+        """Strips `model` of its weights."""
+        constants = dict(_constants(model))
+        with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+            model = _infer(model, shapes, strict=False)
+        return cls(list(_graphs(model.graph)), constants)
 
     def scalar(self, name: str) -> float | None:
         tensor = self.constants.get(name)

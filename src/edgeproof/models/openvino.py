@@ -40,17 +40,25 @@ class Layer:
         return names[0].replace("\\,", ",") or (name if len(self.ports("output")) < 2 else f"{name}.{port.get('id')}")
 
 
-def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
+def parse(path: Path) -> ElementTree.Element:
     try:
-        root = ElementTree.parse(path).getroot()
+        return ElementTree.parse(path).getroot()
     except (ElementTree.ParseError, LookupError) as error:
         raise ValueError(f"its XML cannot be parsed ({error})") from None
+
+
+def side_files(path: Path) -> list[str]:
+    return [path.with_suffix(".bin").name] if parse(path).findall(".//layer[@type='Const']") else []
+
+
+def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
+    root = parse(path)
     if int(root.get("version", 0)) < OLDEST_VERSION:
         raise Refusal(
             f"{path} is IR version {root.get('version')}, which OpenVINO no longer reads.",
             "Convert the original model again, with ovc.",
         )
-    layers = _connected_layers(root)
+    layers = connected_layers(root)
     constants = [data.attrib for data in root.findall(".//layer[@type='Const']/data")]
     needed = max((int(each["offset"]) + int(each["size"]) for each in constants), default=0)
     if needed:
@@ -70,7 +78,7 @@ def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]
     )
 
 
-def _connected_layers(root: ElementTree.Element) -> list[Layer]:
+def connected_layers(root: ElementTree.Element) -> list[Layer]:
     layers = {}
     for element in root.findall("layers/layer"):
         data = element.find("data")

@@ -3,13 +3,36 @@
 import hashlib
 import importlib
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from edgeproof.errors import Refusal, suggest
 from edgeproof.models.description import Model
 from edgeproof.models.diagnosis import damaged, identify
 from edgeproof.models.graph import Graph, total
+from edgeproof.plan import Format
+
+
+def reader_for(model_format: Format, part: str = "") -> Any:
+    """Imported only when needed, since onnx alone takes most of a second."""
+    return importlib.import_module(f"edgeproof.models.{model_format}{part}")
+
+
+@contextmanager
+def _parsing(file: Path, model_format: Format) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, IndexError, KeyError, TypeError, AttributeError, OverflowError, struct.error) as error:
+        detail = str(error) if type(error) is ValueError else "its tables point at data that is not there"
+        raise damaged(file, model_format, detail) from None
+
+
+def side_files(file: Path, model_format: Format) -> list[str]:
+    """The files of weights that the model needs, relative to its folder, whether they are there or not."""
+    with _parsing(file, model_format):
+        return [] if model_format == "tflite" else list(reader_for(model_format).side_files(file))
 
 
 def read_model(
@@ -18,13 +41,8 @@ def read_model(
     """`shapes` serves only to count the MACs of a model with open sizes."""
     file = Path(path)
     model_format = identify(file)
-    # Each reader is imported only when needed, since onnx alone takes most of a second.
-    reader = importlib.import_module(f"edgeproof.models.{model_format}")
-    try:
-        graph: Graph = reader.read(file, signature, shapes or {})
-    except (ValueError, IndexError, KeyError, TypeError, AttributeError, OverflowError, struct.error) as error:
-        detail = str(error) if type(error) is ValueError else "its tables point at data that is not there"
-        raise damaged(file, model_format, detail) from None
+    with _parsing(file, model_format):
+        graph: Graph = reader_for(model_format).read(file, signature, shapes or {})
     if not graph.outputs:
         raise damaged(file, model_format, "it has no outputs")
     files = [file, *map(Path, graph.side_files)]

@@ -38,26 +38,23 @@ class Stored:
 def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
     data = path.read_bytes()
     model = schema.Model.GetRootAs(data)
-    buffers = [_buffer(buffer, data) for buffer in _each(model, "Buffers")]
     signatures = {_text(each.SignatureKey()): each for each in _each(model, "SignatureDefs")}
     chosen = next((key for key in (signature, "serving_default", *signatures) if key in signatures), None)
     index = signatures[chosen].SubgraphIndex() if chosen is not None else 0
     subgraphs = list(_each(model, "Subgraphs"))
     subgraph = subgraphs[index]
-    tensors = _with_unique_names([_stored(tensor, buffers) for tensor in _each(subgraph, "Tensors")])
-    kinds = [_kind(code) for code in _each(model, "OperatorCodes")]
-    operators = [
-        (kinds[each.OpcodeIndex()], list(_each(each, "Inputs")), list(_each(each, "Outputs")), each)
-        for each in _each(subgraph, "Operators")
-    ]
-    metadata = {_text(each.Name()): buffers[each.Buffer()] for each in _each(model, "Metadata")}
+    tensors, operators = read_subgraph(model, subgraph, data)
+    metadata = {
+        _text(each.Name()): _buffer(list(_each(model, "Buffers"))[each.Buffer()], data)
+        for each in _each(model, "Metadata")
+    }
     normalizations = input_normalizations(bytes(metadata.get("TFLITE_METADATA", b""))) if index == 0 else {}
 
     def edge(side: str) -> list[Tensor]:
         named = _each(signatures[chosen], side) if chosen is not None else ()
         names = {each.TensorIndex(): _text(each.Name()) for each in named}
         return [
-            _describe(tensors[k], names.get(k), normalizations.get(position) if side == "Inputs" else None)
+            describe(tensors[k], names.get(k), normalizations.get(position) if side == "Inputs" else None)
             for position, k in enumerate(_each(subgraph, side))
         ]
 
@@ -77,13 +74,26 @@ def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]
         signature=chosen,
         signatures=list(signatures),
         subgraph=index,
-        stateful=any(tensor.variable for tensor in tensors) or "VAR_HANDLE" in kinds,
+        stateful=any(tensor.variable for tensor in tensors) or any(kind == "VAR_HANDLE" for kind, *_ in operators),
         compiled_for=compiled_for,
     )
     if len(signatures) > 1:
         others = ", ".join(key for key in signatures if key != chosen)
         graph.notes.append(Note("signature", f"This is the signature {chosen}; --signature also takes {others}."))
     return graph
+
+
+def read_subgraph(
+    model: Any, subgraph: Any, data: bytes
+) -> tuple[list[Stored], list[tuple[str, list[int], list[int], Any]]]:
+    """Its tensors, and each operator's kind, inputs, outputs and table."""
+    buffers = [_buffer(buffer, data) for buffer in _each(model, "Buffers")]
+    kinds = [_kind(code) for code in _each(model, "OperatorCodes")]
+    operators = [
+        (kinds[each.OpcodeIndex()], list(_each(each, "Inputs")), list(_each(each, "Outputs")), each)
+        for each in _each(subgraph, "Operators")
+    ]
+    return _with_unique_names([_stored(tensor, buffers) for tensor in _each(subgraph, "Tensors")]), operators
 
 
 def _each(table: Any, vector: str) -> Iterator[Any]:
@@ -133,7 +143,7 @@ def _stored(tensor: Any, buffers: list[memoryview]) -> Stored:
     )
 
 
-def _describe(stored: Stored, alias: str | None, normalization: Normalization | None) -> Tensor:
+def describe(stored: Stored, alias: str | None, normalization: Normalization | None) -> Tensor:
     return Tensor(
         name=alias or stored.name,
         tensor=stored.name,

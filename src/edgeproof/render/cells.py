@@ -4,9 +4,12 @@ import unicodedata
 from collections import defaultdict
 from pathlib import Path, PurePath
 
-from edgeproof.result import Check, Group, Machine, Note, Placement, Result, Row, Speedup
+from edgeproof.result import ChangedAnswer, Check, Divergence, Group, Machine, Note, Placement, Result, Row, Speedup
 
 NOTHING = "-"
+BARS = "_\u2581\u2582\u2583\u2584\u2585\u2586\u2588"
+BAR_LEVELS_DB = (60, 40, 30, 20, 15, 10, 5)
+SUMMARY_HEADINGS = ("model", "best variant", "route", "p50 ms", "speed-up", "pass", "fail", "verdict")
 
 
 def printable(text: str) -> str:
@@ -56,6 +59,8 @@ def placement(value: Placement) -> str:
 
 
 def outcome(row: Row) -> str:
+    if row.variant is None:
+        return "skipped"
     return row.status if row.status != "ok" else "FAIL" if row.verdict == "fail" else row.verdict
 
 
@@ -69,13 +74,13 @@ def rows_of(result: Result, group: Group) -> dict[int, Row]:
 
 
 def shared_threads(rows: dict[int, Row]) -> str | None:
-    counts = {row.route.split(",")[1].removeprefix("threads=") for row in rows.values()}
+    counts = {row.route.split(",")[1].removeprefix("threads=") for row in rows.values() if row.route}
     return counts.pop() if len(counts) == 1 else None
 
 
 def headline(result: Result, group: Group) -> str:
     threads = shared_threads(rows_of(result, group))
-    words = [group.data, f"task {group.task}", threads and f"{threads} thread{'s' * (threads != '1')}"]
+    words = [group.data, group.task and f"task {group.task}", threads and f"{threads} thread{'s' * (threads != '1')}"]
     return f"{group.name}: {', '.join(filter(None, words))}, on {machine(result.machine)}"
 
 
@@ -86,6 +91,7 @@ def variant_lines(group: Group) -> list[tuple[str, str]]:
         lines.append(
             (variant.label, f"{PurePath(variant.model).name}, {variant.precision}, {file_size(variant.bytes)}")
         )
+        lines += [("", f"revision {variant.revision}")] * bool(variant.revision)
         lines += [("", text) for text in variant.inputs[:6]]
         if len(variant.inputs) > 6:
             lines.append(("", f"and {len(variant.inputs) - 6} more inputs"))
@@ -98,12 +104,87 @@ def check_lines(result: Result, group: Group) -> dict[str, list[tuple[str, Check
     rows = rows_of(result, group)
     for number, row in rows.items():
         if row.checks.runtime:
-            found[f"Runtime: against the same file on {row.checks.runtime.against}"][number,] = row.checks.runtime
+            found[f"Runtime: against {row.checks.runtime.against}"][number,] = row.checks.runtime
     for row in rows.values():
         if row.checks.precision:
             alike = tuple(k for k, other in rows.items() if other.variant == row.variant and other.checks.precision)
             found[f"Precision: the file against {row.checks.precision.against}"][alike] = row.checks.precision
+    for number, row in rows.items():
+        if row.checks.overall:
+            found[f"Overall: the candidate against {row.checks.overall.against}, by your limits"][number,] = (
+                row.checks.overall
+            )
+    for number, row in rows.items():
+        if row.checks.accuracy:
+            found[f"Accuracy: on {row.checks.accuracy.samples:,} labelled samples"][number,] = row.checks.accuracy
     return {title: [(_numbers(k), check) for k, check in checks.items()] for title, checks in found.items()}
+
+
+def task_line(group: Group) -> str:
+    return f"Task: {group.task}" + f" ({group.task_note})" * bool(group.task_note) if group.task else ""
+
+
+def changed_lines(result: Result, group: Group, most: int) -> list[tuple[str, str, str]]:
+    """The rows, the sample and the change, with each change once."""
+    about: dict[ChangedAnswer, list[int]] = defaultdict(list)
+    rows = rows_of(result, group)
+    for number, row in rows.items():
+        for change in row.changed:
+            about[change].append(number)
+    lines = [
+        (
+            _numbers(tuple(about[c])),
+            PurePath(c.name).name,
+            f"{c.baseline} -> {c.answer}" + f" (label: {c.label})" * bool(c.label),
+        )
+        for c in sorted(about, key=lambda change: change.sample)
+    ]
+    if len(lines) > most:
+        counts = ", ".join(f"{row.changed_count} in row {k}" for k, row in rows.items() if row.changed_count)
+        lines[most:] = [("", "and more", f"{counts}; --json lists them")]
+    return lines
+
+
+def curve(divergence: Divergence, width: int) -> str:
+    """One bar a layer, or the worst of several: the taller, the larger its error."""
+    each = max(1, -(-len(divergence.layers) // width))
+    snrs = [
+        min(layer.snr_db for layer in divergence.layers[k : k + each]) for k in range(0, len(divergence.layers), each)
+    ]
+    return "".join(BARS[sum(snr < level for level in BAR_LEVELS_DB)] for snr in snrs)
+
+
+def layer_lines(divergence: Divergence) -> list[tuple[str, ...]]:
+    """The layers around the first that diverges."""
+    centre = divergence.layers.index(divergence.first) if divergence.first else len(divergence.layers)
+    return [
+        (
+            "first" if layer == divergence.first else "",
+            str(layer.operator),
+            layer.type,
+            f"{layer.snr_db:.1f} dB",
+            layer.tensor[-50:],
+        )
+        for layer in divergence.layers[max(0, centre - 2) : centre + 3]
+    ]
+
+
+def summary(result: Result) -> list[list[str]]:
+    """One line a model."""
+    lines = []
+    for group in result.groups:
+        rows = list(rows_of(result, group).values())
+        passed, failed = (sum(outcome(row) == word for row in rows) for word in ("pass", "FAIL"))
+        if group.best is None:
+            states = {outcome(row) for row in rows}
+            word = next((w for w in ("unchecked", "FAIL", "interrupted") if w in states), outcome(rows[0]))
+            best = [NOTHING] * 4
+        else:
+            row, word = result.rows[group.best], "tie" if group.tied else "pass"
+            label = group.variants[row.variant or 0].label
+            best = [label, row.route.removesuffix(",threads=1"), figure(row.latency_ms.p50), speedup(row.speedup)]
+        lines.append([group.name, *best, f"{passed}/{len(rows)}", str(failed), word])
+    return lines
 
 
 def note_lines(result: Result, group: Group) -> list[tuple[str, Note]]:
@@ -132,7 +213,7 @@ def table(result: Result, group: Group) -> list[list[str]]:
     return [
         [
             str(number),
-            group.variants[row.variant].label,
+            PurePath(row.model).name if row.variant is None else group.variants[row.variant].label,
             row.route.replace(f",threads={threads}", "", 1) if threads else row.route,
             figure(row.latency_ms.p50),
             figure(row.latency_ms.p95),

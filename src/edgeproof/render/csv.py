@@ -36,6 +36,8 @@ def _summary_line(result: Result, number: int, row: Row) -> dict[str, object]:
         **{name: getattr(placement, name) for name in ("device", "precision", "ops", "ops_on_device", "partitions")},
         **_check_columns("runtime", row.checks.runtime),
         **_check_columns("precision", row.checks.precision),
+        "task": group.task,
+        **{f"accuracy_{name}": getattr(row.accuracy, name, None) for name in ("top1", "low", "high", "p_value")},
         "runtime": row.runtime,
         "notes": " ".join(note.code for note in row.notes),
     }
@@ -47,13 +49,13 @@ def _check_columns(name: str, check: Check | None) -> dict[str, object]:
         f"{name}_verdict": check and check.verdict,
         f"{name}_max_error": max((error.max_abs for error in errors), default=None),
         f"{name}_snr_db": min((error.snr_db for error in errors if error.snr_db is not None), default=None),
-        f"{name}_top1": check and check.figures.get("top1_agreement"),
+        f"{name}_top1": check and check.figures.get("top1"),
     }
 
 
 def calls(record: Record) -> str:
     header = record.header
-    names = [(header.groups[c.group].variants[c.variant].path, str(c.route)) for c in header.candidates]
+    names = {k: (header.groups[c.group].variants[c.variant].path, str(c.route)) for k, c in header.candidates.items()}
     lines = (
         (block.row, *names[block.row], block.set, block.round, call, time / 1e6)
         for block in record.events

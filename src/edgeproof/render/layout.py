@@ -10,7 +10,7 @@ from edgeproof.render.cells import printable
 
 WIDTH = 100
 STYLES = {"pass": "green", "ok": "green", "FAIL": "bold red", "fail": "bold red"}
-STYLES |= dict.fromkeys(["unchecked", "unavailable", "unsupported", "interrupted"], "yellow")
+STYLES |= dict.fromkeys(["unchecked", "unavailable", "unsupported", "interrupted", "skipped"], "yellow")
 STYLES |= dict.fromkeys(["failed", "crashed", "timeout"], "red")
 
 

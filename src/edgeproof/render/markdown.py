@@ -6,9 +6,14 @@ from collections.abc import Iterator, Sequence
 from edgeproof.render import cells
 from edgeproof.result import Group, Result
 
+MOST_CHANGES = 50
+
 
 def result_markdown(result: Result) -> str:
     lines = [line for group in result.groups for line in _group(result, group)]
+    if len(result.groups) > 1:
+        lines += ["## Summary", "", _line(cells.SUMMARY_HEADINGS), "|---" * len(cells.SUMMARY_HEADINGS) + "|"]
+        lines += [*map(_line, cells.summary(result)), ""]
     if not result.complete:
         lines.append("This run was cut short; what it had measured is kept.")
     return "\n".join(lines).rstrip() + "\n"
@@ -29,9 +34,17 @@ def _group(result: Result, group: Group) -> Iterator[str]:
     yield _line([f"{name} ({unit})" if unit else name for name, unit in zip(cells.HEADINGS, cells.UNITS, strict=True)])
     yield "|" + "".join("--:|" if name in cells.NUMERIC else "---|" for name in cells.HEADINGS)
     yield from map(_line, cells.table(result, group))
+    yield from ("", escaped(cells.task_line(group)))
     for title, checks in cells.check_lines(result, group).items():
         yield from ("", f"### {escaped(title)}", "")
         yield from (f"- Row {rows}: **{check.verdict}**, {escaped(check.summary)}" for rows, check in checks)
+    if changed := cells.changed_lines(result, group, MOST_CHANGES):
+        yield from ("", "### Answers that changed from the baseline's", "")
+        yield from (f"- {'Row ' * bool(rows)}{rows} {escaped(name)}: {escaped(text)}" for rows, name, text in changed)
+    for number, row in cells.rows_of(result, group).items():
+        if row.divergence and row.divergence.layers:
+            yield from ("", f"### Error by layer: row {number}", "", f"`{cells.curve(row.divergence, 100)}`", "")
+            yield from (f"- {escaped(' '.join(line).strip())}" for line in cells.layer_lines(row.divergence))
     yield from ("", "### Files and their inputs", "")
     for label, text in cells.variant_lines(group):
         yield f"- **{escaped(label)}**: {escaped(text)}" if label else f"  - {escaped(text)}"

@@ -7,11 +7,12 @@ from rich.text import Text
 from edgeproof.models.description import Model, Tensor
 from edgeproof.models.diagnosis import COMPILED_FIXES, FORMAT_NAMES
 from edgeproof.render import cells
-from edgeproof.render.layout import columns, paragraph
+from edgeproof.render.layout import WIDTH, columns, paragraph
 from edgeproof.result import Group, Health, Result
 
 VARIANT, ROUTE, SPEEDUP, PLACEMENT = map(cells.HEADINGS.index, ("variant", "route", "speed-up", "placement"))
 SHRINK = ((ROUTE, 17), (PLACEMENT, 13), (ROUTE, 13), (PLACEMENT, 9), (VARIANT, 6), (SPEEDUP, 12), (ROUTE, 7))
+MOST_CHANGES = 10
 
 
 def result_text(result: Result) -> str:
@@ -22,12 +23,23 @@ def result_lines(result: Result) -> Iterator[Text]:
     for group in result.groups:
         yield from _group_lines(result, group)
         yield Text()
+    if len(result.groups) > 1:
+        yield Text("Summary", "bold")
+        shrink = ((0, 28), (2, 17), (0, 12), (2, 12))
+        yield from columns(
+            [cells.SUMMARY_HEADINGS, *cells.summary(result)], right=(3, 5, 6), shrink=shrink, breaks=" ,_", headings=1
+        )
+        yield Text()
     if not result.complete:
         yield from paragraph("This run was cut short; what it had measured is kept.", "yellow")
     yield Text(f"Saved in {cells.printable(cells.nearby(result.folder))}", "dim")
 
 
 def _group_lines(result: Result, group: Group) -> Iterator[Text]:
+    if not group.variants:
+        yield from paragraph(f"{group.name}: skipped", "bold")
+        yield from columns([(rows, note.message) for rows, note in cells.note_lines(result, group)], indent=2)
+        return
     yield from paragraph(cells.headline(result, group), "bold")
     yield Text()
     body = cells.table(result, group)
@@ -42,9 +54,18 @@ def _group_lines(result: Result, group: Group) -> Iterator[Text]:
     yield Text()
     yield from paragraph(group.advice, "bold")
     yield Text()
+    yield from paragraph(cells.task_line(group)) if group.task else ()
     for title, checks in cells.check_lines(result, group).items():
         yield from paragraph(title)
         yield from columns([(rows, check.verdict, check.summary) for rows, check in checks], indent=2)
+    if changed := cells.changed_lines(result, group, MOST_CHANGES):
+        yield Text("Answers that changed from the baseline's")
+        yield from columns(changed, indent=2)
+    for number, row in cells.rows_of(result, group).items():
+        if row.divergence and row.divergence.layers:
+            yield from paragraph(f"Error by layer: row {number} against {row.divergence.against}; taller is worse")
+            yield Text("  " + cells.curve(row.divergence, WIDTH - 2))
+            yield from columns(cells.layer_lines(row.divergence), right=(1, 3), indent=2)
     yield Text("Files and their inputs")
     yield from columns(cells.variant_lines(group), indent=2)
     if notes := cells.note_lines(result, group):

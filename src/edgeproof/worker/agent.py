@@ -6,7 +6,7 @@ import os
 import queue
 import threading
 import traceback
-from typing import IO, Callable, Iterable, NoReturn
+from typing import IO, Any, Callable, Iterable, NoReturn
 
 from . import machine, process, protocol
 from .checking import Checker
@@ -33,11 +33,17 @@ def main() -> None:
     requests: queue.Queue[Message] = queue.Queue()
     threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
     threading.Thread(target=process.enforce_deadlines, daemon=True).start()
+    checker = Checker()
+
+    def time_set(**arguments: Any) -> Iterable[Message]:
+        checker.release()  # No worker of an earlier pass may sit beside those that are timed.
+        return run_set(**arguments)
+
     handlers: dict[str, Callable[..., Iterable[Message]]] = {
         "describe": lambda: [machine.describe()],
         "rank_cores": lambda: [{"cores": machine.rank_cores()}],
-        "check": Checker().check,
-        "run_set": run_set,
+        "check": checker.check,
+        "run_set": time_set,
     }
     try:
         while True:

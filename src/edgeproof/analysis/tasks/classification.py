@@ -2,11 +2,13 @@
 
 import re
 from statistics import fmean
+from typing import ClassVar, Self
 
 import numpy as np
 
-from edgeproof.analysis.difference import Array
-from edgeproof.models.description import Model
+from edgeproof.analysis.difference import Array, Outputs
+from edgeproof.analysis.tasks.base import Evidence, Figure, Limit, Seen, Steps, Task, numbers
+from edgeproof.plan import Checking
 
 NAMED_AS_SCORES = re.compile(r"logit|prob|class|softmax|predict", re.I)
 USUAL_CLASS_COUNTS = (10, 100, 1000, 1001)
@@ -15,40 +17,67 @@ DENSE = re.compile(r"gemm|matmul|fully|add|conv", re.I)
 NEAR_TIE = 0.5
 
 
-def recognize(model: Model, value: Array) -> bool:
-    """Only where it is safe: an embedding is one row of numbers too, and its top-1 means nothing."""
-    (output, *others) = model.outputs
-    if others or np.squeeze(value).ndim != 1 or value.dtype.kind != "f":
-        return False
-    maker = output.made_by or ""
-    usual = value.size in USUAL_CLASS_COUNTS and DENSE.search(maker)
-    return bool("softmax" in maker.lower() or NAMED_AS_SCORES.search(output.name) or usual)
+class Classification(Task):
+    name = "classification"
+    needs = "an output with a score for each class"
+    limits: ClassVar = {
+        "changed": Limit(False, 0.1, 0.0, share=True, replaced_by="top1"),
+        "top1": Limit(True),
+        "top5": Limit(True),
+    }
+    classes: int
 
+    @classmethod
+    def fit(cls, evidence: Evidence) -> Self | None:
+        scored = [tensor for tensor in evidence.floats() if evidence.samples[0][tensor.name].size]
+        if not scored:
+            return None
+        tensor = scored[0]
+        axes = [size for size in evidence.shape(tensor) if size != 1]
+        if evidence.guessing:
+            # An embedding is one row of numbers too, and its top-1 means nothing.
+            maker = tensor.made_by or ""
+            usual = axes and axes[0] in USUAL_CLASS_COUNTS and DENSE.search(maker)
+            likely = "softmax" in maker.lower() or NAMED_AS_SCORES.search(tensor.name) or usual
+            if len(scored) > 1 or len(axes) != 1 or not likely:
+                return None
+        task = cls(evidence, [tensor], f"{axes[-1] if axes else 2} classes")
+        task.classes = axes[-1] if axes else 2
+        return task
 
-def observe(reference: Array, output: Array, step: float) -> dict[str, list[float]]:
-    expected, found = (np.nan_to_num(v.astype(np.float64).ravel()) for v in (reference, output))
-    if expected.size != found.size or not found.size:
-        return {"top1": [0.0], "decisive": [1.0]}
-    chosen = expected[found.argmax()]
-    probabilities = expected.min() >= 0 and expected.max() <= 1.001
-    odds = chosen / max(expected.max(), 1e-30) if probabilities else np.exp(chosen - expected.max())
-    # Compared by the reference's scores, since quantized scores often tie.
-    same = chosen == expected.max()
-    seen = {"top1": [float(same)], "decisive": [float(not same and odds < NEAR_TIE)]}
-    if expected.size > 5:
-        top = np.argsort(-found, kind="stable")[:5]
-        # Scores within a step of the fifth are as good as tied with it.
-        fifth = np.sort(expected)[-5] - max(step, 1e-6)
-        seen["top5"] = [float(np.mean(expected[top] >= fifth))]
-    return seen
+    def scores(self, outputs: Outputs) -> Array:
+        """One row for each answer."""
+        values = numbers(outputs[self.outputs[0]])
+        if values.size == 1:  # The probability of the second of two classes.
+            return np.array([[1 - values.item(), values.item()]])
+        return values.reshape(-1, self.classes) if values.size % self.classes == 0 else np.zeros((0, self.classes))
 
+    def observe(self, reference: Outputs, output: Outputs, steps: Steps) -> Seen:
+        expected, found = self.scores(reference), self.scores(output)
+        if expected.shape != found.shape or not found.size:
+            return {"top1": [0.0], "changed": [1.0]}
+        chosen, top = np.take_along_axis(expected, found.argmax(1)[:, None], 1)[:, 0], expected.max(1)
+        probabilities = expected.min() >= 0 and expected.max() <= 1.001
+        odds = chosen / np.maximum(top, 1e-30) if probabilities else np.exp(chosen - top)
+        # Compared by the reference's scores, since quantized scores often tie.
+        same = chosen == top
+        seen = {"top1": same * 1.0, "changed": (~same & (odds < NEAR_TIE)) * 1.0}
+        if self.classes > 5:
+            five = np.take_along_axis(expected, np.argsort(-found, kind="stable")[:, :5], 1)
+            # Scores within a step of the fifth are as good as tied with it.
+            fifth = np.sort(expected)[:, -5:-4] - max(steps[self.outputs[0]], 1e-6)
+            seen["top5"] = (five >= fifth).mean(1)
+        return {name: values.tolist() for name, values in seen.items()}
 
-def figures(seen: dict[str, list[float]]) -> tuple[dict[str, float], str]:
-    found = {f"{name}_agreement": fmean(seen[name]) for name in ("top1", "top5") if name in seen}
-    same, count, decisive = int(sum(seen["top1"])), len(seen["top1"]), int(sum(seen["decisive"]))
-    text = f"top-1 {same}/{count}"
-    if ties := count - same - decisive:
-        text += f" ({ties} near-tie{'s' * (ties > 1)})"
-    if "top5" in seen:
-        text += f", top-5 {found['top5_agreement']:.0%}"
-    return found | {"decisive_changes": decisive}, text
+    @staticmethod
+    def figures(seen: Seen, checking: Checking) -> list[Figure]:
+        count, same, changed = len(seen["top1"]), int(sum(seen["top1"])), int(sum(seen["changed"]))
+        ties = count - same - changed
+        excused = f" ({ties} near-tie{'s' * (ties > 1)})" if ties else ""
+        found = [
+            Figure("top1", same / count, count, f"top-1 {same}/{count}{excused}"),
+            Figure("changed", changed / count, count, f"{changed / count:.1%} clearly changed" if changed else ""),
+        ]
+        if "top5" in seen:
+            found.append(Figure("top5", fmean(seen["top5"]), count, f"top-5 {fmean(seen['top5']):.0%}"))
+        return found

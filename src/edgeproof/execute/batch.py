@@ -1,0 +1,70 @@
+"""Some samples on their way through the host, for any pass that needs outputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from edgeproof.analysis.difference import Array, Outputs
+from edgeproof.execute.context import Context
+from edgeproof.inputs.adapt import dequantize
+from edgeproof.models.description import Model
+from edgeproof.plan import Route
+from edgeproof.worker.protocol import Message
+
+BATCH_BYTES = 32 * 2**20
+LARGEST_BATCH = 128
+
+
+@dataclass
+class Batch:
+    context: Context
+    samples: list[int]
+    # Whether workers should stay for a next batch.
+    more: bool = False
+    # The agent's answers, by job key.
+    replies: dict[str, Message] = field(default_factory=dict)
+    _waiting: list[Message] = field(default_factory=list)
+    _models: dict[str, Model] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._tensors = {sample: self.context.group.feed.sample(sample) for sample in self.samples}
+
+    @property
+    def first(self) -> bool:
+        return self.samples[0] == 0
+
+    def inputs(self, variant: int, samples: Sequence[int] | None = None) -> list[list[Array]]:
+        return [self._tensors[sample][variant] for sample in (self.samples if samples is None else samples)]
+
+    def queue(
+        self, key: str, variant: int, route: Route, inputs: list[list[Array]], copy: Model | None = None
+    ) -> Message:
+        """Gives the job, which may still be changed. State is reset before each call."""
+        group = self.context.group
+        job = group.job(f"{group.number}/{key}", variant, route, copy)
+        job["calls"] = [{"inputs": each, "reset": True} for each in inputs]
+        self._models[key] = copy or group.models[variant]
+        self._waiting.append(job)
+        return job
+
+    def send(self, doing: str, start: float = 0, span: float = 1) -> None:
+        """Run the queued jobs. Progress moves from `start` by `span`."""
+        jobs, self._waiting = self._waiting, []
+        if jobs:
+            for done, reply in enumerate(self.context.host.request("check", jobs=jobs, more=self.more), 1):
+                self.replies[reply["key"].partition("/")[2]] = reply
+                self.context.progress(doing, start + span * done / len(jobs))
+
+    def outputs(self, key: str) -> list[Outputs] | None:
+        """A job's outputs as real values, or None if it failed or never ran."""
+        if "outputs" not in self.replies.get(key, {}):
+            return None
+        tensors = self._models[key].outputs
+        calls = self.replies[key]["outputs"]
+        return [{t.name: dequantize(value, t) for t, value in zip(tensors, call, strict=True)} for call in calls]
+
+    def next_size(self) -> int:
+        """As many samples as keep a batch's tensors within a fixed amount of memory."""
+        inputs = (value for sample in self._tensors.values() for variant in sample for value in variant)
+        outputs = (value for reply in self.replies.values() for call in reply.get("outputs", ()) for value in call)
+        each = sum(value.nbytes for values in (inputs, outputs) for value in values) / len(self.samples)
+        return max(2, min(LARGEST_BATCH, int(BATCH_BYTES / max(each, 1))))

@@ -1,0 +1,61 @@
+"""Settles how a group's outputs are read: the task that the user named, or a safe guess."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from edgeproof.analysis.difference import Outputs
+from edgeproof.analysis.tasks import TASKS
+from edgeproof.analysis.tasks.base import Evidence, Task
+from edgeproof.errors import Refusal, listing, suggest
+from edgeproof.execute.context import Context
+from edgeproof.execute.prepare import require_limits_of
+from edgeproof.record import Tasked
+from edgeproof.result import Note
+
+
+def first_task(context: Context, variant: int, samples: Sequence[Outputs]) -> Task:
+    """For the first variant that has outputs, which decides for the group."""
+    group = context.group
+    checking, model = group.plan.checking, group.models[variant]
+    by_name = {tensor.name: tensor for tensor in model.outputs}
+    for name in checking.outputs:
+        if name not in by_name:
+            raise Refusal(f"{model.path} has no output {name!r}.", suggest(name, by_name))
+    implied = "keypoints" if checking.joints or checking.columns else "classification" if group.labels.written else None
+    named = checking.task or implied or ("tensor" if checking.metric else None)
+    tensors = [by_name[name] for name in checking.outputs] or model.outputs
+    evidence = Evidence(tensors, samples, group.feed.picture(variant), checking, guessing=named is None)
+    task = next(filter(None, (kind.fit(evidence) for kind in ([TASKS[named]] if named else TASKS.values()))), None)
+    if task is None:
+        shapes = listing(f"{tensor.name} {list(evidence.shape(tensor))}" for tensor in tensors)
+        raise Refusal(
+            f"The task {named} needs {TASKS[named or ''].needs}, and {model.path} gives {shapes}.",
+            "Pick its outputs with --outputs, use --task tensor, or compare them yourself with --metric.",
+        )
+    if group.labels.written and task.name != "classification":
+        context.note(None, Note("labels", f"Labels give accuracy only for classification, not for {task.name}."))
+    try:
+        require_limits_of(task.name, checking.limits)
+    except Refusal as refusal:
+        if not group.among_others:
+            raise
+        context.note(None, Note("limits-unused", refusal.problem))
+    return _recorded(context, variant, task, "as given" if named else "guessed")
+
+
+def same_task(context: Context, variant: int, samples: Sequence[Outputs], first: Task, names: dict[str, str]) -> Task:
+    """For another variant. `names` gives its own name for each of the first one's outputs that it has."""
+    group = context.group
+    by_name = {tensor.name: tensor for tensor in group.models[variant].outputs}
+    tensors = [by_name[names[name]] for name in first.outputs if name in names]
+    checking = replace(group.plan.checking, outputs=tuple(tensor.name for tensor in tensors))
+    evidence = Evidence(tensors, samples, group.feed.picture(variant), checking, guessing=False)
+    task = type(first).fit(evidence) if len(tensors) == len(first.outputs) else None
+    return _recorded(context, variant, task or Task(evidence), "")
+
+
+def _recorded(context: Context, variant: int, task: Task, how: str) -> Task:
+    reading = "; ".join(filter(None, [how, task.reading]))
+    context.writer.add(Tasked(context.group.number, variant, task.name, task.outputs, task.jumps, reading))
+    return task

@@ -1,0 +1,78 @@
+"""WAV files, for models that take a waveform."""
+
+import math
+import struct
+import warnings
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from edgeproof.errors import Refusal
+from edgeproof.inputs.columns import Array
+from edgeproof.inputs.layout import squeezed
+from edgeproof.inputs.slots import Slot
+
+MAX_BYTES = 2**30
+SHORTEST_WINDOW = 64
+
+
+def takes_waveform(slot: Slot) -> bool:
+    port = slot.baseline
+    axes = squeezed(port.shape) if port.shape is not None else (None,)
+    signal = "float" in port.tensor.dtype or port.tensor.scale or port.tensor.dtype == "int16"
+    return bool(signal) and len(axes) == 1 and (axes[0] or SHORTEST_WINDOW) >= SHORTEST_WINDOW
+
+
+@lru_cache(maxsize=2)
+def _load(path: str, modified: int, rate: int | None) -> tuple[int, Array]:
+    """The file's own rate, and its samples in mono from -1 to 1, at `rate` if one is given."""
+    from scipy.io import wavfile
+
+    try:
+        if Path(path).stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES >> 30} GiB")
+        with warnings.catch_warnings(action="ignore"):
+            own_rate, stored = wavfile.read(path)
+        if not stored.size or not 0 < own_rate <= 10**6:
+            raise ValueError("it holds no sound")
+    except (OSError, ValueError, EOFError, ZeroDivisionError, UnboundLocalError, struct.error) as error:
+        raise Refusal(f"Cannot read the sound {path}: {error}.", "Save it as a PCM WAV file.") from None
+    sound = stored.astype(np.float32).reshape(len(stored), -1).mean(axis=1)
+    if stored.dtype.kind != "f":
+        full = 2.0 ** (8 * stored.dtype.itemsize - 1)
+        sound = (sound - full * (stored.dtype.kind == "u")) / full
+    if rate and rate != own_rate:
+        from scipy.signal import resample_poly
+
+        common = math.gcd(rate, own_rate)
+        sound = resample_poly(sound, rate // common, own_rate // common).astype(np.float32)
+    return own_rate, sound
+
+
+class SoundFile:
+    """Cut into consecutive windows of the input's length. An open length becomes the clip's."""
+
+    kind = "sound window"
+
+    def __init__(self, path: str, slot: Slot, rate: int | None) -> None:
+        self.path, self._rate, self._port = path, rate, slot.baseline
+        self.own_rate, sound = self._sound()
+        if self._port.open:
+            self._port.shape = tuple(size or len(sound) for size in self._port.shape or (1, None))
+            slot.share_sizes()
+        self._length = math.prod(self._port.sizes)
+        self.count = max(1, len(sound) // self._length)
+
+    def _sound(self) -> tuple[int, Array]:
+        return _load(str(Path(self.path).absolute()), Path(self.path).stat().st_mtime_ns, self._rate)
+
+    def name(self, index: int) -> str:
+        seconds = index * self._length / (self._rate or self.own_rate)
+        return self.path if self.count == 1 else f"{self.path}@{seconds:.2f}s"
+
+    def read(self, index: int) -> Array:
+        window = self._sound()[1][index * self._length : (index + 1) * self._length]
+        window = np.pad(window, (0, self._length - len(window))).reshape(self._port.sizes)
+        plain = self._port.tensor.dtype == "int16" and not self._port.tensor.scale
+        return np.rint(window * 32768).clip(-32768, 32767) if plain else window

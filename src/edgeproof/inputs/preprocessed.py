@@ -1,0 +1,92 @@
+"""Samples that the user's own function prepares."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from edgeproof.errors import Refusal, suggest
+from edgeproof.functions import UserFunction
+from edgeproof.inputs.arrays import divide
+from edgeproof.inputs.columns import Array, Column
+from edgeproof.inputs.layout import shape_text
+from edgeproof.inputs.slots import Slot, find_slot
+
+
+@dataclass(frozen=True, slots=True)
+class AnyFile:
+    """A file that only the user's function can read."""
+
+    path: str
+    count = 1
+    kind = "file"
+
+    def name(self, index: int) -> str:
+        return self.path
+
+    def read(self, index: int) -> Array:
+        raise NotImplementedError
+
+
+class Preprocessor:
+    """Calls the function once a sample, with an RGB array for a picture or a frame, and else with the file's path."""
+
+    def __init__(self, function: UserFunction, raw: Column, slots: list[Slot]) -> None:
+        self.function, self.raw, self.slots = function, raw, slots
+        self._latest: tuple[int, dict[str, Array]] | None = None
+
+    def attach(self) -> None:
+        """The first sample shows which inputs the function feeds, and their open sizes."""
+        for slot in self.slots:
+            if slot.name in self.values(0):
+                slot.column.add(_Prepared(self, slot.name))
+
+    def values(self, sample: int) -> dict[str, Array]:
+        if self._latest is None or self._latest[0] != sample:
+            source, index = self.raw.locate(sample)
+            given = Path(source.path) if isinstance(source, AnyFile) else np.array(source.read(index))
+            made = self.function(source.name(index), given)
+            if not isinstance(made, Mapping) and len(self.slots) > 1:
+                names = ", ".join(slot.name for slot in self.slots)
+                raise Refusal(f"{self.function.name} returned no dict.", f"Return one with the keys {names}.")
+            named = made if isinstance(made, Mapping) else {self.slots[0].name: made}
+            values = dict(self._fitted(name, value, source.name(index)) for name, value in named.items())
+            if not values or (self._latest and values.keys() != self._latest[1].keys()):
+                raise Refusal(
+                    f"{self.function.name} left out inputs for {source.name(index)}.", "Return the same ones."
+                )
+            self._latest = sample, values
+        return self._latest[1]
+
+    def _fitted(self, name: str, value: object, sample: str) -> tuple[str, Array]:
+        slot = find_slot(self.slots, str(name))
+        if slot is None:
+            problem = f"{self.function.name} returned {name!r}, which is no input of the model."
+            raise Refusal(problem, suggest(str(name), (slot.name for slot in self.slots)))
+        array = np.asarray(value)
+        division = divide(array.shape, slot.baseline.shape) if array.dtype.kind in "biufSU" else None
+        if division is None or division.count != 1:
+            raise Refusal(
+                f"{self.function.name} returned {shape_text(array.shape)} {array.dtype} for {sample}.",
+                f"Return one sample of {slot.name}: an array of {shape_text(slot.baseline.shape or ())}.",
+            )
+        slot.take_shape(division.shape, self.function.name)
+        return slot.name, division.arrange(array)
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    preprocessor: Preprocessor
+    slot: str
+    kind = "preprocessed sample"
+
+    @property
+    def count(self) -> int:
+        return self.preprocessor.raw.count
+
+    def name(self, index: int) -> str:
+        return self.preprocessor.raw.name(index)
+
+    def read(self, index: int) -> Array:
+        return self.preprocessor.values(index)[self.slot]

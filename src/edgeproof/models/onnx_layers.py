@@ -1,0 +1,70 @@
+"""Exposes an ONNX model's inner tensors."""
+
+import shutil
+from collections import defaultdict
+from pathlib import Path
+
+import onnx
+
+from edgeproof.models.description import Model, Tensor
+from edgeproof.models.exposed import Layer
+from edgeproof.models.onnx import View, parse
+from edgeproof.models.read import side_files
+
+# Where a quantized operator has its output's scale among its inputs. The zero point follows it.
+OUTPUT_SCALE = {
+    **dict.fromkeys(["QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"], 6),
+    **dict.fromkeys(["QLinearSigmoid", "QLinearLeakyRelu", "QLinearAveragePool", "QLinearGlobalAveragePool"], 3),
+    "QuantizeLinear": 1,
+    "QLinearConcat": 0,
+    "QGemm": 7,
+}
+NOT_VALUES = ("Shape", "Size", "NonZero")
+FUSED_ACTIVATIONS = ("Relu", "Clip")
+NOT_LAYERS = ("DequantizeLinear", "DynamicQuantizeLinear", "If", "Loop", "Scan", "ZipMap")
+
+
+def expose(model: Model, copy: Path) -> list[Layer]:
+    proto = parse(Path(model.path))
+    view, graph = View.of(parse(Path(model.path)), {}), proto.graph
+    readers = defaultdict(list)
+    for node in graph.node:
+        for name in node.input:
+            readers[name].append(node)
+
+    def only_quantized(name: str) -> bool:
+        """Exposing such a tensor would keep the runtime from fusing its int8 kernel."""
+        return bool(readers[name]) and all(
+            node.op_type == "QuantizeLinear" or (node.op_type in FUSED_ACTIVATIONS and only_quantized(node.output[0]))
+            for node in readers[name]
+        )
+
+    live, layers = {tensor.tensor for tensor in model.inputs}, []
+    scales: dict[str, tuple[float | None, int]] = {}
+    makers: dict[str, tuple[int, str]] = {}
+    for number, node in enumerate(graph.node):
+        if not live & set(node.input) or node.op_type in NOT_VALUES or not node.output:
+            continue
+        live.update(node.output)
+        name, source = node.output[0], node.input[0]
+        carries = node.op_type == "QuantizeLinear" or (node.op_type in FUSED_ACTIVATIONS and only_quantized(source))
+        makers[name] = makers[source] if carries and source in makers else (number, node.op_type)
+        if node.op_type in OUTPUT_SCALE:
+            scale, zero = [*node.input[OUTPUT_SCALE[node.op_type] :], "", ""][:2]
+            scales[name] = view.scalar(scale), int(view.scalar(zero) or 0)
+        elif source in scales and node.op_type != "DequantizeLinear":
+            scales |= dict.fromkeys(node.output, scales[source])
+        dtype = view.types.get(name, "float32")
+        numeric = name in scales or "float" in dtype or "Integer" in node.op_type
+        if numeric and node.op_type not in NOT_LAYERS and not only_quantized(name):
+            tensor = Tensor(name, name, dtype, None, (), *scales.get(name, (None, 0)))
+            layers.append(Layer(*makers[name], tensor, source if node.op_type == "QuantizeLinear" else name))
+    known = {value.name for value in graph.output}
+    graph.output.extend(
+        onnx.ValueInfoProto(name=layer.tensor.name) for layer in layers if layer.tensor.name not in known
+    )
+    copy.write_bytes(proto.SerializeToString())
+    for name in side_files(Path(model.path), "onnx"):
+        (copy.parent / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(Path(model.path).parent / name, copy.parent / name)
+    return layers

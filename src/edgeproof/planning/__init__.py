@@ -1,0 +1,1 @@
+"""From flags, arguments and plan files to a Plan."""

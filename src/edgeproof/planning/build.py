@@ -1,0 +1,68 @@
+"""What `run` was given, as a Plan: files, a plan file, unrelated models, or a catalog's ids."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from edgeproof.analysis.naming import group_name
+from edgeproof.errors import Refusal
+from edgeproof.inputs.files import files_in
+from edgeproof.models.diagnosis import SUFFIXES
+from edgeproof.plan import GroupPlan, Plan
+from edgeproof.planning.plan_file import PlannedModel, read_plan
+from edgeproof.planning.settings import Settings, group_plan, layered
+from edgeproof.sources import catalog
+from edgeproof.sources.download import Progress
+
+
+def build_plan(words: Sequence[str], flags: Settings, each: bool, catalogs: Sequence[str], progress: Progress) -> Plan:
+    is_plan = any(word.lower().endswith(".toml") for word in words)
+    if is_plan and (len(words) > 1 or each or catalogs):
+        raise Refusal("A plan is run on its own.", "Put the other models and catalogs into the plan.")
+    if not words and not catalogs:
+        raise Refusal("No model was given.", "Name a .tflite, .onnx or .xml file, or try `edgeproof demo`.")
+    if is_plan:
+        models = read_plan(words[0])
+    elif each and not catalogs:
+        models = [PlannedModel(None, (file,), (), {}) for word in words for file in _model_files(word)]
+    else:
+        models = [PlannedModel(None, tuple(words), tuple(catalogs), {})]
+    groups = [group for model in models for group in _groups(model, flags, progress)]
+    return Plan(tuple(_told_apart(groups)), skips=is_plan or each)
+
+
+def _model_files(word: str) -> list[str]:
+    if not os.path.isdir(word):
+        return [word]
+    files = [file for file in files_in(Path(word)) if Path(file).suffix.lower() in SUFFIXES]
+    # Data sets come with XML files too.
+    files = [file for file in files if not file.lower().endswith(".xml") or Path(file).with_suffix(".bin").exists()]
+    if not files:
+        raise Refusal(f"{word} holds no models.", "Give a folder with .tflite, .onnx or OpenVINO .xml files.")
+    return files
+
+
+def _groups(model: PlannedModel, flags: Settings, progress: Progress) -> Iterator[GroupPlan]:
+    settings = layered(model.settings, flags)
+    if not model.catalogs:
+        yield group_plan(model.variants, settings, model.name or group_name(model.variants))
+        return
+    for family in catalog.choose(model.catalogs, model.variants, progress):
+        hashes = {source: sha256 for source, sha256 in family.variants.items() if sha256}
+        yield group_plan(list(family.variants), settings, model.name or family.name, hashes)
+
+
+def _told_apart(groups: list[GroupPlan]) -> Iterator[GroupPlan]:
+    """Each group gets a name of its own, and a place of its own for saved inputs."""
+    names, places = Counter(group.name for group in groups), Counter(group.save_inputs for group in groups)
+    for number, group in enumerate(groups, 1):
+        if names[group.name] > 1:
+            group = replace(group, name=f"{group.name} ({number})")
+        if group.save_inputs and places[group.save_inputs] > 1:
+            place = Path(group.save_inputs)
+            own = place.with_stem(f"{place.stem}-{number}") if place.suffix.lower() == ".npz" else place / str(number)
+            group = replace(group, save_inputs=str(own))
+        yield group

@@ -1,0 +1,127 @@
+"""Reads a plan file: settings for all models at the top, and a [[model]] table for each."""
+
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from edgeproof.errors import Refusal, suggest
+from edgeproof.planning import values
+from edgeproof.planning.settings import READERS, SINGULAR, Settings, layered, read_settings
+from edgeproof.sources.address import is_remote
+from edgeproof.textfile import read_text
+
+VERSION = 1
+MOST_MIB = 1
+MOST_MODELS = 1000
+OTHER_NAMES = {singular: plural for plural, singular in SINGULAR.items()} | {"routes": "on", "models": "model"}
+MODEL_KEYS = ("name", "variants", "catalog")
+PATH_KEYS = ("inputs", "expected", "labels", "label_names", "tokenizer", "save_inputs", "preprocess", "metric")
+EXAMPLE = 'Add a table [[model]] with variants = ["model.onnx"] for each model.'
+
+
+@dataclass(frozen=True)
+class PlannedModel:
+    name: str | None
+    # Files or, with catalogs, ids.
+    variants: tuple[str, ...]
+    catalogs: tuple[str, ...]
+    settings: Settings
+
+
+def read_plan(path: str) -> list[PlannedModel]:
+    top = _keys(_parse(path), ("version", "model", "catalog"), path)
+    if top.pop("version", VERSION) != VERSION:
+        raise Refusal(f"{path} is not of version {VERSION}, which is what this edgeproof reads.", "Upgrade edgeproof.")
+    given = top.pop("model", [])
+    tables = [given] if isinstance(given, dict) else given
+    if not isinstance(tables, list) or not tables or not all(isinstance(table, dict) for table in tables):
+        raise Refusal(f"{path} has no models.", EXAMPLE)
+    if len(tables) > MOST_MODELS:
+        raise Refusal(f"{path} has {len(tables):,} models; the limit is {MOST_MODELS:,}.", "Split it.")
+    catalogs, folder = top.pop("catalog", ()), Path(path).parent
+    shared = _settings(top, folder, path)
+    return [_model(table, catalogs, shared, folder, f"{path}, model {k}") for k, table in enumerate(tables, 1)]
+
+
+def _parse(path: str) -> dict[str, object]:
+    # A path pasted from Windows: TOML would refuse its backslashes, or read \n and \t in it as control characters.
+    def literal(match: re.Match[str]) -> str:
+        windows = (
+            re.search(r'(?<!\\)\\(?![\\"]|u[0-9a-fA-F]{4})', match[0].replace("\\\\", "", -1)) and match[0][0] == '"'
+        )
+        return match[0].replace("\\", "\\\\") if windows else match[0]
+
+    text = re.sub(r"""#[^\n]*|'[^'\n]*'|"[^"\n]*\"""", literal, read_text(path, MOST_MIB))
+    try:
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        place = re.search(r"line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1].strip()[:80] if place else ""
+        fix = (
+            "Use straight quotes."
+            if re.search("[\u201c\u201d\u2018\u2019]", line)
+            else "Write key = value, with text in quotes."
+        )
+        raise Refusal(f"{path} is not valid TOML: {error}{': ' * bool(line)}{line}", fix) from None
+
+
+def _keys(table: Mapping[str, object], own: tuple[str, ...], place: str) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for written, value in table.items():
+        key = written.strip().lower().replace("-", "_")
+        key = OTHER_NAMES.get(key, key)
+        if key not in (*own, *READERS):
+            fix = "It belongs in a [[model]] table." if key in MODEL_KEYS else suggest(key, (*own, *READERS), 12)
+            raise Refusal(f"{place} has the unknown key {written!r}.", fix)
+        if key in found:
+            raise Refusal(f"{place} gives {key} twice.", "Keep one.")
+        found[key] = value
+    return found
+
+
+def _settings(table: Mapping[str, object], folder: Path, place: str) -> Settings:
+    try:
+        settings = read_settings(table, called=str)
+    except Refusal as refusal:
+        raise Refusal(f"{place}: {refusal.problem}", refusal.fix) from None
+    for key in settings.keys() & set(PATH_KEYS):
+        value = settings[key]
+        settings[key] = (
+            _place(key, value, folder) if isinstance(value, str) else tuple(_place(key, v, folder) for v in value)
+        )
+    return settings
+
+
+def _place(key: str, value: str, folder: Path) -> str:
+    """Paths in a plan start from the plan's own folder."""
+    if is_remote(value) or (key == "labels" and value == "folders"):
+        return value
+    value = value.replace("\\", "/")
+    if key in ("preprocess", "metric"):
+        home, _, name = value.rpartition(":")
+        file = folder / (home.removesuffix(".py") + ".py")
+        return f"{file}:{name}" if home.endswith(".py") or os.path.isfile(file) else value
+    name, equals, rest = value.partition("=")
+    if key == "inputs" and equals and not os.path.exists(folder / value):
+        return f"{name}={folder / os.path.expanduser(rest)}"
+    return str(folder / os.path.expanduser(value))
+
+
+def _model(given: Mapping[str, object], catalogs: object, shared: Settings, folder: Path, place: str) -> PlannedModel:
+    table = _keys(given, MODEL_KEYS, place)
+    try:
+        name = values.text(table.pop("name")) if "name" in table else None
+        variants, sources = values.texts(table.pop("variants", ())), values.texts(table.pop("catalog", catalogs))
+    except values.Unreadable as error:
+        raise Refusal(f"{place} has a name, variants or a catalog that is not text.", str(error)) from None
+    if not variants:
+        raise Refusal(f"{place} has no variants.", EXAMPLE)
+    return PlannedModel(
+        name,
+        variants if sources else tuple(_place("variants", each, folder) for each in variants),
+        tuple(_place("catalog", each, folder) for each in sources),
+        layered(shared, _settings(table, folder, place)),
+    )

@@ -1,0 +1,169 @@
+"""Readers for a setting's value. Each takes it as people type it, or as TOML and Python have it.
+
+A value that cannot be read raises Unreadable with what was expected; the caller knows where it came from.
+"""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
+from typing import Any, Literal, TypeVar
+
+from edgeproof.errors import suggest
+from edgeproof.plan import Position
+
+T = TypeVar("T")
+MOST_JOINTS = 10_000
+
+
+class Unreadable(Exception):
+    pass
+
+
+def _several(value: object) -> list[Any]:
+    single = isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable)
+    return [value] if single else list(value)  # type: ignore[call-overload]
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
+        raise Unreadable("Give it as text, in quotes in a plan.")
+    return str(os.fspath(value))
+
+
+def texts(value: object) -> tuple[str, ...]:
+    return tuple(map(text, _several(value)))
+
+
+def words(value: object) -> tuple[str, ...]:
+    """Lists may use commas, semicolons, spaces or repeated flags, and may come in brackets."""
+    return tuple(word for each in _several(value) for word in re.split(r"[\s,;]+", str(each).strip("[]() ")) if word)
+
+
+def flag(value: object) -> bool:
+    answer = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}.get(str(value).lower())
+    if answer is None:
+        raise Unreadable("Give true or false.")
+    return answer
+
+
+def number(value: object) -> float:
+    try:
+        if isinstance(value, bool) or not isinstance(value, str | Real):
+            raise ValueError
+        typed = value.strip().replace("\u2212", "-") if isinstance(value, str) else value
+        found = float(typed[:-1]) / 100 if isinstance(typed, str) and typed.endswith("%") else float(typed)
+    except (ValueError, OverflowError):
+        found = math.nan
+    if not math.isfinite(found):
+        raise Unreadable("It takes numbers, such as 0.5.")
+    return found
+
+
+def numbers(value: object) -> tuple[float, ...]:
+    return tuple(map(number, words(value)))
+
+
+def above_zero(value: object) -> float:
+    if number(value) <= 0:
+        raise Unreadable("Give a number above 0.")
+    return number(value)
+
+
+def whole(least: int, most: int) -> Callable[[object], int]:
+    def read(value: object) -> int:
+        found = re.fullmatch(r"\+?([0-9]{1,18})(\.0*)?", str(value).strip())
+        if found is None or not least <= int(found[1]) <= most:
+            raise Unreadable(f"Give a whole number from {least} to {most:,}.")
+        return int(found[1])
+
+    return read
+
+
+def choice(choices: Iterable[str]) -> Callable[[object], str]:
+    def read(value: object) -> str:
+        if str(value).strip().lower() not in choices:
+            raise Unreadable(suggest(str(value), choices))
+        return str(value).strip().lower()
+
+    return read
+
+
+def table(read: Callable[[object], T], example: str) -> Callable[[object], dict[str, T]]:
+    """A mapping, or texts of the form NAME=VALUE."""
+
+    def read_all(value: object) -> dict[str, T]:
+        pairs = value.items() if isinstance(value, Mapping) else (each.rpartition("=")[::2] for each in texts(value))
+        try:
+            return {str(name).strip(): read(each) for name, each in pairs}
+        except Unreadable as error:
+            raise Unreadable(f"{error} For example: {example}") from None
+
+    return read_all
+
+
+def sizes(value: object) -> tuple[int, ...]:
+    parts = [part for word in words(value) for part in re.split(r"[xX\u00d7*]", word) if word not in "xX\u00d7*"]
+    if not parts or not all(re.fullmatch(r"0*[1-9][0-9]{0,11}", part) for part in parts):
+        raise Unreadable("Give sizes above 0, with an x between them.")
+    return tuple(map(int, parts))
+
+
+def shapes(value: object) -> dict[str, tuple[int, ...]]:
+    bare = not isinstance(value, Mapping) and all(isinstance(each, int) for each in _several(value))
+    return table(sizes, "input=1x3x224x224")({"": value} if bare else value)
+
+
+def joints(value: object) -> tuple[int, ...]:
+    found: list[int] = []
+    for word in words([re.sub(r"\s*(-|\u2013|\.\.)\s*", "-", str(each)) for each in _several(value)]):
+        match = re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", word)
+        if match is None or int(match[2] or match[1]) < int(match[1]) or len(found) > MOST_JOINTS:
+            raise Unreadable("Give joints' numbers, or ranges with both ends.")
+        found += range(int(match[1]), int(match[2] or match[1]) + 1)
+    if not found:
+        raise Unreadable("Give at least one joint.")
+    return tuple(dict.fromkeys(found))
+
+
+def columns(value: object) -> tuple[str, ...]:
+    found = tuple(map(choice(("x", "y", "z", "score", "other")), words(value)))
+    if found.count("x") != 1 or found.count("y") != 1:
+        raise Unreadable("Name each column once, such as y,x,score.")
+    return found
+
+
+def region(value: object) -> tuple[float, ...]:
+    found = numbers([word.rstrip("%") for word in words(value) if word != "%"])
+    if (
+        len(found) != 4
+        or min(found[:2]) < 0
+        or min(found[2:]) < 0.1
+        or max(found[0] + found[2], found[1] + found[3]) > 100.001
+    ):
+        raise Unreadable("Give x,y,width,height in percent of the picture, and inside it, such as 25,10,50,80.")
+    if max(found) <= 1:
+        raise Unreadable("Give percent, not fractions: 25,10,50,80.")
+    return found
+
+
+def frames(value: object) -> int | tuple[Position, ...]:
+    """One whole number is a count. Otherwise each is a position: 20%, 1.5s, 1:30, or a frame's number."""
+    given = words([re.sub(r"\s+(?=%|s\b)", "", str(each)) for each in _several(value)])
+    listed = isinstance(value, list | tuple) and not isinstance(value[0] if value else "", str)
+    if len(given) == 1 and given[0].isdigit() and not listed:
+        return whole(1, 10**6)(given[0])
+    positions = []
+    for word in given or [""]:
+        match = re.fullmatch(r"(?:([0-9]{1,4}):)?([0-9]{1,9}(?:\.[0-9]+)?)(%|s)?", word)
+        if (
+            match is None
+            or ("." in match[2] and not (match[1] or match[3]))
+            or (match[3] == "%" and float(match[2]) > 100)
+        ):
+            raise Unreadable("Give a count, such as 8, or positions: 20%,50%,80% or 1.5s,3s or the frames 0,100,200.")
+        unit: Literal["percent", "seconds", "frames"]
+        unit = "percent" if match[3] == "%" else "seconds" if match[3] or match[1] else "frames"
+        positions.append(Position(60 * int(match[1] or 0) + float(match[2]), unit))
+    return tuple(positions)

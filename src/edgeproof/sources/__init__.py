@@ -1,0 +1,1 @@
+"""Models that are not on this machine yet: URLs, Hugging Face, catalogs, and the cache that keeps them."""

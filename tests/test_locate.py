@@ -1,0 +1,96 @@
+"""The layer where it goes wrong, and the known causes."""
+
+from pathlib import Path
+
+import builders
+import numpy as np
+import onnx
+import pytest
+from ai_edge_litert import schema_py_generated as schema
+from helpers import notes, outputs, quick, saved, verdicts
+
+import edgeproof
+from edgeproof import example
+from edgeproof.example.pictures import draw_pictures
+
+
+@pytest.fixture
+def pictures():
+    return saved("x.npy", draw_pictures(10, seed=0)[0] / 255)
+
+
+def corrupted_tflite(source, operator):
+    data = bytearray(source.read_bytes())
+    model = schema.Model.GetRootAs(data)
+    tensor = model.Subgraphs(0).Tensors(model.Subgraphs(0).Operators(operator).Inputs(1))
+    weights = model.Buffers(tensor.Buffer()).DataAsNumpy()
+    np.random.default_rng(0).shuffle(weights.view(np.float32) if tensor.Type() == 0 else weights)
+    Path("bad.tflite").write_bytes(data)
+    return "bad.tflite"
+
+
+def corrupted_onnx():
+    model = onnx.load(example.ONNX)
+    number, node = [(k, node) for k, node in enumerate(model.graph.node) if node.op_type == "Conv"][2]
+    weights = next(tensor for tensor in model.graph.initializer if tensor.name == node.input[1])
+    weights.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weights)[::-1].copy(), weights.name))
+    onnx.save(model, "bad.onnx", save_as_external_data=True, location="bad.data")
+    return "bad.onnx", number
+
+
+@pytest.mark.parametrize(
+    ("baseline", "source"),
+    [
+        (example.TFLITE, example.TFLITE),
+        (example.TFLITE_INT8, example.TFLITE_INT8),
+        (example.TFLITE, example.TFLITE_INT8),
+        (example.ONNX, example.TFLITE_INT8),
+    ],
+    ids=["fp32", "int8", "across precisions", "across formats"],
+)
+def test_a_corrupted_tflite_layer_is_named(pictures, baseline, source):
+    result = quick(baseline, corrupted_tflite(source, 2), inputs=pictures, on="litert:cpu", locate=True)
+    divergence = result.rows[1].divergence
+    assert (result.rows[1].verdict, divergence.first.operator, divergence.first.type) == ("fail", 2, "CONV_2D")
+    assert [layer.operator for layer in divergence.layers[:3]] == [0, 1, 2]
+    assert result.rows[0].divergence is None
+    assert "first  2  CONV_2D" in edgeproof.export(result)
+
+
+def test_a_corrupted_onnx_layer_is_named(pictures):
+    bad, number = corrupted_onnx()
+    result = quick(example.ONNX, bad, inputs=pictures, on="ort:cpu", locate=True)
+    assert f"at operator {number}, Conv" in notes(result.rows[1])["first-divergence"]
+
+
+def test_a_corrupted_ir_layer_is_named(pictures):
+    files = builders.openvino_ir("good.xml", example.ONNX), builders.openvino_ir("bad.xml", corrupted_onnx()[0])
+    divergence = quick(*files, inputs=pictures, locate=True).rows[1].divergence
+    assert divergence.first == [layer for layer in divergence.layers if layer.type == "Convolution"][2]
+
+
+def test_a_runtimes_own_fault_is_located(corpus):
+    model = corpus / "tflite/resnet_int8.tflite"
+    (row,) = quick(model, inputs=corpus / "images", on="openvino:cpu", locate=True).rows
+    # Whether OpenVINO saturates depends on the CPU.
+    assert (row.divergence is not None) == (row.verdict == "fail")
+    assert row.verdict == "pass" or row.divergence.first.type == "CONV_2D"
+
+
+def root_mean_square(name, dtype):
+    text = f"""({dtype}[1,2] x) => ({dtype}[1,2] y) {{
+        square = Mul(x, x)
+        mean = ReduceMean<axes = [1]>(square)
+        root = Sqrt(mean)
+        y = Div(x, root)
+    }}"""
+    return builders.onnx_model(name, text)
+
+
+@pytest.mark.parametrize(("size", "overflows"), [(300, True), (200, False)])
+def test_fp16_overflow_is_named_even_where_the_cpu_hides_it(size, overflows):
+    files = root_mean_square("fp32.onnx", "float"), root_mean_square("fp16.onnx", "float16")
+    result = quick(*files, inputs=saved("x.npy", [size, -size]), on="ort:cpu")
+    assert (outputs(result)["y"].ravel().tolist(), verdicts(result)[0]) == ([1, -1], "pass")
+    assert ["fp16-overflow" in notes(row) for row in result.rows] == [False, overflows]
+    assert not overflows or "Mul square exceeds 65504" in notes(result.rows[1])["fp16-overflow"]
