@@ -42,6 +42,7 @@ def numbered(content, name="labels.csv", samples=SAMPLES, classes=3, names=NAMES
         "2\n0\n1\n",
         "label\r2\r0\r1\r",
         "2,0,1",
+        "2.000000000000000000e+00\n0.000000000000000000e+00\n1.000000000000000000e+00\n",
         "cat\ntench\ngold fish\n",
     ],
 )
@@ -59,7 +60,7 @@ def test_labels_in_an_array(values):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ("2\n0\n", "name none of the 3 samples"),
+        ("2\n0\n", "no labels for the 3 samples"),
         ("a 1.jpg,2\nBär.PNG,0\nc.jpg,3\n", "has 3 classes"),
         ("a 1.jpg,cta\nBär.PNG,cat\nc.jpg,cat\n", "Did you mean cat?"),
         ("a 1.jpg,2\nBär.PNG,0\nc.jpg,1\nc.jpg,2\n", "line 4"),

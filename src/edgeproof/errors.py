@@ -25,12 +25,12 @@ def require_extra(module: str, extra: str, purpose: str) -> Any:
         ) from None
 
 
-def suggest(word: str, choices: Iterable[str], limit: int = 24) -> str:
+def suggest(word: str, choices: Iterable[str], limit: int = 24, cutoff: float = 0.55) -> str:
     """Name the likely slip, if there is one, and then the valid words."""
     valid = list(choices)
     spelled = {choice.lower(): choice for choice in valid}
     begun = [choice for choice in spelled if len(word) > 2 and choice.startswith(word.lower())]
-    nearest = get_close_matches(word.lower(), begun or spelled, n=1, cutoff=0 if begun else 0.55)
+    nearest = get_close_matches(word.lower(), begun or spelled, n=1, cutoff=0 if begun else cutoff)
     guess = f"Did you mean {spelled[nearest[0]]}? " if nearest else ""
     return guess.strip() if guess and len(valid) > limit else f"{guess}Choose from: {listing(valid, limit)}."
 

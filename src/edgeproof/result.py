@@ -127,6 +127,11 @@ class LayerError(Struct, frozen=True):
     snr_db: float
     rounding_db: float | None = None
 
+    @property
+    def short_name(self) -> str:
+        """TFLite's converter joins the names of all that it fused."""
+        return self.tensor.split(";")[0][-60:]
+
 
 class Divergence(Struct, frozen=True):
     """The error curve over the layers. `first` is the layer where it starts, if one stands out."""

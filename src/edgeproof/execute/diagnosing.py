@@ -153,7 +153,7 @@ class Diagnosis:
         if first := divergence.first:
             message = (
                 f"It first diverges from {divergence.against} at operator {first.operator}, {first.type} "
-                f"({first.tensor}), with an SNR of {first.snr_db:.1f} dB."
+                f"({first.short_name}), with an SNR of {first.snr_db:.1f} dB."
             )
             self.context.note(row, Note("first-divergence", message))
         else:

@@ -78,15 +78,15 @@ class Gatherer:
     def _files(self, place: Path, anything: bool) -> list[tuple[str, str]]:
         """A folder counts as holding one kind of input: label files and the like beside pictures are strays."""
         kinds = {file: SUFFIXES.get(os.path.splitext(file)[1].lower(), "other") for file in files_in(place)}
+        first = ["picture"] * bool(anything or self._picture_slots(self.slots))
+        likeliest = [*first, "array", *["text"] * text.takes_text(self.slots), "sound", "raw", "picture"]
         present = set(kinds.values())
-        wanted = {"picture"} & present if anything or self._picture_slots(self.slots) else set()
-        if text.takes_text(self.slots) and "array" not in present:
-            wanted |= {"text"} & present
-        wanted = wanted or (
-            present if anything else set([k for k in ("array", "sound", "raw", "picture") if k in present][:1])
-        )
-        if not place.is_dir():
-            wanted = present if anything else present - {"other"}
+        if anything and "picture" not in present:
+            wanted = present
+        elif place.is_dir():
+            wanted = {next((kind for kind in likeliest if kind in present), "")}
+        else:
+            wanted = present - {"other"}
         chosen = [(file, kind) for file, kind in kinds.items() if kind in wanted and not self._is_stray(file, place)]
         if not chosen:
             problem = "holds no inputs" if place.is_dir() else "is not a kind of input that edgeproof reads"
@@ -96,9 +96,14 @@ class Gatherer:
 
     def _is_stray(self, file: str, place: Path) -> bool:
         """In a folder, a picture's extension on something else, such as an empty file or a failed download."""
-        return (
-            place.is_dir() and os.path.splitext(file)[1].lower() in pictures.SUFFIXES and not pictures.is_picture(file)
-        )
+        try:
+            if os.path.splitext(file)[1].lower() in pictures.SUFFIXES:
+                pictures.read_header(file)
+        except pictures.NotAPicture:
+            if not place.is_dir():
+                raise
+            return True
+        return False
 
     def _picture(self, file: str) -> pictures.PictureFile | video.VideoFile:
         is_video = os.path.splitext(file)[1].lower() in video.SUFFIXES

@@ -26,9 +26,9 @@ class Line:
 
 
 def whole_number(cell: str) -> int | None:
-    """Spreadsheets write 3 as 3.0, 3,00 or '3."""
-    match = re.fullmatch(r"'?\+?([0-9]{1,9})([.,]0*)?", cell.strip())
-    return int(match[1]) if match else None
+    """Spreadsheets write 3 as 3.0, 3,00 or '3, and numpy.savetxt as 3.000e+00."""
+    match = re.fullmatch(r"'?\+?(\d{1,9}(\.\d*)?([eE]\+?\d{1,2})?)(,0{1,2})?", cell.strip())
+    return int(float(match[1])) if match and float(match[1]).is_integer() else None
 
 
 def text_lines(path: str) -> Iterator[tuple[int, str]]:

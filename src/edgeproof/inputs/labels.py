@@ -46,6 +46,9 @@ class Labels:
             index = _name_index(names)
             numbers = {label: index.get(_plain(label), numbers[label]) for label in used}
         for label, number in numbers.items():
+            if number is None and not names and any(each is not None for each in numbers.values()):
+                problem = f"{self.source} has the label {label!r} among its numbers."
+                raise Refusal(problem, "Write the class's number, or leave the cell empty for a sample without one.")
             if number is None:
                 fix = suggest(label, names, 8) if names else "Give the classes in the model's order with --label-names."
                 raise Refusal(f"{self.source} has the label {label!r}, which names no class.", fix)
@@ -83,15 +86,19 @@ def _name_index(names: Sequence[str]) -> dict[str, int]:
 
 def read_labels(checking: Checking, samples: Sequence[str], models: Sequence[str]) -> Labels:
     labels = Labels(checking.labels or "")
+    embedded = next(filter(None, map(embedded_class_names, models)), [])
     if checking.labels == "folders" or os.path.isdir(labels.source):
         labels.written, labels.from_folders = _from_folders(labels.source, samples), True
     elif checking.labels:
         table = read_table(checking.labels)
         written = _by_name(checking.labels, table, samples) or _in_order(table, samples)
-        if written is None or _is_list_of_classes(written, bool(checking.label_names), table):
-            if checking.label_names or all(whole_number(line.cells[-1]) is not None for line in table[1:]):
+        named = bool(checking.label_names or embedded)
+        if written is None or _is_list_of_classes(written, named, table):
+            files = any(Path(sample).name in line.cells for line in table[:3] for sample in samples)
+            if files or checking.label_names or all(whole_number(line.cells[-1]) is not None for line in table[1:]):
                 raise Refusal(
-                    f"{checking.labels} has {len(table)} lines, which name none of the {len(samples)} samples.", HOW
+                    f"{checking.labels} has {len(table)} lines, which are no labels for the {len(samples)} samples.",
+                    HOW,
                 )
             labels.names = read_class_names(checking.labels)
             message = f"{Path(checking.labels).name} was read as the classes' names, so there is no accuracy. {HOW}"
@@ -100,7 +107,7 @@ def read_labels(checking: Checking, samples: Sequence[str], models: Sequence[str
             labels.written = written
     if checking.label_names:
         labels.names = read_class_names(checking.label_names)
-    labels.names = labels.names or next(filter(None, map(embedded_class_names, models)), [])
+    labels.names = labels.names or embedded
     if missing := [Path(name).name for name, label in zip(samples, labels.written, strict=False) if label is None]:
         labels.notes.append(Note("labels-missing", f"{len(missing)} samples have no label: {listing(missing)}."))
     return labels
@@ -202,5 +209,5 @@ def _is_list_of_classes(written: list[str | None], has_names: bool, table: list[
         words
         and not has_names
         and len(set(written)) == len(written) > 1
-        and all(len(line.cells) == 1 and "." not in line.cells[0] for line in table)
+        and all(len(line.cells) == 1 for line in table)
     )

@@ -102,7 +102,8 @@ def _read_head(path: Path) -> bytes:
             raise Refusal(f"{path} is a folder, not a model file.", fix)
         if not path.exists():
             beside = sorted(p.name for p in path.parent.glob("*") if p.suffix.lower() in SUFFIXES)
-            fix = suggest(path.name, beside, limit=8) if beside else "Check the path."
+            # Names share their extension, so a likely slip must be closer than usual.
+            fix = suggest(path.name, beside, limit=4, cutoff=0.8) if beside else "Check the path."
             raise Refusal(f"{path} does not exist.", fix)
         if not path.is_file():
             raise Refusal(f"{path} is not a regular file.", "Save the model to a file first.")

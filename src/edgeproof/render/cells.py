@@ -163,7 +163,7 @@ def layer_lines(divergence: Divergence) -> list[tuple[str, ...]]:
             str(layer.operator),
             layer.type,
             f"{layer.snr_db:.1f} dB",
-            layer.tensor[-50:],
+            layer.short_name,
         )
         for layer in divergence.layers[max(0, centre - 2) : centre + 3]
     ]
@@ -180,7 +180,7 @@ def summary(result: Result) -> list[list[str]]:
             word = next((w for w in ("unchecked", "FAIL", "interrupted") if w in states), outcome(rows[0]))
             best = [NOTHING] * 4
         else:
-            row, word = result.rows[group.best], "tie" if group.tied else "pass"
+            row, word = result.rows[group.best], "tie" if group.tied and result.rows[group.best].speedup.low else "pass"
             label = group.variants[row.variant or 0].label
             best = [label, row.route.removesuffix(",threads=1"), figure(row.latency_ms.p50), speedup(row.speedup)]
         lines.append([group.name, *best, f"{passed}/{len(rows)}", str(failed), word])
