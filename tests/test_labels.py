@@ -78,6 +78,46 @@ def test_a_name_that_two_samples_share_needs_its_folder():
     assert numbered("dogs/1.jpg,1\ncats/1.jpg,0\n", samples=samples) == [0, 1]
 
 
+@pytest.mark.parametrize(
+    "content", [",id,label\n0,2,1\n1,0,2\n2,1,0\n", "label,id\n1,2\n2,0\n0,1\n", "2,1\n0,2\n1,0\n"]
+)
+def test_files_named_by_numbers(content):
+    assert numbered(content, samples=["0.png", "1.png", "2.png"]) == [2, 0, 1]
+
+
+def test_classes_named_by_numbers():
+    assert numbered("1\n10\n2\n", names="1\n10\n2\n") == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("graph", "labels"),
+    [
+        ("(float[1,3] features, float[1,2] logits) { features = Neg(x) logits = MatMul(x, pair) }", [0, 1]),
+        ("(float[1,1] y) { y = MatMul(x, gap) }", [0, 1]),
+        (
+            '(seq(map(string, float)) y) { y = ai.onnx.ml.ZipMap<classlabels_strings = ["low", "mid", "high"]>(x) }',
+            ["low", "mid"],
+        ),
+    ],
+    ids=["several outputs", "one logit", "a map"],
+)
+def test_the_scores_are_found_and_read_rightly(graph, labels):
+    weights = {"pair": np.eye(3, 2, dtype=np.float32), "gap": np.float32([[-1], [1], [0]])}
+    model = onnx.load(builders.onnx_model("m.onnx", f"(float[1,3] x) => {graph}", **weights))
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    onnx.save(model, "m.onnx")
+    data = saved("x.npy", [[0.6, 0.3, 0.1], [0.3, 0.6, 0.1]])
+    assert quick("m.onnx", on="ort:cpu", inputs=data, labels=saved("y.npy", labels)).rows[0].accuracy.top1 == 1
+
+
+def test_a_mistyped_key_among_expected_outputs():
+    model = builders.onnx_model(
+        "m.onnx", "(float[1] x) => (float[1] a, float[1] logits) { a = Neg(x) logits = Abs(x) }"
+    )
+    expected = saved("y.npz", a=[-1.0], logit=[0.0])
+    assert "Did you mean logits?" in refusal(quick, model, inputs=saved("x.npy", [1.0]), expected=expected)
+
+
 def test_wilson_and_mcnemar():
     assert accuracy.wilson(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)
     assert accuracy.mcnemar(1, 9) == pytest.approx(2 * 11 / 1024)

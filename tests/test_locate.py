@@ -77,6 +77,25 @@ def test_a_runtimes_own_fault_is_located(corpus):
     assert row.verdict == "pass" or row.divergence.first.type == "CONV_2D"
 
 
+def test_a_fault_in_a_fused_onnx_kernel_is_located():
+    # Only the second product has inputs and weights large enough to overflow 16 bits.
+    text = """(float[4,64] x) => (float[4,64] y) {
+        qx = QuantizeLinear(x, one, low) dx = DequantizeLinear(qx, one, low) d1 = DequantizeLinear(w1, one, zero)
+        a = MatMul(dx, d1) qa = QuantizeLinear(a, one, low) da = DequantizeLinear(qa, one, low)
+        d2 = DequantizeLinear(w2, one, zero)
+        b = MatMul(da, d2) qb = QuantizeLinear(b, large, low) y = DequantizeLinear(qb, large, low)
+    }"""
+    numbers = {"one": np.float32(1), "large": np.float32(9000), "low": np.int8(-128), "zero": np.int8(0)}
+    model = builders.onnx_model(
+        "qdq.onnx", text, w1=np.eye(64, dtype=np.int8), w2=np.full((64, 64), 127, np.int8), **numbers
+    )
+    result = quick(model, inputs=saved("x.npy", np.full((4, 64), 250.0)), on="ort:cpu", locate=True)
+    (row,) = result.rows
+    right = abs(outputs(result)["y"] - 64 * 250 * 127).max() <= 9000
+    assert row.verdict == ("pass" if right else "fail")
+    assert right or (row.divergence.first.type, row.divergence.first.tensor) == ("MatMul", "b")
+
+
 def root_mean_square(name, dtype):
     text = f"""({dtype}[1,2] x) => ({dtype}[1,2] y) {{
         square = Mul(x, x)

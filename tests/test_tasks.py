@@ -176,11 +176,19 @@ def test_a_near_tie_is_excused_unless_the_user_sets_top1():
         ({"y": np.ones((1, 1000, 1, 1))}, "Conv", "classification"),
         ({"scores": np.ones((1, 90, 2)), "boxes": np.ones((1, 90, 4))}, None, "tensor"),
         ({"last_hidden_state": np.ones((1, 9, 32))}, None, "embedding"),
+        ({"y": np.ones((1, 7, 400)) * np.c_[[90] * 4 + [0.5] * 3]}, None, "detection"),
+        ({"y": np.ones((1, 17, 3))}, None, "keypoints"),
         ({"y": np.ones((1, 17, 64, 48))}, "Conv", "tensor"),
     ],
 )
 def test_only_safe_guesses(outputs, made_by, task):
     assert fitted([outputs], made_by=made_by).name == task
+
+
+def test_a_limit_with_nothing_to_measure_never_passes():
+    scores = [{"probabilities": np.float32([[0.7, 0.2, 0.1]])}] * 10
+    check = judged(scores, lambda o: {"probabilities": o["probabilities"] * 0.9}, limits={"top5": 0.9})
+    assert (check.verdict, "nothing to measure top5 on" in check.summary) == ("unchecked", True)
 
 
 def test_a_task_that_does_not_fit_is_refused():

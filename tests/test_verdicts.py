@@ -42,6 +42,30 @@ def test_the_two_comparisons_stay_apart():
     assert checks.precision.errors[0].snr_db == pytest.approx(20 * np.log10(20), abs=0.01)
 
 
+@pytest.mark.parametrize(
+    ("factors", "offsets", "wrong_factors", "verdict"),
+    [
+        ([600, 600, 1], [0, 0, 0], [600, 600, 0], "fail"),
+        ([1, 1, 1], [0, 0, -1e9], [-1, -1, 1], "fail"),
+        ([1, 1, 1], [900, 900, 900], [-1, -1, -1], "unchecked"),
+    ],
+    ids=["scores beside coordinates", "beside a mask", "on a large constant"],
+)
+def test_large_values_do_not_hide_wrong_small_ones(factors, offsets, wrong_factors, verdict):
+    text = "(float[1,4,3] x) => (float[1,4,3] y) { z = Mul(x, w) y = Add(z, b) }"
+    files = [
+        builders.onnx_model(f"{k}.onnx", text, w=np.float32(each), b=np.float32(offsets))
+        for k, each in enumerate((factors, wrong_factors))
+    ]
+    assert verdicts(quick(*files, on="ort:cpu")) == ["pass", verdict]
+
+
+def test_ids_must_be_equal_however_large():
+    text = "(float[1,8] x) => (int64[1,1] y) { best = ArgMax<axis = 1>(x) y = Add(best, first) }"
+    files = [builders.onnx_model(f"{first}.onnx", text, first=np.int64(first)) for first in (5000, 5001)]
+    assert verdicts(quick(*files, on="ort:cpu")) == ["pass", "fail"]
+
+
 def test_files_that_are_not_variants_of_one_model_fail():
     other = builders.onnx_model("sum.onnx", "(float[1,8] x) => (float[1,1] total) { total = ReduceSum(x) }")
     result = quick(builders.scaled("a.onnx", 2), other, on="ort:cpu")

@@ -71,6 +71,8 @@ class Difference(Struct, frozen=True):
     largest: list[float]
     close: list[bool]
     labels: bool = False
+    # Half the squared distance of the reference from its neighbour's: what tells one sample from another.
+    variation: list[float] = []
 
 
 class Observations(Struct, frozen=True):

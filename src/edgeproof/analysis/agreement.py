@@ -7,13 +7,14 @@ from edgeproof.analysis import closeness
 from edgeproof.analysis.limits import Rules, general_figures
 from edgeproof.analysis.tasks import TASKS
 from edgeproof.analysis.tasks.base import Figure
+from edgeproof.errors import listing
 from edgeproof.plan import Checking
 from edgeproof.record import Observations, Tasked
 from edgeproof.result import Check, OutputError, Verdict
 
 # How near a variant's values must stay to its baseline's, in dB. Other tasks rely on their own figures.
 SAME_PRECISION_DB = 40.0
-LOSSY_DB = {"tensor": 20.0, "classification": 12.0}
+LOSSY_DB = {"tensor": 20.0, "classification": 12.0, "embedding": 8.0}
 STALE_FOR_SURE = 3
 
 
@@ -73,6 +74,9 @@ class Comparison:
             limit = LOSSY_DB.get(task) if lossy else SAME_PRECISION_DB
             # Without a limit of their own, the values must only not be grossly off.
             verdict = closeness.judge_variant(difference, limit or closeness.GROSS_DB, lossy, thin and bool(limit))
+            # A task's own figures are not fooled by a constant.
+            if verdict == "pass" and task == "tensor" and closeness.drowns_variation(difference):
+                verdict = "unchecked"
             self.values[name] = verdict, closeness.output_error(name, difference, limit, None)
         return self._conclude(
             rules, set(self.tasked.outputs) if self.tasked.jumps or own_gate else set(), [], lossy and generated
@@ -106,10 +110,14 @@ class Comparison:
             words.append(f"{figure.text} (needs {text})" if text else figure.text)
             missed += [figure.name] * bool(text)
             by_user = (figure.limit or figure.name) in rules.given
-            if verdict is not None and not (verdict == "fail" and by_user):
+            if verdict is not None and not (verdict == "fail" and (by_user or not thin)):
                 verdict = "pass" if self.close else "unchecked" if thin else verdict
             verdicts += [verdict] if verdict else []
-        if counted:
+        measured = {figure.limit or figure.name for figure in figures}
+        if idle := [name for name in rules.given if name in TASKS[rules.task].limits and name not in measured]:
+            verdicts.append("pass" if self.close else "unchecked")
+            words.append(f"nothing to measure {listing(idle)} on")
+        if counted and not (overruled and all(verdict == "pass" for verdict, _ in counted)):
             words.append(self._describe(counted))
         verdict = worst(verdicts) if verdicts else "pass" if self.close or not rules.defaults else "unchecked"
         numbers = {figure.name: figure.value for figure in figures if figure.count}
@@ -126,4 +134,6 @@ class Comparison:
         text = f"max error {error.max_abs:.2g}" + (f" in {error.output}" if len(self.values) > 1 else "")
         if all(self.seen.outputs[error.output].close) or error.snr_db is None:
             return text
+        if deciding == "unchecked" and closeness.drowns_variation(self.seen.outputs[error.output]):
+            return f"{text}, as large as what sets one sample apart from the next"
         return f"{text}, SNR {error.snr_db:.1f} dB" + (f" (needs {error.limit_db:.1f})" if error.limit_db else "")

@@ -56,6 +56,14 @@ def rounding_db(difference: Difference, rounding: list[float] | None) -> float |
     return None if rounding is None else decibels(sum(difference.signal), sum(rounding))
 
 
+def drowns_variation(difference: Difference) -> bool:
+    """A large constant in an output raises its SNR, even where the error is as large as all that the input changes."""
+    variation = 0 if all(difference.close) else sum(difference.variation)
+    return (
+        len(difference.noise) >= FEW_SAMPLES and variation > 0 and decibels(variation, sum(difference.noise)) < GROSS_DB
+    )
+
+
 def judge_same_file(difference: Difference, precision: str, rounding: list[float] | None) -> tuple[Verdict, float]:
     """The verdict on one output of a candidate against the same file on trusted kernels, and the limit used."""
     limit = min(SAME_FILE_DB[precision], LABELS_DB if difference.labels else math.inf)

@@ -19,6 +19,8 @@ Outputs = Mapping[str, Array]
 MOVED_DB = 20
 # Sums of squares of the largest doubles would overflow, and JSON has no infinity.
 HUGE = 1e100
+# Models rule a score out by making it this low. Where both sides do, it is no signal.
+MASKED = -9999.0
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,9 @@ def measure(reference: Array, output: Array, tolerance: Tolerance) -> tuple[floa
         wrong = np.count_nonzero(reference.ravel() != output.ravel()) if comparable else max(reference.size, 1)
         return float(reference.size), float(wrong), float(wrong > 0), not wrong
     expected = _finite(reference)
+    if comparable and expected.size and expected.min() <= MASKED:
+        kept = (expected > MASKED) | (_finite(output) > 0.9 * MASKED)
+        expected, output = expected[kept], output.ravel()[kept]
     # An output of another shape counts as wholly wrong.
     error = _finite(output) - expected if comparable else np.append(expected, 1e-9)
     largest = float(np.abs(error).max(initial=0))
@@ -60,7 +65,9 @@ def differences(
         rows = [measure(r[name], o[name], tolerance) for r, o in zip(references, outputs, strict=True)]
         signal, noise, largest, close = map(list, zip(*rows, strict=True))
         sizes = [reference[name].size for reference in references]
-        found[name] = Difference(signal, noise, sizes, largest, close, tolerance.labels)
+        neighbours = zip(references, [*references[1:], references[0]], strict=True)
+        variation = [measure(one[name], other[name], tolerance)[1] / 2 for one, other in neighbours]
+        found[name] = Difference(signal, noise, sizes, largest, close, tolerance.labels, variation)
     return found
 
 
@@ -115,7 +122,7 @@ def merge(parts: Iterable[Observations]) -> Observations:
         samples += part.samples
         for name, more in part.outputs.items():
             whole = outputs.setdefault(name, Difference([], [], [], [], [], more.labels))
-            for column in ("signal", "noise", "size", "largest", "close"):
+            for column in ("signal", "noise", "size", "largest", "close", "variation"):
                 getattr(whole, column).extend(getattr(more, column))
         for name, values in part.task.items():
             task.setdefault(name, []).extend(values)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from edgeproof.analysis.difference import Array, Outputs, Tolerance, differences, faults, staleness
 from edgeproof.analysis.pairing import Pair, Pairing, pair_outputs
+from edgeproof.analysis.scores import ScoreColumns, find_score_columns
 from edgeproof.analysis.tasks.base import Seen, Task
 from edgeproof.errors import Refusal, listing
 from edgeproof.execute import tasking
@@ -23,14 +24,15 @@ PICKS_INDICES = re.compile(r"arg_?m(ax|in)|topk|nonmax|non_max", re.I)
 # Runtimes compute these to a fixed absolute accuracy, which is a large share of a score near zero.
 APPROXIMATED = re.compile(r"sigmoid|logistic|tanh|erf", re.I)
 APPROXIMATION_ERROR = 1e-6
+SCORE_STEP = 1 / 255
 
 
 def tolerance(tensors: Sequence[Tensor], models: Sequence[Model]) -> Tolerance:
     """For one output, as the files under comparison have it."""
     half = any("16" in model.precision for model in models) or any("float16" in t.dtype for t in tensors)
+    picks = any(PICKS_INDICES.match(each.type) for model in models for each in model.operators)
     labels = all(
-        t.dtype in ("bool", "string") or ("int" in t.dtype and not t.scale and PICKS_INDICES.match(t.made_by or ""))
-        for t in tensors
+        t.dtype in ("bool", "string", "int64") or ("int" in t.dtype and not t.scale and picks) for t in tensors
     )
     approximated = any(APPROXIMATED.search(each.type) for model in models for each in model.operators)
     step = max(APPROXIMATION_ERROR * approximated, *(tensor.scale or 0 for tensor in tensors))
@@ -52,6 +54,7 @@ class Comparer:
         self._context, self._group, self._models = context, context.group, context.group.models
         self._pairings: dict[int, Pairing] = {}
         self.tasks: dict[int, Task] = {}
+        self._scores: dict[int, list[ScoreColumns]] = {}
 
     def meet(self, expected: dict[int, list[Outputs]]) -> None:
         """Settle the pairing and the task from each variant's first reference outputs."""
@@ -65,6 +68,9 @@ class Comparer:
                 self.tasks[variant] = tasking.same_task(self._context, variant, outputs, self.tasks[0], names)
             else:
                 self.tasks[variant] = tasking.first_task(self._context, variant, outputs)
+            self._scores[variant] = [
+                c for c in find_score_columns(outputs) if c.output not in self.tasks[variant].outputs
+            ]
 
     def jumps(self, variant: int, output: str) -> bool:
         return variant in self.tasks and self.tasks[variant].jumps and output in self.tasks[variant].outputs
@@ -137,7 +143,13 @@ class Comparer:
                 more["metric"] = [self._metric(sample, reference, output)]
             for name, values in more.items():
                 seen.setdefault(name, []).extend(values)
-        return Observations(samples, differences([r for r, _ in kept], [o for _, o in kept], tolerances), seen)
+        measured = differences([r for r, _ in kept], [o for _, o in kept], tolerances)
+        for columns in self._scores[variant]:
+            # A step that suits the coordinates can be larger than any score.
+            allowed = Tolerance(tolerances[columns.output].relative, min(steps[columns.output], SCORE_STEP))
+            sides = ([{columns.name: columns.take(each)} for each in side] for side in (expected, found))
+            measured |= differences(next(sides), next(sides), {columns.name: allowed})
+        return Observations(samples, measured, seen)
 
     def _metric(self, sample: int, reference: Outputs, output: Outputs) -> float:
         metric, name = self._group.metric, self._group.feed.name(sample)

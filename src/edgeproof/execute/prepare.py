@@ -12,6 +12,7 @@ from edgeproof.errors import Refusal, listing
 from edgeproof.functions import Function, UserFunction, load_function
 from edgeproof.inputs import saving
 from edgeproof.inputs.feed import Feed
+from edgeproof.inputs.label_files import embedded_class_names
 from edgeproof.inputs.labels import Labels, read_labels
 from edgeproof.models.description import Model
 from edgeproof.models.diagnosis import FORMAT_NAMES, compiled_elsewhere
@@ -80,7 +81,9 @@ class PreparedGroup:
                 "subgraph": model.subgraph,
                 "stateful": model.stateful,
                 "inputs": inputs,
-                "outputs": [{"name": tensor.name, "tensor": tensor.tensor} for tensor in model.outputs],
+                "outputs": [
+                    {"name": tensor.name, "tensor": tensor.tensor, "keys": tensor.keys} for tensor in model.outputs
+                ],
             },
         }
 
@@ -170,10 +173,16 @@ class Preparation:
             feed.expected.take_from(checking.expected)
         feed.expected.settle(feed.count)
         names = list(map(feed.name, range(feed.count))) if checking.labels else []
-        labels = read_labels(checking, names, [model.path for model in models])
+        mapped = next((list(map(str, tensor.keys)) for tensor in models[0].outputs if tensor.keys), [])
+        labels = read_labels(
+            checking, names, mapped or next(filter(None, (embedded_class_names(m.path) for m in models)), [])
+        )
         group = PreparedGroup(
             number, plan, sources, models, feed, labels, metric, self.plan.skips, notes=list(feed.notes)
         )
+        if feed.expected and feed.expected.lacking:
+            message = f"No expected values were given for {listing(feed.expected.lacking)}; trusted kernels stand in."
+            group.notes.append(Note("expected-partly", message))
         if plan.save_inputs:
             called = variant_labels([given for given, _ in sources], [model.precision for model in models])
             group.saved_inputs = saving.destinations(plan.save_inputs, called)

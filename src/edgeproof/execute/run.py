@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from edgeproof import store
+from edgeproof.analysis.ledger import Ledger
 from edgeproof.errors import Refusal
 from edgeproof.execute.checking import CheckPass
 from edgeproof.execute.context import Context, Progress
@@ -55,7 +56,7 @@ def _measure(context: Context) -> None:
         CheckPass(context).run()
         if group.saved_inputs:
             save_inputs(group.feed, group.models, group.saved_inputs)
-        Diagnosis(context).run()
+        Diagnosis(context, Ledger(store.read_record(context.writer.folder))).run()
         time_group(context)
     except HostLost as lost:
         for row in context.alive:

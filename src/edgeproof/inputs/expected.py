@@ -27,6 +27,10 @@ class Expected:
     def __bool__(self) -> bool:
         return bool(self._arrays)
 
+    @property
+    def lacking(self) -> list[str]:
+        return [tensor.name for tensor in self._model.outputs if tensor.name not in self._arrays]
+
     def output_for(self, array: StoredArray) -> Tensor | None:
         outputs, stem = self._model.outputs, Path(array.path).stem
         named = next((tensor for tensor in outputs if (array.key or stem) in (tensor.name, tensor.tensor)), None)
@@ -46,12 +50,14 @@ class Expected:
         for path in paths:
             arrays = list(_arrays_in(path))
             taken = [array for array in arrays if self.take(array)]
+            inputs = {tensor.name for tensor in self._model.inputs}
+            stray = [array for array in arrays if self.output_for(array) is None and array.key not in inputs]
             if not taken and len(outputs) == 1 and len({array.key for array in arrays}) == 1:
                 self._arrays[outputs[0].name] += arrays
-            elif not taken:
-                keys = [array.key or Path(array.path).stem for array in arrays]
+            elif not taken or (self.lacking and stray):
+                keys = [array.key or Path(array.path).stem for array in stray]
                 raise Refusal(
-                    f"{path} holds {listing(keys) or 'no arrays'}, and no output of the model.",
+                    f"{path} holds {listing(keys) or 'no arrays'}, which is no output of the model.",
                     suggest(keys[0] if keys else "", (tensor.name for tensor in outputs)),
                 )
 

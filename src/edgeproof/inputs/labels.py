@@ -9,18 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from edgeproof.errors import Refusal, listing, suggest
-from edgeproof.inputs.label_files import (
-    Line,
-    embedded_class_names,
-    read_class_names,
-    read_table,
-    text_lines,
-    whole_number,
-)
+from edgeproof.inputs.label_files import Line, read_class_names, read_table, text_lines, whole_number
 from edgeproof.plan import Checking
 from edgeproof.result import Note
 
 LABEL_HEADING = re.compile(r"label|class|categor|target|truth|^y$|^gt$|species|digit", re.I)
+NAME_HEADING = re.compile(r"file|name|image|path|id$", re.I)
 HOW = "Write a file's name and its label on each line, or one label a line in the order of the samples."
 
 
@@ -38,7 +32,8 @@ class Labels:
         """Each sample's class, and the classes' names."""
         names, used = self._names_for(classes), sorted({label for label in self.written if label is not None})
         numbers = {label: whole_number(label) for label in used}
-        if None in numbers.values():
+        # Classes can be named by numbers that are not their places.
+        if None in numbers.values() or {_plain(name) for name in names} >= set(used):
             if not names and self.from_folders and len(used) == classes:
                 names = used
                 message = f"The classes are taken to be the folders in alphabetical order: {listing(names)}."
@@ -59,7 +54,7 @@ class Labels:
 
     def _names_for(self, classes: int) -> list[str]:
         names = self.names
-        if len(names) == classes + 1 and _plain(names[0]) in ("background", "dummy", "???"):
+        if len(names) == classes + 1 and _plain(names[0]) in ("background", "dummy", "???", "class 0"):
             return names[1:]
         if len(names) == 1000 and classes == 1001:
             return ["background", *names]
@@ -84,9 +79,9 @@ def _name_index(names: Sequence[str]) -> dict[str, int]:
     return unique | {_plain(name): number for number, name in reversed(list(enumerate(names)))}
 
 
-def read_labels(checking: Checking, samples: Sequence[str], models: Sequence[str]) -> Labels:
+def read_labels(checking: Checking, samples: Sequence[str], embedded: list[str]) -> Labels:
+    """`embedded` has the classes' names that the model itself carries."""
     labels = Labels(checking.labels or "")
-    embedded = next(filter(None, map(embedded_class_names, models)), [])
     if checking.labels == "folders" or os.path.isdir(labels.source):
         labels.written, labels.from_folders = _from_folders(labels.source, samples), True
     elif checking.labels:
@@ -148,7 +143,7 @@ def _by_name(path: str, table: list[Line], samples: Sequence[str]) -> list[str |
     hits = [sum((1 + ("." in row.cells[k])) * bool(named(row.cells[k])) for row in rows) for k in range(width)]
     if width < 2 or max(hits) < min(len(rows), len(samples)) / 2:
         return None
-    names = hits.index(max(hits))
+    names = _name_column(path, rows, [k for k in range(width) if hits[k] >= 0.9 * max(hits)])
     column = _label_column(path, rows, names, next(k for k, row in enumerate(rows) if named(row.cells[names])))
     written: dict[int, str] = {}
     for row in rows:
@@ -162,6 +157,18 @@ def _by_name(path: str, table: list[Line], samples: Sequence[str]) -> list[str |
             if written.setdefault(sample, label) != label:
                 raise Refusal(f"{path}, line {row.number}: {row.cells[names]} has a second label.", "Keep one.")
     return [written.get(sample) for sample in range(len(samples))] if written else None
+
+
+def _name_column(path: str, rows: list[Line], fitting: list[int]) -> int:
+    """Where files are named by numbers, a row counter and the labels look like their names too."""
+    headed = [
+        k for k in fitting if NAME_HEADING.search(rows[0].cells[k]) and not LABEL_HEADING.search(rows[0].cells[k])
+    ]
+    distinct = [k for k in fitting if len({row.cells[k] for row in rows}) == len(rows)]
+    for left in (fitting, headed, distinct, [0] * (len(rows[0].cells) == 2)):
+        if len(left) == 1:
+            return left[0]
+    raise Refusal(f"Cannot tell which column of {path} names the files.", "Give it the heading `file`.")
 
 
 def _split_at_space(line: str, is_name: Callable[[str], bool]) -> list[str]:

@@ -34,6 +34,8 @@ class Tensor(Struct, frozen=True):
     normalization: Normalization | None = None
     # The operator that makes an output, looking through reshapes and casts.
     made_by: str | None = None
+    # For an output that is a map, its keys in the model's order.
+    keys: tuple[str | int, ...] = ()
 
     @property
     def shape_text(self) -> str:

@@ -37,7 +37,8 @@ def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]
         require_weights(path, path.parent / location, size, "external data")
     listed = {tensor.name for tensor in model.graph.initializer} & {value.name for value in model.graph.input}
     inputs = [_describe(value) for value in model.graph.input if value.name not in listed]
-    outputs = [_describe(value) for value in model.graph.output]
+    maps = {node.output[0]: _map_keys(node) for node in model.graph.node if node.op_type == "ZipMap"}
+    outputs = [replace(_describe(value), keys=maps.get(value.name, ())) for value in model.graph.output]
     view = View.of(model, {t.name: shapes.get(t.name) or _with_batch_of_one(t.shape) for t in inputs})
     graph = Graph(
         inputs=inputs,
@@ -161,6 +162,12 @@ def _normalization(properties: Mapping[str, str]) -> Normalization | None:
     mean, std = PIXEL_RANGES[properties["image.nominalpixelrange"]]
     bgr = properties.get("image.bitmappixelformat", "").startswith("bgr")
     return Normalization((mean,), (std,), "the model's metadata", bgr)
+
+
+def _map_keys(node: onnx.NodeProto) -> tuple[str | int, ...]:
+    return tuple(
+        key for each in node.attribute for key in (*each.ints, *(s.decode("utf-8", "replace") for s in each.strings))
+    )
 
 
 def _attribute(node: onnx.NodeProto, name: str) -> int:

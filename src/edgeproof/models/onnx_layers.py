@@ -5,6 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import onnx
+from msgspec.structs import replace
 
 from edgeproof.models.description import Model, Tensor
 from edgeproof.models.exposed import Layer
@@ -19,6 +20,7 @@ OUTPUT_SCALE = {
     "QLinearConcat": 0,
     "QGemm": 7,
 }
+CUT = "edgeproof cut"
 NOT_VALUES = ("Shape", "Size", "NonZero")
 FUSED_ACTIVATIONS = ("Relu", "Clip")
 NOT_LAYERS = ("DequantizeLinear", "DynamicQuantizeLinear", "If", "Loop", "Scan", "ZipMap")
@@ -63,8 +65,27 @@ def expose(model: Model, copy: Path) -> list[Layer]:
     graph.output.extend(
         onnx.ValueInfoProto(name=layer.tensor.name) for layer in layers if layer.tensor.name not in known
     )
+    _save(proto, model, copy)
+    return layers
+
+
+def cut_after(model: Model, layer: Layer, copy: Path) -> Model:
+    """The model up to one layer. Unlike exposing the layer, this leaves the kernels up to there as they were."""
+    proto = parse(Path(model.path))
+    graph, tensor = proto.graph, layer.tensor
+    end = next(number for number, node in enumerate(graph.node) if tensor.name in node.output)
+    last = graph.node[end]
+    del graph.node[end + 1 :], graph.output[:]
+    if last.op_type == "QuantizeLinear":  # Runtimes fuse only a pair.
+        graph.node.append(onnx.helper.make_node("DequantizeLinear", [tensor.name, *last.input[1:]], [CUT]))
+        tensor = Tensor(tensor.name, CUT, "float32", None)
+    graph.output.add(name=tensor.tensor)
+    _save(proto, model, copy)
+    return replace(model, path=str(copy), outputs=[tensor])
+
+
+def _save(proto: onnx.ModelProto, model: Model, copy: Path) -> None:
     copy.write_bytes(proto.SerializeToString())
     for name in side_files(Path(model.path), "onnx"):
         (copy.parent / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(Path(model.path).parent / name, copy.parent / name)
-    return layers

@@ -30,7 +30,7 @@ class Worker:
 
     def load(self, spec: Message, inputs: list[Array], cores: list[int]) -> Message:
         system.pin_to(cores)
-        self.inputs = inputs
+        self.inputs, self.keys = inputs, [output["keys"] for output in spec["outputs"]]
         before = system.peak_memory()
         started = time.perf_counter_ns()
         self.session = self.runtime.open(spec)
@@ -40,7 +40,7 @@ class Worker:
         if reset:
             self.session.reset()
         self.session.submit(inputs)
-        return {"outputs": [as_array(value) for value in self.session.read()]}
+        return {"outputs": list(map(as_array, self.session.read(), self.keys))}
 
     def block(self, calls: int, rewarm: bool) -> Message:
         """Time single calls, each from handing over the input to having the output in host memory."""

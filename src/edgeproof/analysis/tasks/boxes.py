@@ -79,7 +79,9 @@ def _table(evidence: Evidence) -> BoxReader | None:
         table = evidence.values(tensor).reshape(-1, width)
         for corners, score, kind in {6: [(0, 4, 5)], 7: [(3, 2, 1), (1, 6, 5)]}[width]:
             if _unit(table[:, score]) and _whole(table[:, kind]):
-                certain = tensor.made_by == "DetectionOutput"
+                boxes = table[table[:, score] > 0, corners : corners + 4]
+                plausible = evidence.picture and len(boxes) and (boxes[:, 2:] >= boxes[:, :2]).all()
+                certain = tensor.made_by == "DetectionOutput" or bool(plausible)
                 return BoxReader(
                     [tensor], "a list of boxes", _table_reader(tensor, corners, score, kind), True, certain
                 )
@@ -151,8 +153,10 @@ def _grid(evidence: Evidence) -> BoxReader | None:
         values = table[:, 4:] if anchors_last or table.shape[1] == 5 else table[:, 4:5] * table[:, 5:]
         return _corners(table[:, :4], "centres"), values.max(1), values.argmax(1)
 
-    fits = _unit(rows(evidence.samples[0])[:, 4:])
-    return BoxReader([tensor], "a YOLO grid", read, False, False) if fits else None
+    first = rows(evidence.samples[0])
+    # Hundreds of anchors, whose first four numbers are pixels.
+    certain = evidence.picture and len(evidence.tensors) == 1 and len(first) >= 100 and first[:, :4].max(0).min() > 2
+    return BoxReader([tensor], "a YOLO grid", read, False, bool(certain)) if _unit(first[:, 4:]) else None
 
 
 def _corners(table: Array, form: str) -> Array:

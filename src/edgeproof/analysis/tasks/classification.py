@@ -19,37 +19,41 @@ NEAR_TIE = 0.5
 
 class Classification(Task):
     name = "classification"
-    needs = "an output with a score for each class"
+    needs = "one output with a score for each class"
     limits: ClassVar = {
         "changed": Limit(False, 0.1, 0.0, share=True, replaced_by="top1"),
         "top1": Limit(True),
         "top5": Limit(True),
     }
     classes: int
+    logits: bool
 
     @classmethod
     def fit(cls, evidence: Evidence) -> Self | None:
         scored = [tensor for tensor in evidence.floats() if evidence.samples[0][tensor.name].size]
         if not scored:
             return None
-        tensor = scored[0]
+        named = [t for t in scored if "softmax" in (t.made_by or "").lower() or NAMED_AS_SCORES.search(t.name)]
+        if len(scored) > 1 and len(named) != 1 and not evidence.checking.outputs:
+            return None
+        tensor = (named or scored)[0]
         axes = [size for size in evidence.shape(tensor) if size != 1]
         if evidence.guessing:
             # An embedding is one row of numbers too, and its top-1 means nothing.
-            maker = tensor.made_by or ""
-            usual = axes and axes[0] in USUAL_CLASS_COUNTS and DENSE.search(maker)
-            likely = "softmax" in maker.lower() or NAMED_AS_SCORES.search(tensor.name) or usual
-            if len(scored) > 1 or len(axes) != 1 or not likely:
+            usual = axes and axes[0] in USUAL_CLASS_COUNTS and DENSE.search(tensor.made_by or "")
+            if len(scored) > 1 or len(axes) != 1 or not (named or usual):
                 return None
-        task = cls(evidence, [tensor], f"{axes[-1] if axes else 2} classes")
+        task = cls(evidence, [tensor], f"{axes[-1] if axes else 2} classes in {tensor.name}")
+        values = evidence.values(tensor)
+        task.logits = values.min() < 0 or values.max() > 1.001 or "logit" in tensor.name.lower()
         task.classes = axes[-1] if axes else 2
         return task
 
     def scores(self, outputs: Outputs) -> Array:
         """One row for each answer."""
         values = numbers(outputs[self.outputs[0]])
-        if values.size == 1:  # The probability of the second of two classes.
-            return np.array([[1 - values.item(), values.item()]])
+        if values.size == 1:  # The score of the second of two classes.
+            return np.array([[0 if self.logits else 1 - values.item(), values.item()]])
         return values.reshape(-1, self.classes) if values.size % self.classes == 0 else np.zeros((0, self.classes))
 
     def observe(self, reference: Outputs, output: Outputs, steps: Steps) -> Seen:
@@ -57,8 +61,7 @@ class Classification(Task):
         if expected.shape != found.shape or not found.size:
             return {"top1": [0.0], "changed": [1.0]}
         chosen, top = np.take_along_axis(expected, found.argmax(1)[:, None], 1)[:, 0], expected.max(1)
-        probabilities = expected.min() >= 0 and expected.max() <= 1.001
-        odds = chosen / np.maximum(top, 1e-30) if probabilities else np.exp(chosen - top)
+        odds = np.exp(chosen - top) if self.logits else chosen / np.maximum(top, 1e-30)
         # Compared by the reference's scores, since quantized scores often tie.
         same = chosen == top
         seen = {"top1": same * 1.0, "changed": (~same & (odds < NEAR_TIE)) * 1.0}

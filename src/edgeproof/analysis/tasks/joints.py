@@ -76,7 +76,13 @@ def _table(evidence: Evidence) -> JointReader | None:
         rows = numbers(outputs[tensor.name]).reshape(-1, len(columns))
         return {name: rows[:, k] * scales[name] for k, name in enumerate(columns) if name in scales}
 
-    certain = movenet and shape[2] in USUAL_JOINT_COUNTS and bool(fractions and evidence.picture)
+    scored = (
+        len(columns) == 3
+        and "score" in columns
+        and np.ptp(np.append(table[:, columns.index("score")], [0, 1])) <= 1.001
+    )
+    usual_rows = len(shape) > 2 and shape[-2] in USUAL_JOINT_COUNTS
+    certain = bool(evidence.picture and scored and usual_rows and len(evidence.tensors) == 1)
     return JointReader([tensor], f"{', '.join(columns)} for each joint", read, True, certain)
 
 

@@ -10,13 +10,13 @@ probe()     imports the runtime and returns its name and version, or raises Unav
 open(spec)  loads the model and returns a Session
 
 `spec` has path, format, device, options, threads, signature, subgraph, and lists of inputs (name, tensor,
-dtype, shape) and outputs (name, tensor). Arrays come and go in the order of those lists.
+dtype, shape) and outputs (name, tensor, keys). Arrays come and go in the order of those lists.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any, Iterable
+from typing import TYPE_CHECKING, Any, Iterable, Sequence
 
 import numpy as np
 
@@ -62,12 +62,12 @@ def observed(device: str, ops: int, left_over: list[str], partitions: int, kerne
     }
 
 
-def as_array(value: Any) -> Array:
-    """Any output as one array: a map gives its values in key order, and a sequence is stacked or joined."""
+def as_array(value: Any, keys: Sequence[Any] = ()) -> Array:
+    """Any output as one array: a map gives its values in the order of `keys`, and a sequence is stacked or joined."""
     if isinstance(value, dict):
-        return np.array([value[key] for key in sorted(value)])
+        return np.array([value[key] for key in keys or sorted(value)])
     if isinstance(value, (list, tuple)):
-        parts = [as_array(part) for part in value]
+        parts = [as_array(part, keys) for part in value]
         if len({part.shape for part in parts}) > 1:
             return np.concatenate([part.ravel() for part in parts])
         return np.array(parts)
