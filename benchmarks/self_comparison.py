@@ -40,7 +40,7 @@ def main() -> None:
         held = sum(each["low"] <= 1 <= each["high"] for each in speedups)
         half_width = median((each["high"] - each["low"]) / 2 for each in speedups)
         print(f"{name}: the interval held 1.0 in {held} of {len(speedups)}; median half-width {half_width:.2%}")
-        print(f"  seconds a run: median {median(seconds):.1f}, longest {max(seconds):.1f}")
+        print(f"  seconds a run: median {median(seconds):.1f}, longest {max(seconds):.2f}")
         print(f"  our ratio strays from 1: {strays([each['value'] for each in speedups])}", flush=True)
         if peer:
             print(f"  litert-benchmark's strays: {strays(peer)}", flush=True)

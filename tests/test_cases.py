@@ -1,12 +1,23 @@
 """Traps that people have reported, each on a tiny model whose right answer is known."""
 
+import os
+from pathlib import Path
+
 import builders
 import numpy as np
 import pytest
 from helpers import notes, outputs, quick, refusal, saved, verdicts
+from msgspec.structs import replace
 from numpy.testing import assert_allclose
 
 import edgeproof
+from edgeproof.analysis.analyze import analyze
+from edgeproof.execute.prepare import Preparation
+from edgeproof.plan import GroupPlan, Plan, Route
+from edgeproof.record import Block
+from edgeproof.store import read_record
+from edgeproof.worker.process import WorkerProcess
+from edgeproof.worker.timing import Contender
 
 
 def assert_all_give(result, expected, name="y"):
@@ -37,6 +48,37 @@ def test_a_precision_that_was_asked_for_is_read_back():
     result = quick(builders.double(), on="openvino:cpu,precision=f16")
     (row,) = result.rows
     assert (row.placement.precision == "fp16") != ("precision-differs" in notes(row))
+
+
+def test_a_gpu_that_is_not_there_never_gets_the_cpus_time():
+    assert "There is no route 'ort:cuda'" in refusal(quick, builders.double(), on="ort:cuda")
+
+
+def test_the_first_call_is_reported_apart(faulty):
+    (row,) = quick(builders.double(), on="faulty:cpu,fault=slow-start", runs=9).rows
+    assert row.latency_ms.p50 < 300 <= row.first_ms
+
+
+def test_a_waiting_session_does_not_spin():
+    model = builders.onnx_model("matmul.onnx", "(float[256,256] x) => (float[256,256] y) { y = MatMul(x, x) }")
+    (group,) = Preparation(Plan((GroupPlan((model,)),)), {}, lambda *_: None).groups
+    contender = Contender(group.job("0", 0, Route("ort", "cpu", threads=2)) | {"inputs": group.feed.sample(0)[0]}, [])
+    try:
+        contender.turn(WorkerProcess.ready)
+        contender.load([], warmup=3)
+        contender.block(0, 3)
+        _, status = os.waitpid(contender.worker.process.pid, os.WUNTRACED)
+        assert os.WIFSTOPPED(status)
+    finally:
+        contender.finish()
+
+
+def test_a_lower_precision_that_is_slower_does_not_win():
+    files = builders.identity("fp32.onnx", "1,3"), builders.dequantizer("int8.tflite")
+    record = read_record(Path(quick(*files, on="openvino:cpu", inputs=saved("x.npy", [0, 0.2, 1])).folder))
+    events = [replace(e, times_ns=[1000 * (1 + e.row)]) if isinstance(e, Block) else e for e in record.events]
+    result = analyze(replace(record, events=events))
+    assert (verdicts(result), result.best, result.rows[1].speedup.value) == (["pass"] * 2, 0, pytest.approx(0.5))
 
 
 def test_an_infinite_output_fails_even_where_the_reference_has_it_too():

@@ -54,6 +54,8 @@ class Session:
         self.note("start")
         if self.seconds:
             time.sleep(self.seconds)
+        if self.fault == "slow-start" and self.calls == 1:
+            time.sleep(0.3)
         self.note("end")
         self.answers = [*self.answers[:1], *self.answers[-1:], inputs[0] * 2]
         if self.calls <= self.after:
