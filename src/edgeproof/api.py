@@ -15,13 +15,13 @@ from edgeproof.models.description import Model
 from edgeproof.models.read import read_model, require_signature
 from edgeproof.planning.build import build_plan
 from edgeproof.planning.settings import READERS, read_settings
+from edgeproof.progress import Progress
 from edgeproof.render import csv, markdown, terminal
 from edgeproof.result import Health, Result
 from edgeproof.sources.download import fetch_model
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
-Progress = Callable[[str, float], None]
 ExportFormat = Literal["text", "json", "markdown", "csv", "calls"]
 
 DEMO_PICTURES = 64

@@ -7,6 +7,7 @@ from edgeproof import api
 from edgeproof.cli import output
 from edgeproof.models.diagnosis import SUFFIXES
 from edgeproof.planning.settings import READERS
+from edgeproof.progress import Progress
 from edgeproof.render import terminal
 from edgeproof.result import Result
 
@@ -47,7 +48,7 @@ def doctor(flags: Namespace) -> int:
     return 0 if any(route.status == "ok" for route in health.routes) else 1
 
 
-def _measure(work: Callable[[api.Progress], Result], json: bool, strict: bool = False) -> int:
+def _measure(work: Callable[[Progress], Result], json: bool, strict: bool = False) -> int:
     try:
         with output.progress() as progress:
             result = work(progress)

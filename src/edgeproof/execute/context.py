@@ -1,16 +1,13 @@
 """What the passes over one group share."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from edgeproof.execute.prepare import PreparedGroup
 from edgeproof.hosts.local import LocalHost
+from edgeproof.progress import Progress
 from edgeproof.record import Candidate, Failed, Noted
 from edgeproof.result import Note, Status
 from edgeproof.store import RunWriter
-
-# Called with what is being done, and the share of it that is done.
-Progress = Callable[[str, float], None]
 
 
 @dataclass

@@ -6,10 +6,10 @@ import msgspec
 import numpy as np
 
 from edgeproof import example, routes
-from edgeproof.execute.context import Progress
 from edgeproof.execute.prepare import Preparation
 from edgeproof.hosts.local import LocalHost
 from edgeproof.plan import GroupPlan, Inputs, Plan, Route, Timing
+from edgeproof.progress import Progress
 from edgeproof.result import Health, Machine, Note, RouteHealth
 from edgeproof.version import __version__
 from edgeproof.worker.protocol import Message

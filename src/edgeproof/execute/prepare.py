@@ -18,10 +18,11 @@ from edgeproof.models.description import Model
 from edgeproof.models.diagnosis import FORMAT_NAMES, compiled_elsewhere
 from edgeproof.models.read import read_model, require_signature
 from edgeproof.plan import GroupPlan, Plan, Route
+from edgeproof.progress import Progress
 from edgeproof.record import Candidate, GroupRecord, Skipped, VariantRecord
 from edgeproof.result import Note
 from edgeproof.sources.address import beside
-from edgeproof.sources.download import Absent, Fetched, Progress, Unreachable, fetch, fetch_model
+from edgeproof.sources.download import Absent, Fetched, Unreachable, fetch, fetch_model
 from edgeproof.worker.protocol import Message
 
 

@@ -10,7 +10,7 @@ from edgeproof import store
 from edgeproof.analysis.ledger import Ledger
 from edgeproof.errors import Refusal
 from edgeproof.execute.checking import CheckPass
-from edgeproof.execute.context import Context, Progress
+from edgeproof.execute.context import Context
 from edgeproof.execute.diagnosing import Diagnosis
 from edgeproof.execute.prepare import Preparation
 from edgeproof.execute.timing import time_group
@@ -18,6 +18,7 @@ from edgeproof.functions import Function
 from edgeproof.hosts.local import HostLost, LocalHost
 from edgeproof.inputs.saving import save_inputs
 from edgeproof.plan import Plan
+from edgeproof.progress import Progress
 from edgeproof.record import GroupEnded, Header
 from edgeproof.result import Machine
 from edgeproof.version import __version__

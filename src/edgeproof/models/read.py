@@ -50,7 +50,7 @@ def read_model(
         path=str(path),
         format=model_format,
         bytes=sum(each.stat().st_size for each in files),
-        hashes={each.name: _sha256(each) for each in files},
+        hashes={each.name: sha256_of(each) for each in files},
         precision=graph.precision(),
         parameters=graph.parameters,
         macs=total(node.macs for node in graph.nodes),
@@ -77,7 +77,7 @@ def require_signature(models: list[Model], signature: str | None) -> None:
             raise Refusal(f"{model.path} has no signature {signature!r}.", suggest(signature, model.signatures))
 
 
-def _sha256(path: Path) -> str:
+def sha256_of(path: Path) -> str:
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

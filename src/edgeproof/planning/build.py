@@ -14,8 +14,8 @@ from edgeproof.models.diagnosis import SUFFIXES
 from edgeproof.plan import GroupPlan, Plan
 from edgeproof.planning.plan_file import PlannedModel, read_plan
 from edgeproof.planning.settings import Settings, group_plan, layered
+from edgeproof.progress import Progress
 from edgeproof.sources import catalog
-from edgeproof.sources.download import Progress
 
 
 def build_plan(words: Sequence[str], flags: Settings, each: bool, catalogs: Sequence[str], progress: Progress) -> Plan:

@@ -43,8 +43,13 @@ def _group_lines(result: Result, group: Group) -> Iterator[Text]:
     yield from paragraph(cells.headline(result, group), "bold")
     yield Text()
     body = cells.table(result, group)
+    # A shorter heading often spares a row its second line.
+    crowded = (
+        sum(max(map(len, column)) + 1 for column in zip(cells.HEADINGS, cells.UNITS, *body, strict=True)) > WIDTH + 1
+    )
+    headings = ["mem" if crowded and heading == "memory" else heading for heading in cells.HEADINGS]
     yield from columns(
-        [cells.HEADINGS, cells.UNITS, *body],
+        [headings, cells.UNITS, *body],
         right=[k for k, heading in enumerate(cells.HEADINGS) if heading in cells.NUMERIC],
         shrink=SHRINK,
         breaks=" ,",

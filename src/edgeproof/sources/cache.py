@@ -13,6 +13,7 @@ import msgspec
 import platformdirs
 
 from edgeproof.errors import Refusal
+from edgeproof.models.read import sha256_of
 
 SCHEMA = "edgeproof.download/1"
 
@@ -30,11 +31,6 @@ class Entry(msgspec.Struct, frozen=True):
 
 def folder() -> Path:
     return Path(os.environ.get("EDGEPROOF_CACHE") or platformdirs.user_cache_path("edgeproof", appauthor=False))
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from edgeproof.errors import Refusal, listing, suggest
+from edgeproof.progress import Progress
 from edgeproof.sources.address import beside
-from edgeproof.sources.download import SHA256, Progress, fetch
+from edgeproof.sources.download import SHA256, fetch
 from edgeproof.textfile import read_text
 
 MOST_MIB = 16

@@ -5,7 +5,7 @@ import os
 import re
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -13,12 +13,12 @@ from urllib.parse import quote, unquote, urlsplit
 
 from edgeproof.errors import Refusal
 from edgeproof.models.diagnosis import identify
-from edgeproof.models.read import side_files
+from edgeproof.models.read import sha256_of, side_files
+from edgeproof.progress import Progress
 from edgeproof.sources import cache
 from edgeproof.sources.address import HubFile, beside, hub_file, is_remote
 from edgeproof.version import __version__
 
-Progress = Callable[[str, float], None]
 TIMEOUT_SECONDS = 60
 SHA256, COMMIT = re.compile(r"[0-9a-f]{64}"), re.compile(r"[0-9a-f]{40}")
 NETWORK_ERRORS = (OSError, http.client.HTTPException, ValueError)
@@ -43,7 +43,7 @@ class Unreachable(Refusal):
 def fetch(source: str, progress: Progress, sha256: str | None = None) -> Fetched:
     if not is_remote(source):
         if sha256 and Path(source).is_file():
-            cache.require_hash(source, cache.sha256_of(Path(source)), sha256)
+            cache.require_hash(source, sha256_of(Path(source)), sha256)
         return Fetched(Path(source), source)
     source, _, pinned = source.partition("#sha256=")
     if pinned and not SHA256.fullmatch(pinned.lower()):

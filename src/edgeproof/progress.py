@@ -1,0 +1,6 @@
+"""How long work tells its caller where it stands."""
+
+from collections.abc import Callable
+
+# Called with what is being done, and the share of it that is done.
+Progress = Callable[[str, float], None]
