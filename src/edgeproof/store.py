@@ -67,6 +67,8 @@ def _new_folder(name: str) -> Path:
 class RunWriter:
     def __init__(self, header: Header, folder: Path | None) -> None:
         self._timed = False
+        self._header = header
+        self._recent: list[Event] = []
         with writing(folder or Path(RUNS)):
             self.folder = (folder or _new_folder(header.groups[0].name)).absolute()
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -85,7 +87,13 @@ class RunWriter:
                     (self.folder / name).unlink(missing_ok=True)
                 self.folder.rmdir()
 
+    def take_recent(self) -> Record:
+        """What was added since the last call, without reading the whole run back from disk."""
+        recent, self._recent = self._recent, []
+        return Record(str(self.folder), self._header, recent)
+
     def add(self, *events: Event) -> None:
+        self._recent += events
         self._timed = self._timed or any(isinstance(event, Loaded) for event in events)
         with writing(self.folder), (self.folder / EVENTS).open("ab") as file:
             file.write(msgspec.json.Encoder().encode_lines(events))

@@ -12,7 +12,7 @@ from edgeproof.result import OutputError, Verdict
 # Kernels that compute the same file at this precision agree at least this well, in dB.
 SAME_FILE_DB = {"fp32": 60.0, "fp16": 30.0, "bf16": 25.0, "int": 30.0}
 LABELS_DB = 30.0
-# Sound int8 kernels stay within about 5 dB of a model's rounding noise; saturating ones are 12 dB or more off.
+# Sound int8 kernels stay within about 5 dB of a model's rounding noise; saturating ones are 10 dB or more off.
 ROUNDING_MARGIN_DB = 8.0
 # An output of zeros scores 0 dB, so a limit near that proves nothing.
 LOWEST_LIMIT_DB = 6.0

@@ -147,8 +147,8 @@ class Comparer:
         for columns in self._scores[variant]:
             # A step that suits the coordinates can be larger than any score.
             allowed = Tolerance(tolerances[columns.output].relative, min(steps[columns.output], SCORE_STEP))
-            sides = ([{columns.name: columns.take(each)} for each in side] for side in (expected, found))
-            measured |= differences(next(sides), next(sides), {columns.name: allowed})
+            ours, theirs = ([{columns.name: columns.take(each)} for each in side] for side in (expected, found))
+            measured |= differences(ours, theirs, {columns.name: allowed})
         return Observations(samples, measured, seen)
 
     def _metric(self, sample: int, reference: Outputs, output: Outputs) -> float:

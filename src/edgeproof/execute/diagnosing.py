@@ -76,8 +76,9 @@ class Diagnosis(Inquiry):
             message = self._first_overflow(variant) if rows else None
         except NoLayers:
             return
-        for row in rows if message else ():
-            self.context.note(row, Note("fp16-overflow", message or ""))
+        if message:
+            for row in rows:
+                self.context.note(row, Note("fp16-overflow", message))
 
     def _first_overflow(self, variant: int) -> str | None:
         count, route = self.group.feed.count, self.reference(variant)

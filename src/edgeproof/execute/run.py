@@ -57,7 +57,7 @@ def _measure(context: Context) -> None:
         CheckPass(context).run()
         if group.saved_inputs:
             save_inputs(group.feed, group.models, group.saved_inputs)
-        Diagnosis(context, Ledger(store.read_record(context.writer.folder))).run()
+        Diagnosis(context, Ledger(context.writer.take_recent())).run()
         time_group(context)
     except HostLost as lost:
         for row in context.alive:

@@ -31,6 +31,14 @@ class StoredArray:
     def __str__(self) -> str:
         return self.path if self.key is None else f"{self.key} in {self.path}"
 
+    def piece(self, index: int, count: int) -> Array:
+        """One of `count` equal parts along the first axis."""
+        data = self.load()
+        if count == 1:
+            return data
+        rows = len(data) // count
+        return data[index * rows : (index + 1) * rows]
+
     def load(self) -> Array:
         with reading(self.path):
             if self.key is None:
@@ -147,8 +155,4 @@ class ArraySource:
         return self.array.path if self.count == 1 else f"{self.array.path}[{index}]"
 
     def read(self, index: int) -> Array:
-        data, division = self.array.load(), self.division
-        if division.count > 1:
-            rows = len(data) // division.count
-            data = data[index * rows : (index + 1) * rows]
-        return division.arrange(data)
+        return self.division.arrange(self.array.piece(index, self.count))

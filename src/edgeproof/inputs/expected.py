@@ -80,10 +80,7 @@ class Expected:
                 continue
             each = self._each[tensor.name]
             array = self._arrays[tensor.name][sample // each]
-            data, shape = array.load(), computed[tensor.name].shape
-            if each > 1:
-                rows = len(data) // each
-                data = data[sample % each * rows : (sample % each + 1) * rows]
+            data, shape = array.piece(sample % each, each), computed[tensor.name].shape
             if squeezed(data.shape) != squeezed(shape):
                 raise Refusal(
                     f"{array} has {shape_text(data.shape)} for a sample, but the model gives {shape_text(shape)}.",

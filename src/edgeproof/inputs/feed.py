@@ -1,4 +1,4 @@
-"""A group's samples. Each is read once, when asked for, and adapted to every variant."""
+"""A group's samples. Each is read when asked for, and that one reading is adapted to every variant."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence

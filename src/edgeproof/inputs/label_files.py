@@ -15,7 +15,6 @@ from edgeproof.inputs.arrays import list_arrays
 from edgeproof.textfile import read_text
 
 MOST_MIB = 64
-MOST_CLASSES = 10**6
 DELIMITERS = "\t;,|"
 
 

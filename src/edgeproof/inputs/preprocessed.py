@@ -30,7 +30,7 @@ class AnyFile:
 
 
 class Preprocessor:
-    """Calls the function once a sample, with an RGB array for a picture or a frame, and else with the file's path."""
+    """Calls the function for a sample, with an RGB array for a picture or a frame, and else with the file's path."""
 
     def __init__(self, function: UserFunction, raw: Column, slots: list[Slot]) -> None:
         self.function, self.raw, self.slots = function, raw, slots
