@@ -68,7 +68,7 @@ class RunWriter:
     def __init__(self, header: Header, folder: Path | None) -> None:
         self._timed = False
         self._header = header
-        self._recent: list[Event] = []
+        self._taken = 0
         with writing(folder or Path(RUNS)):
             self.folder = (folder or _new_folder(header.groups[0].name)).absolute()
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -88,12 +88,14 @@ class RunWriter:
                 self.folder.rmdir()
 
     def take_recent(self) -> Record:
-        """What was added since the last call, without reading the whole run back from disk."""
-        recent, self._recent = self._recent, []
+        """What was added since the last call. It is read back, so that it takes no memory until then."""
+        with writing(self.folder), (self.folder / EVENTS).open("rb") as file:
+            file.seek(self._taken)
+            recent: list[Event] = msgspec.json.Decoder(Event).decode_lines(file.read())
+            self._taken = file.tell()
         return Record(str(self.folder), self._header, recent)
 
     def add(self, *events: Event) -> None:
-        self._recent += events
         self._timed = self._timed or any(isinstance(event, Loaded) for event in events)
         with writing(self.folder), (self.folder / EVENTS).open("ab") as file:
             file.write(msgspec.json.Encoder().encode_lines(events))
