@@ -118,3 +118,51 @@ def openvino_ir(name, source):
 
     openvino.save_model(openvino.Core().read_model(source), name, compress_to_fp16=False)
     return name
+
+
+def three_products(name="three.onnx", named=True):
+    """Matrix products of 32, 128 and 32 MACs."""
+    text = "(float[1,4] x) => (float[1,2] y) { p = MatMul(x, u) q = MatMul(p, v) y = MatMul(q, w) }"
+    rng = np.random.default_rng(0)
+    shapes = {"u": (4, 8), "v": (8, 16), "w": (16, 2)}
+    model = onnx.load(onnx_model(name, text, **{k: rng.random(shape, np.float32) for k, shape in shapes.items()}))
+    for node, called in zip(model.graph.node, ("first", "middle", "last") * named, strict=False):
+        node.name = called
+    onnx.save(model, name)
+    return name
+
+
+def dense(graph, source, width, outputs, name):
+    weights = np.random.default_rng(outputs).random((outputs, width), np.float32)
+    result = graph.tensor(name, (1, outputs), np.float32)
+    graph.op(
+        "FULLY_CONNECTED", [source, graph.constant(f"{name} weights", weights), -1], [result], options("FullyConnected")
+    )
+    return result
+
+
+def split_by_normalization(name="normalized.tflite"):
+    """Dense layers of 96 and 32 MACs, with an operator between them that neither the GPU nor XNNPACK takes."""
+    graph = Graph()
+    graph.inputs, middle = [graph.tensor("x", (1, 12), np.float32)], graph.tensor("middle", (1, 8), np.float32)
+    graph.op("L2_NORMALIZATION", [dense(graph, graph.inputs[0], 12, 8, "first")], [middle], options("L2Norm"))
+    graph.outputs = [dense(graph, middle, 8, 4, "last")]
+    return tflite_model(name, graph)
+
+
+def edgetpu_pair(stem="model", compiled_name=None):
+    """A plain model, and a twin in which the Edge TPU's operator stands for all but the last of its three."""
+
+    def build(name, compiled):
+        graph = Graph()
+        x, a, b = (graph.tensor(key, (1, 16), np.uint8, scale=0.5) for key in "xab")
+        graph.inputs, graph.outputs = [x], [graph.tensor("y", (1, 16), np.float32)]
+        if compiled:
+            graph.op("CUSTOM", [x], [b], custom="edgetpu-custom-op")
+        else:
+            graph.op("MAXIMUM", [x, x], [a], options("MaximumMinimum"), version=2)
+            graph.op("MINIMUM", [a, a], [b], options("MaximumMinimum"), version=2)
+        graph.op("DEQUANTIZE", [b], graph.outputs)
+        return tflite_model(name, graph)
+
+    return build(f"{stem}.tflite", False), build(compiled_name or f"{stem}_edgetpu.tflite", True)

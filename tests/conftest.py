@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -60,3 +61,38 @@ def faulty(tmp_path, monkeypatch):
     yield
     routes.runtimes.cache_clear()
     sys.modules.pop("faulty_runtime", None)
+
+
+@pytest.fixture
+def lavapipe(monkeypatch):
+    drivers = list(ROOT.glob(".lavapipe/share/vulkan/icd.d/*.json"))
+    if not drivers:
+        pytest.skip("needs Vulkan in software: run scripts/install_vulkan.sh")
+    monkeypatch.setenv("VK_ICD_FILENAMES", str(drivers[0]))
+
+
+@pytest.fixture(scope="session")
+def libraries(tmp_path_factory):
+    """A folder with the C doubles, under the names of the libraries that they stand for."""
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    folder = tmp_path_factory.mktemp("libraries")
+    names = {"delegate.c": ("libdouble.so", "libedgetpu.so.1"), "nvidia.c": ("libcuda.so.1", "libnvidia-ml.so.1")}
+    for source, targets in names.items():
+        for target in targets:
+            subprocess.run(
+                ["cc", "-shared", "-fPIC", "-o", folder / target, ROOT / "tests/doubles" / source], check=True
+            )
+    return folder
+
+
+@pytest.fixture
+def double(monkeypatch, libraries):
+    """Puts the doubles within the workers' reach. Call it with one that `doubles/site` knows."""
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(libraries))
+
+    def claim(name):
+        monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/doubles/site"))
+        monkeypatch.setenv("DOUBLE", name)
+
+    return claim

@@ -51,7 +51,8 @@ def test_a_precision_that_was_asked_for_is_read_back():
 
 
 def test_a_gpu_that_is_not_there_never_gets_the_cpus_time():
-    assert "There is no route 'ort:cuda'" in refusal(quick, builders.double(), on="ort:cuda")
+    (row,) = quick(builders.double(), on="ort:cuda").rows
+    assert (row.status, row.latency_ms.p50) == ("unavailable", None)
 
 
 def test_the_first_call_is_reported_apart(faulty):
@@ -61,7 +62,7 @@ def test_the_first_call_is_reported_apart(faulty):
 
 def test_a_waiting_session_does_not_spin():
     model = builders.onnx_model("matmul.onnx", "(float[256,256] x) => (float[256,256] y) { y = MatMul(x, x) }")
-    (group,) = Preparation(Plan((GroupPlan((model,)),)), {}, lambda *_: None).groups
+    (group,) = Preparation(Plan((GroupPlan((model,)),)), {}, lambda *_: None, lambda _: {}).groups
     contender = Contender(group.job("0", 0, Route("ort", "cpu", threads=2)) | {"inputs": group.feed.sample(0)[0]}, [])
     try:
         contender.turn(WorkerProcess.ready)

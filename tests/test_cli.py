@@ -41,11 +41,13 @@ def test_demo():
     assert cli("report", result["folder"], "--json").stdout == done.stdout
 
 
-def test_doctor_computes_on_every_route_and_explains_a_missing_one(old_python):
+def test_doctor_computes_on_every_route_and_explains_a_missing_one(old_python, lavapipe):
     health = json.loads(cli("doctor", "--json").stdout)
-    assert [(route["route"], route["status"]) for route in health["routes"]] == [
-        (r, "ok") for r in routes.route_names()
-    ]
+    assert [route["route"] for route in health["routes"]] == routes.plain_route_names()
+    for route in health["routes"]:
+        on_vulkan = route["route"] in ("litert:gpu", "ort:gpu")
+        absent = routes.device_of(routes.parse_route(route["route"])[0]).accelerator and not on_vulkan
+        assert (route["status"], "software" in route["message"]) == ("unavailable" if absent else "ok", on_vulkan)
     missing = cli("doctor", "--on", f"ort:cpu,python={old_python}")
     assert missing.returncode == 1
     assert "pip install onnxruntime" in " ".join(missing.stdout.split())

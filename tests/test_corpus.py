@@ -67,7 +67,9 @@ def test_every_model_gives_a_result_or_a_true_explanation(corpus, part):
     for line in models[part::4]:
         file = corpus / line["file"]
         assert edgeproof.inspect(file).hashes[file.name] == line["sha256"]
-        if "edgetpu" in file.name or "vela" in file.name:
+        if "edgetpu" in file.name:
+            assert "libedgetpu" in quick(file).rows[0].notes[0].message
+        elif "vela" in file.name:
             assert "is compiled for" in refusal(quick, file)
         elif "silero" in file.name or "yunet" in file.name:
             assert "--shape" in refusal(quick, file)

@@ -116,7 +116,8 @@ def test_external_data_stays_in_the_models_folder(location):
 def test_a_file_compiled_for_an_accelerator(code, target):
     model = builders.custom_operator("compiled.tflite", code)
     assert (edgeproof.inspect(model).compiled_for, edgeproof.inspect(model).macs) == (target, None)
-    assert f"compiled for an {target}" in refusal(quick, model)
+    (row,) = quick(model, on=["litert:cpu", "litert:delegate,library=absent.so"]).rows[:1]
+    assert row.status == "unsupported" and f"compiled for an {target}" in row.notes[0].message
 
 
 @pytest.mark.parametrize("build", [builders.tokens, builders.accumulator, builders.saturating])

@@ -7,6 +7,8 @@ from helpers import outputs, quick, saved, verdicts
 
 from edgeproof import routes
 
+ON_VULKAN = ("litert:gpu", "ort:gpu")
+
 
 def model_in(model_format):
     """Two outputs, not in alphabetical order, and an open batch."""
@@ -19,8 +21,13 @@ def model_in(model_format):
 
 @pytest.mark.parametrize("model_format", ["tflite", "onnx", "openvino"])
 @pytest.mark.parametrize("batch", [1, 3])
-def test_outputs_placement_and_times(model_format, batch):
-    able = [name for name in routes.route_names() if model_format in routes.runtimes()[name.split(":")[0]].formats]
+def test_outputs_placement_and_times(model_format, batch, lavapipe):
+    able = [
+        f"{name}:{device}"
+        for name, runtime in routes.runtimes().items()
+        for device, declared in runtime.devices.items()
+        if model_format in runtime.formats and (not declared.accelerator or f"{name}:{device}" in ON_VULKAN)
+    ]
     data = np.arange(24, dtype=np.float32).reshape(-1, batch, 4)
     shapes = {"x": (batch, 4)} if batch > 1 else None
     result = quick(model_in(model_format), on=able, inputs=saved("x.npy", data), shapes=shapes)
@@ -28,6 +35,6 @@ def test_outputs_placement_and_times(model_format, batch):
     for number, row in enumerate(result.rows):
         np.testing.assert_array_equal(outputs(result, number)["z"], data * 2)
         np.testing.assert_array_equal(outputs(result, number)["a"], data * 3)
-        assert (row.placement.evidence, row.placement.software) == ("observed", False)
+        assert (row.placement.evidence, row.placement.software) == ("observed", ":gpu" in row.route)
         assert 0 < row.placement.ops_on_device <= row.placement.ops
         assert min(row.load_ms, row.first_ms, row.latency_ms.p50, row.memory_mb) > 0

@@ -4,10 +4,10 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
+from edgeproof.worker.runtimes.base import Device
+
 FORMATS = ("tflite",)
-DEVICES = {"cpu": "planted"}
-TUNED = ()
-OPTIONS = {"fault": ("swapped-channels", "wrong-zero-point", "corrupted-layer", "shifted", "zeros")}
+DEVICES = {"cpu": Device({"fault": ("swapped-channels", "wrong-zero-point", "corrupted-layer", "shifted", "zeros")})}
 LIBRARY = "ai_edge_litert"
 INSTALL = "pip install ai-edge-litert"
 
@@ -15,7 +15,7 @@ ZERO_POINT_ERROR = 32
 SHIFT = 0.05
 
 
-def probe() -> str:
+def probe(device: str) -> str:
     return "planted"
 
 

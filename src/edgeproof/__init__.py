@@ -7,7 +7,7 @@ from edgeproof.errors import Refusal
 from edgeproof.version import __version__
 
 if TYPE_CHECKING:
-    from edgeproof.api import Interrupted, demo, doctor, export, inspect, report, run
+    from edgeproof.api import Interrupted, demo, doctor, export, inspect, read_compiler_log, report, run
     from edgeproof.models.description import Model
     from edgeproof.result import Health, Result, Row
 
@@ -23,6 +23,7 @@ __all__ = [
     "doctor",
     "export",
     "inspect",
+    "read_compiler_log",
     "report",
     "run",
 ]

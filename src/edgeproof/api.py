@@ -11,18 +11,20 @@ from edgeproof.errors import Refusal, suggest
 from edgeproof.execute.doctor import examine
 from edgeproof.execute.run import execute
 from edgeproof.inputs.slots import make_slots
-from edgeproof.models.description import Model
+from edgeproof.models.description import CompilerLog, Model
 from edgeproof.models.read import read_model, require_signature
 from edgeproof.planning.build import build_plan
 from edgeproof.planning.settings import READERS, read_settings
 from edgeproof.progress import Progress
-from edgeproof.render import csv, markdown, terminal
+from edgeproof.render import csv, markdown, terminal, trace
 from edgeproof.result import Health, Result
 from edgeproof.sources.download import fetch_model
+from edgeproof.targets.edgetpu.log import read_log
+from edgeproof.targets.inspection import with_target
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
-ExportFormat = Literal["text", "json", "markdown", "csv", "calls"]
+ExportFormat = Literal["text", "json", "markdown", "csv", "calls", "trace"]
 
 DEMO_PICTURES = 64
 
@@ -66,6 +68,8 @@ def run(
     label_names: PathLike | None = None,
     expected: Paths | None = None,
     locate: bool | None = None,
+    require_offload: bool | None = None,
+    profile: bool | None = None,
     budget: float | None = None,
     runs: int | None = None,
     warmup: int | None = None,
@@ -91,7 +95,7 @@ def run(
     plan = build_plan(words, read_settings(given), each, _texts(catalog), progress)
     folder, interrupted = execute(plan, None if out is None else Path(out), functions, progress)
     result = report(folder)
-    store.write_result(result)
+    store.write_result(result, {store.TRACE: trace.trace(result)} if any(r.profile for r in result.rows) else {})
     if interrupted:
         raise Interrupted(result)
     return result
@@ -114,13 +118,14 @@ def report(run: PathLike) -> Result:
 
 
 def export(result: Result, format: ExportFormat = "text") -> str:
-    """A result as text, JSON, Markdown, CSV with a line a row, or ("calls") CSV with a line a call."""
+    """A result as text, JSON, Markdown, CSV with a line a row, CSV with a line a call ("calls"), or a trace."""
     writers: dict[str, Callable[[Result], str]] = {
         "text": terminal.result_text,
         "json": lambda result: store.to_json(result).decode(),
         "markdown": markdown.result_markdown,
         "csv": csv.summary,
         "calls": lambda result: csv.calls(store.read_record(Path(result.folder))),
+        "trace": trace.trace,
     }
     if format not in writers:
         raise Refusal(f"There is no format {format!r}.", suggest(format, writers))
@@ -128,15 +133,27 @@ def export(result: Result, format: ExportFormat = "text") -> str:
 
 
 def inspect(
-    model: PathLike, *, shapes: Mapping[str, Sequence[int]] | None = None, signature: str | None = None
+    model: PathLike,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    signature: str | None = None,
+    target: str | None = None,
 ) -> Model:
-    """What a model file holds. No runtime is loaded. `shapes` settles open sizes, so that MACs can be counted."""
+    """What a model file holds. No runtime is loaded. `shapes` settles open sizes, so that MACs can be counted.
+
+    `target` is the command's `--for`: the device whose placement to predict.
+    """
     found = read_model(fetch_model(os.fspath(model), _no_progress).path, signature)
     require_signature([found], signature)
-    if not shapes:
-        return found
-    ports = [slot.baseline for slot in make_slots([found], read_settings({"shapes": shapes})["shapes"])]
-    return read_model(found.path, signature, {port.tensor.name: port.sizes for port in ports if not port.open})
+    if shapes:
+        ports = [slot.baseline for slot in make_slots([found], read_settings({"shapes": shapes})["shapes"])]
+        found = read_model(found.path, signature, {port.tensor.name: port.sizes for port in ports if not port.open})
+    return with_target(os.fspath(model), found, target, _no_progress)
+
+
+def read_compiler_log(path: PathLike) -> CompilerLog:
+    """The Edge TPU compiler's log, or what it printed."""
+    return read_log(Path(path))
 
 
 def doctor(*, on: str | Sequence[str] = (), progress: Progress | None = None) -> Health:

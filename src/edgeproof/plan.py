@@ -24,6 +24,7 @@ class Timing(Struct, frozen=True):
     runs: int | None = None
     warmup: int | None = None
     timeout: float = 120.0
+    profile: bool = False
 
 
 class Position(Struct, frozen=True):
@@ -60,6 +61,7 @@ class Checking(Struct, frozen=True):
     label_names: str | None = None
     expected: tuple[str, ...] = ()
     locate: bool = False
+    require_offload: bool = False
 
 
 class GroupPlan(Struct, frozen=True):

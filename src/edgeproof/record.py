@@ -18,12 +18,16 @@ class VariantRecord(Struct, frozen=True):
     hashes: dict[str, str]
     inputs: list[str]
     revision: str | None = None
+    # For a compiled file, the model that it was made from.
+    plain: str | None = None
+    plain_sha256: str | None = None
 
 
 class Candidate(Struct, frozen=True):
     group: int
     variant: int
     route: Route
+    accelerator: bool = False
 
 
 class Skipped(Struct, frozen=True):
@@ -186,6 +190,8 @@ class Block(Tagged, frozen=True):
     round: int
     times_ns: list[int]
     cpu_ns: int
+    # The part of each call before the read-back, where that is a step of its own.
+    submit_ns: list[int] = []
 
 
 class Memory(Tagged, frozen=True):
@@ -206,6 +212,23 @@ class SetEnded(Tagged, frozen=True):
     group: int
     set: int
     together: bool
+    # Whether it was for a device that only one process can hold.
+    contended: bool = False
+
+
+class Kernel(Struct, frozen=True):
+    type: str
+    name: str
+    index: int | None
+    device: str
+    kernel: str
+    us: float
+    queued: bool
+
+
+class Profiled(Tagged, frozen=True):
+    row: int
+    kernels: list[Kernel]
 
 
 class GroupEnded(Tagged, frozen=True):
@@ -228,6 +251,7 @@ Event = (
     | Memory
     | Conditions
     | SetEnded
+    | Profiled
     | GroupEnded
 )
 

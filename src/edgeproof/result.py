@@ -1,5 +1,6 @@
 """What a run found. `--json` prints exactly these fields; what was not measured is None."""
 
+import re
 from typing import Literal
 
 from msgspec import Struct, field
@@ -49,6 +50,33 @@ class Speedup(Struct, frozen=True):
     verdict: Change | None = None
 
 
+def shortened(name: str, most: int) -> str:
+    """TFLite's converter joins the names of all that it fused. The end of a name tells most."""
+    first = name.split(";")[0]
+    return first if len(first) <= most else "..." + first[3 - most :]
+
+
+class Operator(Struct, frozen=True):
+    """`index` counts the file's operators from 0."""
+
+    type: str
+    name: str
+    index: int | None
+
+    def __str__(self) -> str:
+        name = shortened(self.name, 40)
+        where = ", ".join(filter(None, [f"operator {self.index}" * (self.index is not None), name]))
+        return f"{self.type} ({where})" if where else self.type
+
+
+class Stretch(Struct, frozen=True):
+    """Operators that ran one after the other in one place. `first` is the type of the first."""
+
+    on_device: bool
+    ops: int
+    first: str
+
+
 class Placement(Struct, frozen=True):
     evidence: Literal["observed", "predicted", "unknown"] = "unknown"
     device: str | None = None
@@ -61,6 +89,55 @@ class Placement(Struct, frozen=True):
     kernels: dict[str, int] = {}
     threads: int | None = None
     reason: str | None = None
+    accelerator: bool = False
+    api: str | None = None
+    # Of the model's multiply-accumulates, from 0 to 1. The rest are the CPU's.
+    mac_share: float | None = None
+    split_by: list[Operator] = []
+    stretches: list[Stretch] = []
+    memory_before_mb: float | None = None
+    memory_after_mb: float | None = None
+
+    @property
+    def short_device(self) -> str:
+        return re.sub(r"\((R|TM)\)| \(.*", "", self.device or "The device")
+
+    @property
+    def proven(self) -> bool:
+        """Whether the time is known to be that of the real device that the route names."""
+        return not self.software and (self.evidence == "observed" or not self.accelerator)
+
+
+class VersusCpu(Struct, frozen=True):
+    """An accelerator against a CPU row. For a classifier, on how many samples they name the same classes."""
+
+    row: int
+    speedup: Speedup
+    samples: int | None = None
+    top1_same: int | None = None
+    top5_same: int | None = None
+
+
+class ProfiledOperator(Struct, frozen=True):
+    type: str
+    family: str
+    name: str
+    index: int | None
+    device: str
+    kernel: str
+    ms: float
+    # Whether this is only the time to queue the work.
+    queued: bool
+
+
+class Profile(Struct, frozen=True):
+    """Milliseconds a call: by the runtime's own types, by families that all runtimes share, and one by one."""
+
+    total_ms: float
+    queued: bool
+    types: dict[str, float]
+    families: dict[str, float]
+    operators: list[ProfiledOperator]
 
 
 class OutputError(Struct, frozen=True):
@@ -90,6 +167,7 @@ class Checks(Struct, frozen=True):
     precision: Check | None = None
     overall: Check | None = None
     accuracy: Check | None = None
+    offload: Check | None = None
 
     @property
     def made(self) -> dict[str, Check]:
@@ -129,8 +207,7 @@ class LayerError(Struct, frozen=True):
 
     @property
     def short_name(self) -> str:
-        """TFLite's converter joins the names of all that it fused."""
-        return self.tensor.split(";")[0][-60:]
+        return shortened(self.tensor, 60)
 
 
 class Divergence(Struct, frozen=True):
@@ -152,6 +229,8 @@ class Row(Struct, frozen=True):
     load_ms: float | None = None
     first_ms: float | None = None
     latency_ms: Latency = field(default_factory=Latency)
+    submit_ms: float | None = None
+    readback_ms: float | None = None
     fps: float | None = None
     cpu_ms: float | None = None
     memory_mb: float | None = None
@@ -159,11 +238,13 @@ class Row(Struct, frozen=True):
     calls: int = 0
     sets: int = 0
     speedup: Speedup = field(default_factory=Speedup)
+    versus_cpu: VersusCpu | None = None
     accuracy: Accuracy | None = None
     changed_count: int | None = None
     changed: list[ChangedAnswer] = []
     divergence: Divergence | None = None
     placement: Placement = field(default_factory=Placement)
+    profile: Profile | None = None
     checks: Checks = field(default_factory=Checks)
     outputs: str | None = None
     notes: list[Note] = []

@@ -6,14 +6,20 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import cache
 from importlib.metadata import entry_points
+from pathlib import Path
 
 from edgeproof.errors import Refusal, suggest
 from edgeproof.plan import Format, Route
+from edgeproof.worker.runtimes.base import Device
 
 BUILT_IN = ("litert", "ort", "openvino")
 OTHER_NAMES = {"tflite": "litert", "xnnpack": "litert", "onnx": "ort", "onnxruntime": "ort", "ov": "openvino"}
+OTHER_DEVICE_NAMES = {"webgpu": "gpu", "vulkan": "gpu", "trt": "tensorrt"}
+NOT_SLIPS = ("nvtensorrtrtx",)
+PATH_OPTIONS = ("python", "library", "compiler", "dispatch")
 MAX_THREADS = 1024
 
 
@@ -23,9 +29,8 @@ class Runtime:
 
     module: str
     formats: tuple[str, ...]
-    devices: tuple[str, ...]
-    tuned: tuple[str, ...]
-    options: dict[str, tuple[str, ...]]
+    devices: dict[str, Device]
+    other_devices: Device | None
     library: str
     install: str
 
@@ -42,7 +47,7 @@ def runtimes() -> dict[str, Runtime]:
     found = {}
     for name, module in modules.items():
         m = importlib.import_module(module, "edgeproof.worker")
-        found[name] = Runtime(module, m.FORMATS, tuple(m.DEVICES), m.TUNED, m.OPTIONS, m.LIBRARY, m.INSTALL)
+        found[name] = Runtime(module, m.FORMATS, m.DEVICES, getattr(m, "OTHER_DEVICES", None), m.LIBRARY, m.INSTALL)
     return found
 
 
@@ -50,29 +55,76 @@ def route_names() -> list[str]:
     return [f"{name}:{device}" for name, runtime in runtimes().items() for device in runtime.devices]
 
 
+def plain_route_names() -> list[str]:
+    """Those that need no option."""
+    return [
+        f"{name}:{key}" for name, each in runtimes().items() for key in each.devices if not each.devices[key].required
+    ]
+
+
+def device_of(route: Route) -> Device:
+    runtime = runtimes()[route.runtime]
+    return runtime.devices.get(route.device) or runtime.other_devices or Device()
+
+
+def _parts(text: str) -> list[str]:
+    # Only a comma that starts a setting splits, so that a path may hold one.
+    return [part.strip() for part in re.split(r",(?=\s*\w+\s*(?:,|$)|\s*[\w.-]+\s*=|\s*$)", text)]
+
+
+def rebased(text: str, folder: Path) -> str:
+    """With its relative paths starting from `folder`. A bare name stays, unless it lies there: the system finds it."""
+    head, *settings = _parts(text)
+    for k, (key, _, value) in enumerate(setting.partition("=") for setting in settings):
+        path = os.path.expanduser(value.strip())
+        if key.strip() in PATH_OPTIONS and (os.path.dirname(path) or (folder / path).exists()):
+            settings[k] = f"{key}={os.path.join(folder, path)}"
+    return ",".join([head, *settings])
+
+
 def parse_route(text: str, threads: Sequence[int] = (1,)) -> list[Route]:
     """The route at each of the thread counts, unless it names its own."""
-    # Only a comma that starts a setting splits, so that a path may hold one.
-    head, *settings = (part.strip() for part in re.split(r",(?=\s*\w+\s*(?:=|,|$)|\s*$)", text))
+    head, *settings = _parts(text)
     name, _, device = (part.strip() for part in head.lower().partition(":"))
-    runtime = runtimes().get(name)
-    if runtime is None or device not in runtime.devices:
-        likely = f"{OTHER_NAMES.get(name, name)}:{device or 'cpu'}"
-        raise Refusal(f"There is no route {head!r}.", suggest(likely, route_names()))
+    device = _known_device(head, name, device)
+    declared = device_of(Route(name, device))
     options: dict[str, str] = {}
     for setting in filter(None, settings):
         key, _, value = (part.strip() for part in setting.partition("="))
-        valid = ["threads", "python", *runtime.options]
-        if key not in valid:
+        valid = ["threads", "python", *declared.options]
+        if key not in valid and not declared.passes_options:
             raise Refusal(f"The route {head} has no option {key!r}.", suggest(key, valid))
         if not value or key in options:
             raise Refusal(f"In the route {text!r}, {key} needs one value.", f"Write it once, as {key}=VALUE.")
-        if runtime.options.get(key) and value not in runtime.options[key]:
-            raise Refusal(f"In the route {head}, {key} cannot be {value!r}.", suggest(value, runtime.options[key]))
-        options[key] = value
+        if declared.options.get(key) and value not in declared.options[key]:
+            raise Refusal(f"In the route {head}, {key} cannot be {value!r}.", suggest(value, declared.options[key]))
+        options[key] = _located(value) if key in PATH_OPTIONS and key in valid else value
+    for key in declared.required:
+        if key not in options:
+            raise Refusal(f"The route {head} needs the option {key}.", f"Write {head},{key}=PATH.")
     python = options.pop("python", None)
     counts = parse_threads([options.pop("threads")] if "threads" in options else threads)
-    return [Route(name, device, count, python and os.path.expanduser(python), options) for count in counts]
+    return [Route(name, device, count, python, options) for count in counts]
+
+
+def _known_device(head: str, name: str, device: str) -> str:
+    """Whether another name is a provider, only the host can tell. A near miss of ours is taken for a slip."""
+    runtime = runtimes().get(name)
+    if runtime and runtime.other_devices:
+        device = OTHER_DEVICE_NAMES.get(bare := device.removesuffix("executionprovider"), bare)
+        slip = get_close_matches(device, runtime.devices, cutoff=0.65) and device not in NOT_SLIPS
+        if re.fullmatch(r"\w+", device) and not slip:
+            return device
+    if runtime is None or device not in runtime.devices:
+        likely = f"{OTHER_NAMES.get(name, name)}:{device or 'cpu'}"
+        raise Refusal(f"There is no route {head!r}.", suggest(likely, route_names()))
+    return device
+
+
+def _located(path: str) -> str:
+    """The system looks for a bare name everywhere but here."""
+    path = os.path.expanduser(path)
+    return os.path.join(os.curdir, path) if not os.path.dirname(path) and os.path.isfile(path) else path
 
 
 def parse_threads(values: Iterable[int | str]) -> tuple[int, ...]:
@@ -91,5 +143,6 @@ def tuned_routes(model_format: Format) -> list[tuple[str, Runtime]]:
         (f"{name}:{device}", runtime)
         for name, runtime in runtimes().items()
         if model_format in runtime.formats
-        for device in runtime.tuned
+        for device, declared in runtime.devices.items()
+        if declared.tuned
     ]

@@ -21,6 +21,7 @@ from edgeproof.result import Result
 HEADER = "record.json"
 EVENTS = "events.jsonl"
 RESULT = "result.json"
+TRACE = "profile.trace.json"
 RUNS = "edgeproof-runs"
 
 
@@ -126,8 +127,11 @@ def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def write_result(result: Result) -> None:
+def write_result(result: Result, exports: Mapping[str, str]) -> None:
+    """`exports` has further files' text, by their names."""
     with writing(Path(result.folder)):
+        for name, text in exports.items():
+            Path(result.folder, name).write_text(text, "utf-8")
         Path(result.folder, RESULT).write_bytes(to_json(result))
 
 

@@ -8,15 +8,16 @@ import time
 
 import numpy as np
 
+from edgeproof.worker.runtimes.base import Device
+
 FORMATS = ("onnx",)
-DEVICES = {"cpu": "faulty"}
-TUNED = ()
 OPTIONS = {"fault": (), "after": (), "ms": (), "log": ()}
+DEVICES = {"cpu": Device(OPTIONS), "chip": Device(OPTIONS, accelerator=True)}
 LIBRARY = "numpy"
 INSTALL = "nothing"
 
 
-def probe():
+def probe(device):
     return "faulty 1"
 
 
@@ -88,6 +89,9 @@ class Session:
 
     def reset(self):
         pass
+
+    def profile(self, inputs, calls):
+        os.abort()
 
     def placement(self, inputs):
         if self.fault == "no-placement":

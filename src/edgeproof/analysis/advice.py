@@ -22,13 +22,18 @@ def advise(rows: Mapping[int, Row], names: Mapping[int, str], compare: Callable[
         stopped = any(row.status == "interrupted" for row in rows.values())
         return Advice(None, [], "The run was cut short, so there is no advice." if stopped else "Nothing ran.")
     ranked = sorted(timed, key=lambda k: -(timed[k].speedup.value or 0))
-    passing = [k for k in ranked if timed[k].verdict == "pass" and not timed[k].placement.software]
+    passing = [k for k in ranked if timed[k].verdict == "pass" and timed[k].placement.proven]
     if not passing:
         unchecked = [k for k in ranked if timed[k].verdict == "unchecked"]
+        if right := [k for k in ranked if timed[k].verdict == "pass"]:
+            return Advice(
+                None, [], f"No candidate is recommended: {names[right[0]]} passes, but {_fault(timed[right[0]])}."
+            )
         if unchecked:
             text = f"No candidate is proven right. The fastest that did not fail is {names[unchecked[0]]}, unchecked."
             return Advice(None, [], text)
-        return Advice(None, [], "Use none of these: every candidate that ran gives wrong answers.")
+        faults = " or ".join(dict.fromkeys(map(_fault, timed.values())))
+        return Advice(None, [], f"Use none of these: every candidate that ran {faults}.")
     best, baseline = passing[0], min(timed)
     gaps = {k: compare(k, best) for k in passing[1:]}
     tied = [k for k, gap in gaps.items() if gap.verdict != "faster"]
@@ -36,19 +41,31 @@ def advise(rows: Mapping[int, Row], names: Mapping[int, str], compare: Callable[
         sentences = [_tie(names[best], [names[k] for k in tied], [gaps[k] for k in tied])]
     elif len(passing) == 1:
         only = "it passes" if len(rows) == 1 else "it is the only candidate that passes"
+        if any(row.verdict == "pass" for k, row in timed.items() if k != best):
+            only = "it is the only candidate that passes on a device known to be real"
         sentences = [f"Use {names[best]}: {only}, at {timed[best].latency_ms.p50:.3g} ms a call."]
     else:
-        rival = passing[1] if best == baseline else baseline
+        rival = passing[1] if best == baseline or not timed[baseline].placement.proven else baseline
         gain = _times(compare(rival, best))
         sentences = [f"Use {names[best]}: it is the fastest that passes, {gain} as fast as {names[rival]}."]
     if tied and baseline not in (best, *tied) and timed[best].speedup.verdict == "faster":
         sentences.append(f"The first is {_times(timed[best].speedup)} as fast as {names[baseline]}.")
-    for verdict, why in (("fail", "gives wrong answers"), ("unchecked", "is unchecked")):
+    for verdict in ("fail", "unchecked", "pass"):
         ahead = [k for k in ranked[: ranked.index(best)] if timed[k].verdict == verdict]
         if ahead:
             speed = "is faster" if compare(best, ahead[0]).verdict == "faster" else "looks as fast"
-            sentences.append(f"{names[ahead[0]]} {speed}, but {why}.")
+            sentences.append(f"{names[ahead[0]]} {speed}, but {_fault(timed[ahead[0]])}.")
     return Advice(best, tied, " ".join(sentences))
+
+
+def _fault(row: Row) -> str:
+    """Why it is not the one to use."""
+    if row.verdict == "pass":
+        return "ran on a software device" if row.placement.software else "did not prove where it ran"
+    failed = {name for name, check in row.checks.made.items() if check.verdict == "fail"}
+    if failed == {"offload"}:
+        return "falls back to the CPU" if row.placement.evidence == "observed" else "did not prove where it ran"
+    return "gives wrong answers" if row.verdict == "fail" else "is unchecked"
 
 
 def _times(speedup: Speedup) -> str:

@@ -6,7 +6,7 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from edgeproof.analysis import caveats, closeness, speed
+from edgeproof.analysis import caveats, closeness, offload, profiles, speed
 from edgeproof.analysis.advice import advise
 from edgeproof.analysis.ledger import Ledger
 from edgeproof.analysis.naming import variant_labels
@@ -21,6 +21,7 @@ from edgeproof.record import (
     Memory,
     Noted,
     Opened,
+    Profiled,
     Record,
     SetEnded,
     Tasked,
@@ -62,11 +63,12 @@ def _group(ledger: Ledger, number: int, all_rows: dict[int, Row]) -> Group:
         found = speed.speedup(rounds[min(rounds)], rounds[k])
         found = replace(found, verdict="baseline") if k == min(rounds) else found
         rows[k] = replace(rows[k], speedup=found, sets=len(rounds[k]))
-    all_rows |= rows
 
     def compare(slower: int, faster: int) -> Speedup:
         return speed.speedup(rounds[slower], rounds[faster])
 
+    rows = {k: replace(row, versus_cpu=offload.versus_cpu(ledger, k, rows, compare)) for k, row in rows.items()}
+    all_rows |= rows
     advice = advise(rows, _row_names(ledger, number), compare)
     labels = variant_labels([v.path for v in record.variants], [v.precision for v in record.variants])
     notes = [
@@ -128,6 +130,7 @@ def _row(ledger: Ledger, number: int) -> Row:
         verdict=judged.verdict,
         runtime=opened.runtime,
         placement=opened.placement,
+        profile=next(map(profiles.profile, ledger.all(Profiled, row=number)), None),
         checks=judged.checks,
         accuracy=judged.accuracy,
         changed=judged.changed,
@@ -151,6 +154,9 @@ def _with_times(row: Row, loads: list[Loaded], blocks: list[Block], memory: list
     times = [time for block in blocks for time in block.times_ns]
     if not times:
         return row
+    if submits := [time for block in blocks for time in block.submit_ns]:
+        readbacks = [whole - submit for whole, submit in zip(times, submits, strict=True)]
+        row = replace(row, submit_ms=median(submits) / 1e6, readback_ms=median(readbacks) / 1e6)
     latency = speed.latency(times)
     cpu_ms = sum(block.cpu_ns for block in blocks) / len(times) / 1e6
     fps = 1000 / latency.p50 if latency.p50 else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from edgeproof.analysis.offload import describe
 from edgeproof.analysis.speed import CALLS_NEEDED, MIN_SETS
 from edgeproof.errors import listing
 from edgeproof.plan import Route, Timing
@@ -42,16 +43,21 @@ def on_timing(rows: Sequence[Row], sets: Sequence[SetEnded], timing: Timing) -> 
         needed = CALLS_NEEDED[95]
         yield Note("few-calls", f"p95 is left out where there are fewer than {needed} calls; --runs {needed} gives it.")
     if not all(each.together for each in sets):
-        message = "The candidates did not fit in memory together, so they ran one at a time, which is noisier."
-        yield Note("one-at-a-time", message)
+        cause = "Only one process can hold the device" if sets[0].contended else "They did not fit in memory together"
+        yield Note("one-at-a-time", f"{cause}, so the candidates ran one at a time, which is noisier.")
 
 
 def on_placement(route: Route, placement: Placement, stored: str, machine: Machine) -> Iterator[Note]:
     if placement.left_over:
-        left = listing((f"{kind} x{n}" if n > 1 else kind for kind, n in placement.left_over.items()), 8)
-        parts = f"{placement.partitions} partition{'s' * (placement.partitions != 1)}"
-        took = f"took {placement.ops_on_device} of {placement.ops} operators, in {parts}"
-        yield Note("partial-offload", f"{placement.device} {took}. Left to the runtime's own kernels: {left}.")
+        yield Note("partial-offload", describe(placement))
+    if placement.software:
+        message = f"{placement.short_device} is software on the CPU. Its answers count, but its time is no device's."
+        yield Note("software-device", message)
+    if placement.accelerator and placement.evidence != "observed":
+        message = (
+            f"Nothing proves that the device did the work, so this row is never the best. {placement.reason or ''}"
+        )
+        yield Note("placement-unknown", message.strip())
     ran = listing(f"{count} in {precision}" for precision, count in placement.kernels.items())
     asked = PRECISION_OPTIONS.get(route.options.get("precision", ""))
     expected = {"fp32" if part == "fp16-weights" else part for part in stored.split("+")}

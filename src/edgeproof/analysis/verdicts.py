@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from edgeproof.analysis import accuracy, closeness
 from edgeproof.analysis.agreement import Comparison, is_stale, worst
 from edgeproof.analysis.ledger import Ledger
+from edgeproof.analysis.offload import check_offload
 from edgeproof.analysis.tasks import TASKS
 from edgeproof.record import Answered, Checked, Labelled, Opened, Referenced, Tasked
 from edgeproof.result import Accuracy, ChangedAnswer, Check, Checks, Note, Verdict
@@ -45,7 +46,9 @@ class _Judge:
         precision = self._precision() if self.variant else None
         comparison = self._comparison("overall", self.row, 0, self._baseline_name())
         overall = comparison.overall() if comparison.seen.outputs else None
-        found.checks = Checks(runtime, precision, overall, self._answers())
+        found.checks = Checks(
+            runtime, precision, overall, self._answers(), check_offload(self.ledger, self.row, self.opened.placement)
+        )
         found.verdict = worst(check.verdict for check in found.checks.made.values())
         found.notes = list(dict.fromkeys(found.notes))
         return found
@@ -60,7 +63,9 @@ class _Judge:
     def _runtime(self) -> Check:
         reference = self.ledger.last(Referenced, group=self.group, variant=self.variant)
         given = self.record.expected and self.variant == 0
-        against = "the expected outputs" if given else f"the same file on {reference.kernels if reference else ''}"
+        plain = self.record.variants[self.variant].plain
+        file = f"its plain model {PurePath(plain).name}" if plain else "the same file"
+        against = "the expected outputs" if given else f"{file} on {reference.kernels if reference else ''}"
         comparison = self._comparison("runtime", self.row, self.variant, against)
         seen, route = comparison.seen, self.candidate.route
         self.found.notes += seen.faults
@@ -68,7 +73,10 @@ class _Judge:
             return Check("fail" if seen.faults else "unchecked", "nothing", 0, "no reference could run this file")
         # Narrow float weights are widened exactly, so they do not loosen the limit.
         stored = self.record.variants[self.variant].precision
-        precision = closeness.coarsest(stored.replace("fp16-weights", ""), self.opened.placement.precision)
+        placement = self.opened.placement
+        # An accelerator that does not tell its precision most likely computes floats in fp16.
+        ran = placement.precision or ("fp16" if placement.accelerator else None)
+        precision = closeness.coarsest(stored.replace("fp16-weights", ""), ran)
         if given:
             check = comparison.variant(closeness.coarsest(stored, precision) != "fp32", self.record.generated)
         else:

@@ -8,7 +8,7 @@ from edgeproof.cli import output
 from edgeproof.models.diagnosis import SUFFIXES
 from edgeproof.planning.settings import READERS
 from edgeproof.progress import Progress
-from edgeproof.render import terminal
+from edgeproof.render import inspection, terminal
 from edgeproof.result import Result
 
 
@@ -36,8 +36,11 @@ def report(flags: Namespace) -> int:
 
 
 def inspect(flags: Namespace) -> int:
-    model = api.inspect(flags.model, shapes=flags.shapes, signature=flags.signature)
-    output.show(model, terminal.model_lines, flags.json)
+    if flags.model.lower().endswith((".log", ".txt")):
+        output.show(api.read_compiler_log(flags.model), inspection.log_lines, flags.json)
+        return 0
+    model = api.inspect(flags.model, shapes=flags.shapes, signature=flags.signature, target=flags.target)
+    output.show(model, inspection.model_lines, flags.json)
     return 0
 
 

@@ -52,7 +52,7 @@ def _run(parser: Parser) -> None:
     add = parser.add_argument
     text = "variants of one model (.tflite, .onnx, .xml, a URL or hf:OWNER/REPO/PATH); the first is the baseline"
     add("models", nargs="*", metavar="MODEL", help=text)
-    _on(add, "every tuned route that reads the file")
+    _on(add, "the tuned CPU routes and the real accelerators")
     add("--each", action="store_true", help="the files, or those in a folder, are unrelated models")
     add("--catalog", action="append", default=[], metavar="FILE", help="take each MODEL as an id in this catalog")
     add("--strict", action="store_true", help="exit with 1 unless every candidate passes")
@@ -64,6 +64,7 @@ def _run(parser: Parser) -> None:
     _budget(add)
     add("--runs", metavar="N", help="time exactly this many calls a candidate")
     add("--warmup", metavar="N", help="warm up each process with exactly this many calls")
+    add("--profile", action="store_true", default=None, help="also time each operator, in a pass of its own")
     add("--timeout", metavar="SECONDS", help="for a load or a call (default: 120)")
 
 
@@ -94,6 +95,7 @@ def _check_flags(add: Add) -> None:
     add(
         "--locate", action="store_true", default=None, help="find the first layer at which a failing candidate diverges"
     )
+    add("--require-offload", action="store_true", default=None, help="fail a candidate that leaves work to the CPU")
     add("--metric", metavar="FILE.py:NAME", help="your function from (reference, output) to a number")
     add("--outputs", action="append", metavar="NAME", help="an output that the task reads; may be repeated")
     add("--joints", action="append", metavar="NAME=FIRST-LAST", help="a group of keypoints; may be repeated")
@@ -103,12 +105,13 @@ def _check_flags(add: Add) -> None:
 
 def _report(parser: Parser) -> None:
     parser.add_argument("run", metavar="RUN", help="the run's folder")
-    text = "text (default), json, markdown, csv (a line a row) or calls (CSV, a line a call)"
+    text = "text (default), json, markdown, csv (a line a row), calls (CSV, a line a call) or trace (for Perfetto)"
     parser.add_argument("--format", default="text", metavar="FORMAT", help=text)
 
 
 def _inspect(parser: Parser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a .tflite, .onnx or .xml file")
+    parser.add_argument("model", metavar="MODEL", help="a .tflite, .onnx or .xml file, or the Edge TPU compiler's log")
+    parser.add_argument("--for", dest="target", metavar="TARGET", help="predict what this device would take: edgetpu")
     _model_choices(parser.add_argument)
 
 

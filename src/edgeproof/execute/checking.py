@@ -2,8 +2,6 @@
 
 from typing import Literal
 
-import msgspec
-
 from edgeproof import routes
 from edgeproof.analysis import closeness
 from edgeproof.analysis.agreement import SAME_PRECISION_DB
@@ -13,12 +11,13 @@ from edgeproof.execute.answers import AnswerLog
 from edgeproof.execute.batch import Batch
 from edgeproof.execute.comparing import Comparer
 from edgeproof.execute.context import Context
+from edgeproof.execute.placing import placement_of, why_idle
 from edgeproof.execute.references import References
 from edgeproof.execute.rounding import RoundingProbes
 from edgeproof.inputs.nudge import decoy
-from edgeproof.models.diagnosis import FORMAT_NAMES
+from edgeproof.models.diagnosis import COMPILED_FIXES, FORMAT_NAMES
 from edgeproof.record import Checked, Compared, Observations, Opened
-from edgeproof.result import Note, Placement
+from edgeproof.result import Note
 from edgeproof.worker.protocol import Message
 
 KEPT_SAMPLES = 16
@@ -50,6 +49,12 @@ class CheckPass:
                 others = " or ".join(name for name, _ in routes.tuned_routes(model_format))
                 message = f"{route.runtime} does not read {FORMAT_NAMES[model_format]} files; {others} does."
                 self.context.fail(row, "unsupported", message)
+            elif (target := self.group.models[candidate.variant].compiled_for) not in (
+                None,
+                *routes.device_of(route).compiled,
+            ):
+                message = f"The file is compiled for an {target}, which this route cannot run."
+                self.context.fail(row, "unsupported", f"{message} {COMPILED_FIXES[target or '']}")
 
     def _check(self, batch: Batch) -> int:
         """Gives the size for the next batch."""
@@ -98,7 +103,8 @@ class CheckPass:
         found, again = (found[:-2], found[-2:]) if batch.first else (found, [])
         own = found[-len(batch.samples) :]
         if batch.first:
-            self._open(row, reply, own)
+            if not self._open(row, reply, own):
+                return None
             self._note_state(row, own[0], *again)
         seen = self.comparer.same_file(variant, batch, expected, found)
         self._add("runtime", row, seen)
@@ -110,12 +116,17 @@ class CheckPass:
             self._add("overall", row, self.comparer.against_baseline(variant, batch, baseline, own))
         return seen
 
-    def _open(self, row: int, reply: Message, outputs: list[Outputs]) -> None:
+    def _open(self, row: int, reply: Message, outputs: list[Outputs]) -> bool:
+        """Whether the row goes on."""
+        candidate = self.group.candidates[row]
+        placement = self.context.placements[row] = placement_of(self.group, candidate.variant, candidate.route, reply)
+        if idle := why_idle(candidate.route, placement):
+            self.context.fail(row, "unsupported", idle)
+            return False
         self.context.peak_bytes[row] = reply["peak_bytes"]
-        precision = "+".join(reply["placement"].get("kernels", ())) or None
-        placement = msgspec.convert(reply["placement"] | {"precision": precision}, Placement)
         place = self.context.writer.add_outputs(row, outputs)
         self.context.writer.add(Opened(row, reply["runtime"], reply["python"], placement, place))
+        return True
 
     def _note_state(self, row: int, first: Outputs, after_reset: Outputs, without_reset: Outputs) -> None:
         variant = self.group.candidates[row].variant

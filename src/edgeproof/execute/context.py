@@ -6,7 +6,7 @@ from edgeproof.execute.prepare import PreparedGroup
 from edgeproof.hosts.local import LocalHost
 from edgeproof.progress import Progress
 from edgeproof.record import Candidate, Failed, Noted
-from edgeproof.result import Note, Status
+from edgeproof.result import Note, Placement, Status
 from edgeproof.store import RunWriter
 
 
@@ -18,6 +18,7 @@ class Context:
     progress: Progress
     failed: set[int] = field(default_factory=set)
     peak_bytes: dict[int, int | None] = field(default_factory=dict)
+    placements: dict[int, Placement] = field(default_factory=dict)
 
     @property
     def alive(self) -> dict[int, Candidate]:

@@ -27,7 +27,7 @@ class Diagnosis(Inquiry):
             self._fp16_overflow(variant)
         for row in self.context.alive:
             checks, variant = judge_row(self.ledger, row).checks, self.group.candidates[row].variant
-            failed = [name for name, check in checks.made.items() if check.verdict == "fail"]
+            failed = [name for name, check in checks.made.items() if check.verdict == "fail" and name != "offload"]
             if "runtime" in failed:
                 self._int8_saturation(row)
             if failed and self.group.plan.checking.locate:

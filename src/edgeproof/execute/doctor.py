@@ -6,7 +6,9 @@ import msgspec
 import numpy as np
 
 from edgeproof import example, routes
-from edgeproof.execute.prepare import Preparation
+from edgeproof.execute.choosing import is_edge_tpu
+from edgeproof.execute.placing import placement_of, why_idle
+from edgeproof.execute.prepare import Preparation, PreparedGroup
 from edgeproof.hosts.local import LocalHost
 from edgeproof.plan import GroupPlan, Inputs, Plan, Route, Timing
 from edgeproof.progress import Progress
@@ -18,17 +20,20 @@ PICTURES = 8
 
 
 def examine(named: Sequence[str], progress: Progress) -> Health:
-    tried = [route for text in named or routes.route_names() for route in routes.parse_route(text)]
+    tried = [route for text in named or routes.plain_route_names() for route in routes.parse_route(text)]
     with LocalHost() as host, example.picture_folder(PICTURES) as (folder, labels):
-        files = (str(example.TFLITE), str(example.ONNX))
+        files = (str(example.TFLITE), str(example.ONNX), str(example.TFLITE_INT8))
         inputs = Inputs((str(folder),), normalize="unit")
-        (group,) = Preparation(Plan((GroupPlan(files, inputs=inputs, timing=Timing(timeout=30)),)), {}, progress).groups
+        plan = Plan((GroupPlan(files, inputs=inputs, timing=Timing(timeout=60)),))
+        (group,) = Preparation(plan, {}, progress, survey=lambda runtime: {}).groups
         samples = [group.feed.sample(index) for index in range(PICTURES)]
         jobs = []
         for key, route in enumerate(tried):
-            variant = 0 if "tflite" in routes.runtimes()[route.runtime].formats else 1
+            variant = _variant(route)
             calls = [{"inputs": sample[variant], "reset": True} for sample in samples]
-            jobs.append(group.job(str(key), variant, route) | {"calls": calls, "placement": True})
+            job = group.job(str(key), variant, route)
+            # No memory is counted here, so only a device that cannot be shared has to wait its turn.
+            jobs.append(job | {"calls": calls, "placement": True, "accelerator": job["exclusive"]})
         replies = {}
         for reply in host.request("check", jobs=jobs, more=False):
             replies[int(reply["key"])] = reply
@@ -38,14 +43,25 @@ def examine(named: Sequence[str], progress: Progress) -> Health:
     if machine.saturates_int8:
         message = "This CPU has no VNNI, so ONNX Runtime and OpenVINO can give wrong int8 answers. `run` checks for it."
         notes.append(Note("int8-saturation", message))
-    health = [_judge(route, replies[key], labels) for key, route in enumerate(tried)]
+    health = [_judge(group, route, replies[key], labels) for key, route in enumerate(tried)]
     return Health(version=__version__, machine=machine, routes=health, notes=notes)
 
 
-def _judge(route: Route, reply: Message, labels: list[int]) -> RouteHealth:
+def _variant(route: Route) -> int:
+    if "tflite" not in routes.runtimes()[route.runtime].formats:
+        return 1
+    return 2 if route.runtime == "litert" and route.device in ("npu", "delegate") else 0
+
+
+def _judge(group: PreparedGroup, route: Route, reply: Message, labels: list[int]) -> RouteHealth:
     name = str(route).replace(",threads=1", "", route.threads == 1)
     if reply["event"] == "failed":
         return RouteHealth(name, reply["status"], None, reply["message"])
+    placement = placement_of(group, _variant(route), route, reply)
+    if idle := why_idle(route, placement):
+        opens = f"{placement.device} opens, but runs only compiled files. Try `edgeproof run MODEL_edgetpu.tflite`."
+        return RouteHealth(name, "unsupported", reply["runtime"], opens if is_edge_tpu(route) else idle)
     right = sum(int(np.argmax(call[0])) == label for call, label in zip(reply["outputs"], labels, strict=True))
-    message = f"named {right} of {len(labels)} shapes, on {reply['placement'].get('device', 'an unknown device')}"
+    where = placement.device if placement.evidence == "observed" else "an unknown device"
+    message = f"named {right} of {len(labels)} shapes, on {where}" + ", which is software" * placement.software
     return RouteHealth(name, "ok" if right == len(labels) else "failed", reply["runtime"], message)

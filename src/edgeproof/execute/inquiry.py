@@ -49,6 +49,8 @@ class Inquiry:
 
     @contextmanager
     def exposed(self, variant: int) -> Iterator[tuple[Model, list[Layer]]]:
+        if self.group.models[variant].compiled_for:
+            raise NoLayers("A compiled file hides them.")
         with tempfile.TemporaryDirectory(prefix="edgeproof-") as folder:
             try:
                 copy, found = expose(self.group.models[variant], Path(folder))

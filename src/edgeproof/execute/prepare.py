@@ -5,24 +5,29 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from edgeproof import routes
 from edgeproof.analysis.limits import limit_names
 from edgeproof.analysis.naming import group_name, variant_labels
 from edgeproof.errors import Refusal, listing
+from edgeproof.execute import choosing
 from edgeproof.functions import Function, UserFunction, load_function
 from edgeproof.inputs import saving
 from edgeproof.inputs.feed import Feed
 from edgeproof.inputs.label_files import embedded_class_names
 from edgeproof.inputs.labels import Labels, read_labels
 from edgeproof.models.description import Model
-from edgeproof.models.diagnosis import FORMAT_NAMES, compiled_elsewhere
-from edgeproof.models.read import read_model, require_signature
+from edgeproof.models.diagnosis import compiled_elsewhere
+from edgeproof.models.graph import Node
+from edgeproof.models.read import read_graph, read_model, require_signature
 from edgeproof.plan import GroupPlan, Plan, Route
 from edgeproof.progress import Progress
 from edgeproof.record import Candidate, GroupRecord, Skipped, VariantRecord
 from edgeproof.result import Note
 from edgeproof.sources.address import beside
 from edgeproof.sources.download import Absent, Fetched, Unreachable, fetch, fetch_model
+from edgeproof.targets import twins
 from edgeproof.worker.protocol import Message
 
 
@@ -42,6 +47,8 @@ class PreparedGroup:
     candidates: dict[int, Candidate] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
     saved_inputs: list[Path] = field(default_factory=list)
+    # By variant, the plain model that stands in for a compiled file on routes that cannot run that.
+    plain: dict[int, Model] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -53,14 +60,23 @@ class PreparedGroup:
             VariantRecord(given, m.format, m.precision, m.bytes, m.hashes, feed.describe_inputs(k), fetched.revision)
             for k, (m, (given, fetched)) in enumerate(zip(self.models, self.sources, strict=True))
         ]
+        for k, plain in self.plain.items():
+            variants[k] = replace(variants[k], plain=plain.path, plain_sha256=next(iter(plain.hashes.values())))
         notes = list(dict.fromkeys(self.notes))
         return GroupRecord(
             self.name, host, variants, feed.describe(), feed.count, feed.generated, bool(feed.expected), notes
         )
 
+    def nodes(self, variant: int, plain: bool = False) -> list[Node]:
+        model = self.plain[variant] if plain else self.models[variant]
+        shapes = {t.name: tuple(shape) for t, shape in zip(model.inputs, self.feed.shapes(variant), strict=True)}
+        return read_graph(model, shapes).nodes
+
     def job(self, key: str, variant: int, route: Route, copy: Model | None = None) -> Message:
         """What the agent needs to open this variant, or a copy of it with other outputs, on this route."""
-        model = copy or self.models[variant]
+        model, device = copy or self.models[variant], routes.device_of(route)
+        if model.compiled_for not in (None, *device.compiled):
+            model = self.plain[variant]
         inputs = [
             {"name": tensor.name, "tensor": tensor.tensor, "dtype": tensor.dtype, "shape": shape}
             for tensor, shape in zip(model.inputs, self.feed.shapes(variant), strict=True)
@@ -72,6 +88,9 @@ class PreparedGroup:
             "timeout": self.plan.timing.timeout,
             "threads": route.threads,
             "bytes": model.bytes,
+            "accelerator": device.accelerator,
+            "exclusive": device.exclusive,
+            "on_crash": device.on_crash,
             "spec": {
                 "path": os.path.abspath(model.path),
                 "format": model.format,
@@ -94,6 +113,7 @@ class Preparation:
     plan: Plan
     functions: Mapping[str, Function]
     progress: Progress
+    survey: choosing.Survey
     groups: list[PreparedGroup] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     rows: int = 0
@@ -116,8 +136,10 @@ class Preparation:
     def _prepare(
         self, number: int, plan: GroupPlan, preprocess: UserFunction | None, metric: UserFunction | None
     ) -> None:
-        opened = [self._open(plan, source) for source in plan.variants]
-        usable = [(source, each) for source, each in zip(plan.variants, opened, strict=True) if isinstance(each, tuple)]
+        named = choosing.named_routes(plan)
+        given, opened = list(plan.variants), [self._open(plan, source, named) for source in plan.variants]
+        replaced = self._add_twins(given, opened, named)
+        usable = [(source, each) for source, each in zip(given, opened, strict=True) if isinstance(each, tuple)]
         group, reason = None, "Its baseline was skipped."
         if isinstance(opened[0], tuple):
             try:
@@ -127,27 +149,45 @@ class Preparation:
             except Refusal as refusal:
                 reason = self._excuse(refusal)
         variant = 0
-        for source, each in zip(plan.variants, opened, strict=True):
+        for place, (source, each) in enumerate(zip(given, opened, strict=True)):
             if group is None or isinstance(each, str):
                 self.skipped.append(Skipped(self.rows, number, source, each if isinstance(each, str) else reason))
                 self.rows += 1
                 continue
-            for route in _routes(plan, group.models[variant], group.notes):
-                group.candidates[self.rows] = Candidate(number, variant, route)
+            for route in named or choosing.default_routes(plan, group.models[variant], self.survey, group.notes):
+                # A twin that we added takes its plain model's place on the Edge TPU, and nowhere else.
+                if (place in replaced) if choosing.is_edge_tpu(route) else place >= len(plan.variants):
+                    continue
+                group.candidates[self.rows] = Candidate(number, variant, route, routes.device_of(route).accelerator)
                 self.rows += 1
             variant += 1
+
+    def _add_twins(self, given: list[str], opened: list[tuple[Fetched, Model] | str], named: list[Route]) -> set[int]:
+        """Add the Edge TPU files that lie beside plain models, if that device is to run. Gives the plain ones."""
+        models = {k: each[1] for k, each in enumerate(opened) if isinstance(each, tuple) and each[1].format == "tflite"}
+        if not models or any(model.compiled_for for model in models.values()):
+            return set()
+        if not (any(map(choosing.is_edge_tpu, named)) if named else "edgetpu" in self.survey("litert")):
+            return set()
+        found = {
+            k: twin for k, model in models.items() if (twin := twins.compiled_beside(given[k], model, self.progress))
+        }
+        given += [source for source, _, _ in found.values()]
+        opened += [(fetched, model) for _, fetched, model in found.values()]
+        return set(found)
 
     def _excuse(self, refusal: Refusal) -> str:
         if not self.plan.skips:
             raise refusal
         return f"{refusal.problem} {refusal.fix}"
 
-    def _open(self, plan: GroupPlan, source: str) -> tuple[Fetched, Model] | str:
+    def _open(self, plan: GroupPlan, source: str, named: list[Route]) -> tuple[Fetched, Model] | str:
         """The model, or why it is skipped."""
         try:
             fetched = fetch_model(source, self.progress, plan.hashes.get(source))
             model = read_model(fetched.path, plan.signature)
-            if model.compiled_for:
+            runnable = {"Edge TPU", *(target for route in named for target in routes.device_of(route).compiled)}
+            if model.compiled_for and model.compiled_for not in runnable:
                 raise compiled_elsewhere(source, model.compiled_for)
         except Refusal as refusal:
             return self._excuse(refusal)
@@ -163,6 +203,11 @@ class Preparation:
         metric: UserFunction | None,
     ) -> PreparedGroup:
         require_signature(models, plan.signature)
+        plain = {}
+        for k, model in enumerate(models):
+            if model.compiled_for and (found := twins.plain_model(sources[k][0], model, models, self.progress)):
+                models[k] = twins.informed(model, found)
+                plain[k] = replace(found, inputs=models[k].inputs, outputs=models[k].outputs)
         checking = plan.checking
         if checking.task and not self.plan.skips:
             require_limits_of(checking.task, checking.limits)
@@ -179,7 +224,7 @@ class Preparation:
             checking, names, mapped or next(filter(None, (embedded_class_names(m.path) for m in models)), [])
         )
         group = PreparedGroup(
-            number, plan, sources, models, feed, labels, metric, self.plan.skips, notes=list(feed.notes)
+            number, plan, sources, models, feed, labels, metric, self.plan.skips, notes=list(feed.notes), plain=plain
         )
         if feed.expected and feed.expected.lacking:
             message = f"No expected values were given for {listing(feed.expected.lacking)}; trusted kernels stand in."
@@ -211,16 +256,3 @@ def require_limits_of(task: str, limits: Mapping[str, float]) -> None:
             f"The task {task} has no limit {listing(foreign)}.",
             f"Name another task with --task, or choose from: {listing(limit_names(task), 20)}.",
         )
-
-
-def _routes(plan: GroupPlan, model: Model, notes: list[Note]) -> list[Route]:
-    if plan.routes:
-        return [route for text in plan.routes for route in routes.parse_route(text, plan.threads)]
-    tuned = routes.tuned_routes(model.format)
-    # With none installed they all stay, and their rows say how to get them.
-    chosen = [(name, runtime) for name, runtime in tuned if runtime.installed] or tuned
-    for name, runtime in tuned:
-        if (name, runtime) not in chosen:
-            message = f"{name} also reads {FORMAT_NAMES[model.format]}, but is not installed: {runtime.install}"
-            notes.append(Note("route-missing", message))
-    return [route for name, _ in chosen for route in routes.parse_route(name, plan.threads)]

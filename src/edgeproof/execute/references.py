@@ -37,6 +37,13 @@ class References:
         self._context = context
         self._choices = [choices(model) for model in context.group.models]
         self._first_failure: dict[int, str] = {}
+        for variant, model in enumerate(context.group.models):
+            if model.compiled_for and variant not in context.group.plain:
+                self._choices[variant].clear()
+                self._first_failure[variant] = (
+                    "A compiled file is checked against the plain model that it was made from. "
+                    "Give that too, or put it beside this one under the name that it had."
+                )
 
     def route(self, variant: int) -> Route | None:
         return self._choices[variant][0][0] if self._choices[variant] else None

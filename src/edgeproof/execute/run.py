@@ -10,9 +10,11 @@ from edgeproof import store
 from edgeproof.analysis.ledger import Ledger
 from edgeproof.errors import Refusal
 from edgeproof.execute.checking import CheckPass
+from edgeproof.execute.choosing import survey_of
 from edgeproof.execute.context import Context
 from edgeproof.execute.diagnosing import Diagnosis
 from edgeproof.execute.prepare import Preparation
+from edgeproof.execute.profiling import profile_group
 from edgeproof.execute.timing import time_group
 from edgeproof.functions import Function
 from edgeproof.hosts.local import HostLost, LocalHost
@@ -29,7 +31,7 @@ def execute(plan: Plan, out: Path | None, functions: Mapping[str, Function], pro
     if out is not None:
         store.require_unused(out)
     with LocalHost() as host:  # It starts up while the models are read.
-        prepared = Preparation(plan, functions, progress)
+        prepared = Preparation(plan, functions, progress, survey_of(host))
         header = Header(
             version=__version__,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -59,6 +61,8 @@ def _measure(context: Context) -> None:
             save_inputs(group.feed, group.models, group.saved_inputs)
         Diagnosis(context, Ledger(context.writer.take_recent())).run()
         time_group(context)
+        if group.plan.timing.profile:
+            profile_group(context, Ledger(context.writer.take_recent()))
     except HostLost as lost:
         for row in context.alive:
             context.fail(row, "crashed", f"The process that runs the workers died ({lost}).")

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from edgeproof.plan import Format
-from edgeproof.result import Note
+from edgeproof.result import Note, Placement
 
 Shape = tuple[int | None, ...]
 
@@ -52,6 +52,49 @@ class OperatorCount(Struct, frozen=True):
     macs: int | None
 
 
+class Refused(Struct, frozen=True):
+    """Operators of one type that a target would leave to the CPU by one rule. `operators` has their indices."""
+
+    type: str
+    count: int
+    operators: list[int]
+    rule: str
+    reason: str
+    fix: str
+
+
+class EdgeTpuPackage(Struct, frozen=True):
+    """All but the cached bytes cross the link on every call. Models compiled together share a token."""
+
+    cached_bytes: int
+    streamed_bytes: int
+    instruction_bytes: int
+    input_bytes: int
+    output_bytes: int
+    runtime_version: int
+    compiler: str
+    caching_token: str | None
+
+
+class LoggedOperator(Struct, frozen=True):
+    type: str
+    count: int
+    status: str
+    fix: str
+
+
+class CompilerLog(Struct, frozen=True, kw_only=True):
+    """The sizes are only in what the compiler prints, and are rounded there."""
+
+    schema: str = "edgeproof.compiler-log/1"
+    path: str
+    compiler: str | None
+    placement: Placement
+    operators: list[LoggedOperator]
+    cached_bytes: int | None
+    streamed_bytes: int | None
+
+
 class Model(Struct, frozen=True, kw_only=True):
     schema: str = "edgeproof.model/1"
     path: str
@@ -69,4 +112,8 @@ class Model(Struct, frozen=True, kw_only=True):
     subgraph: int = 0
     stateful: bool = False
     compiled_for: str | None = None
+    placement: Placement | None = None
+    refused: list[Refused] = []
+    edgetpu: EdgeTpuPackage | None = None
+    compiler_log: CompilerLog | None = None
     notes: list[Note] = []

@@ -76,7 +76,8 @@ def damaged(path: Path, model_format: Format, detail: str) -> Refusal:
 
 
 def compiled_elsewhere(path: str, target: str) -> Refusal:
-    return Refusal(f"{path} is compiled for an {target}, and no route here can run it.", COMPILED_FIXES[target])
+    fix = f"{COMPILED_FIXES[target]} Or, on the device, use --on litert:delegate,library=PATH."
+    return Refusal(f"{path} is compiled for an {target}, which only its own delegate runs.", fix)
 
 
 def require_weights(model: Path, weights: Path, needed: int, role: str) -> None:

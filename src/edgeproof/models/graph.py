@@ -27,6 +27,7 @@ class Node:
     macs: int | None = 0
     # Only for convolutions, matrix products and recurrent layers.
     precision: str | None = None
+    name: str = ""
 
     @property
     def passes_values(self) -> bool:

@@ -1,5 +1,6 @@
 """Reads an ONNX file, leaving its external data on disk."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -43,7 +44,12 @@ def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]
     graph = Graph(
         inputs=inputs,
         outputs=outputs,
-        nodes=[view.node(n, each is not view.graphs[0]) for each in view.graphs for n in each.node if _is_work(n)],
+        nodes=[
+            dataclasses.replace(view.node(n, each is not view.graphs[0]), name=n.name)
+            for each in view.graphs
+            for n in each.node
+            if _is_work(n)
+        ],
         parameters=view.parameters(),
         valid_ranges=list(view.valid_ranges()),
         side_files=[str(path.parent / location) for location in needed],

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -70,7 +70,11 @@ def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]
     return Graph(
         inputs=inputs,
         outputs=[_tensor(*layer.sources[0]) for layer in layers if layer.type == "Result"],
-        nodes=[_node(layer, sized) for layer in layers if layer.type not in ("Parameter", "Const", "Result")],
+        nodes=[
+            replace(_node(layer, sized), name=layer.element.attrib["name"])
+            for layer in layers
+            if layer.type not in ("Parameter", "Const", "Result")
+        ],
         parameters=sum(_parameters(each) for each in constants),
         valid_ranges=[(_source_name(g, 1), 0, (_shape(g.ports("input")[0])[0] or 1) - 1) for g in gathers],
         side_files=[str(path.with_suffix(".bin"))] if needed else [],

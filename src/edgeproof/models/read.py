@@ -21,7 +21,7 @@ def reader_for(model_format: Format, part: str = "") -> Any:
 
 
 @contextmanager
-def _parsing(file: Path, model_format: Format) -> Iterator[None]:
+def parsing(file: Path, model_format: Format) -> Iterator[None]:
     try:
         yield
     except (ValueError, IndexError, KeyError, TypeError, AttributeError, OverflowError, struct.error) as error:
@@ -31,7 +31,7 @@ def _parsing(file: Path, model_format: Format) -> Iterator[None]:
 
 def side_files(file: Path, model_format: Format) -> list[str]:
     """The files of weights that the model needs, relative to its folder, whether they are there or not."""
-    with _parsing(file, model_format):
+    with parsing(file, model_format):
         return [] if model_format == "tflite" else list(reader_for(model_format).side_files(file))
 
 
@@ -41,7 +41,7 @@ def read_model(
     """`shapes` serves only to count the MACs of a model with open sizes."""
     file = Path(path)
     model_format = identify(file)
-    with _parsing(file, model_format):
+    with parsing(file, model_format):
         graph: Graph = reader_for(model_format).read(file, signature, shapes or {})
     if not graph.outputs:
         raise damaged(file, model_format, "it has no outputs")
@@ -64,6 +64,13 @@ def read_model(
         compiled_for=graph.compiled_for,
         notes=graph.notes,
     )
+
+
+def read_graph(model: Model, shapes: Mapping[str, tuple[int, ...]] | None = None) -> Graph:
+    """The operators one by one, which a description leaves out."""
+    with parsing(Path(model.path), model.format):
+        graph: Graph = reader_for(model.format).read(Path(model.path), model.signature, shapes or {})
+    return graph
 
 
 def require_signature(models: list[Model], signature: str | None) -> None:

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from numpy.typing import NDArray
 
 from edgeproof.models.description import Normalization, Shape, Tensor
 from edgeproof.models.graph import Graph, Node, precision_of, product, quantized_range
@@ -33,6 +35,54 @@ class Stored:
     zero_point: int
     constant: bool
     variable: bool
+    data: memoryview = field(compare=False, repr=False)
+
+    @property
+    def values(self) -> NDArray[Any]:
+        """A constant's, flat."""
+        return np.frombuffer(self.data, self.dtype)
+
+
+@dataclass(frozen=True)
+class StoredOperator:
+    """An optional input that is left out is None."""
+
+    type: str
+    inputs: list[Stored | None]
+    outputs: list[Stored]
+    options: Any
+    custom_options: bytes
+
+    @property
+    def activations(self) -> list[Stored]:
+        """What flows through it: its computed inputs, and then its outputs."""
+        return [
+            tensor for tensor in (*self.inputs, *self.outputs) if tensor and not (tensor.constant or tensor.variable)
+        ]
+
+    def option(self, name: str) -> Any:
+        """By the schema's name, such as strideW. 0 where the operator has no such option."""
+        return getattr(self.options, name, 0)
+
+    def constant(self, position: int) -> NDArray[Any]:
+        tensor = self.inputs[position]
+        return tensor.values if tensor else np.zeros(0, int)
+
+
+def operators_of(path: Path, subgraph: int = 0) -> list[StoredOperator]:
+    data = path.read_bytes()
+    model = schema.Model.GetRootAs(data)
+    tensors, operators = read_subgraph(model, model.Subgraphs(subgraph), data)
+    return [
+        StoredOperator(
+            kind,
+            [tensors[k] if k >= 0 else None for k in inputs],
+            [tensors[k] for k in outputs],
+            schema.BuiltinOptionsCreator(raw.BuiltinOptionsType(), raw.BuiltinOptions()),
+            raw.CustomOptionsAsNumpy().tobytes() if raw.CustomOptionsLength() else b"",
+        )
+        for kind, inputs, outputs, raw in operators
+    ]
 
 
 def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
@@ -64,6 +114,7 @@ def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]
     # Weights that are stored narrow reach their operator through a DEQUANTIZE.
     unpacked = {o[0]: i[0] for kind, i, o, _ in operators if kind == "DEQUANTIZE" and tensors[i[0]].constant}
     nodes = [_node(*operator, tensors=tensors, unpacked=unpacked, sized=sized) for operator in operators]
+    nodes = [replace(node, name=next(iter(node.outputs), "")) for node in nodes]
     compiled_for = next((COMPILED_FOR[node.type] for node in nodes if node.type in COMPILED_FOR), None)
     graph = Graph(
         inputs=inputs,
@@ -140,6 +191,7 @@ def _stored(tensor: Any, buffers: list[memoryview]) -> Stored:
         zero_point=int(quantization.ZeroPoint(0)) if quantized and quantization.ZeroPointLength() else 0,
         constant=bool(tensor.Buffer()) and len(buffers[tensor.Buffer()]) > 0,
         variable=bool(tensor.IsVariable()),
+        data=buffers[tensor.Buffer()] if tensor.Buffer() else memoryview(b""),
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from edgeproof import routes
 from edgeproof.errors import Refusal, suggest
 from edgeproof.planning import values
 from edgeproof.planning.settings import READERS, SINGULAR, Settings, layered, read_settings
@@ -92,6 +93,8 @@ def _settings(table: Mapping[str, object], folder: Path, place: str) -> Settings
         settings[key] = (
             _place(key, value, folder) if isinstance(value, str) else tuple(_place(key, v, folder) for v in value)
         )
+    if "on" in settings:
+        settings["on"] = tuple(routes.rebased(text, folder) for text in settings["on"])
     return settings
 
 

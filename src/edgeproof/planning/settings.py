@@ -42,6 +42,8 @@ READERS: dict[str, Callable[[Any], object]] = {
     "label_names": values.text,
     "expected": values.texts,
     "locate": values.flag,
+    "require_offload": values.flag,
+    "profile": values.flag,
     "budget": values.above_zero,
     "runs": values.whole(1, MOST_CALLS),
     "warmup": values.whole(0, MOST_CALLS),

@@ -52,10 +52,20 @@ def speedup(value: Speedup) -> str:
 
 def placement(value: Placement) -> str:
     if value.evidence == "unknown":
-        return "unknown"
+        return "unknown" + " (software)" * value.software
     share = f"{value.ops_on_device}/{value.ops}" if value.ops_on_device != value.ops else None
     precision = "mixed" if len(value.kernels) > 1 else value.precision
-    return " ".join(filter(None, [value.device, share, precision and precision.replace("-weights", "w")]))
+    return " ".join(
+        filter(
+            None,
+            [
+                value.short_device,
+                "(software)" * value.software,
+                share,
+                precision and precision.replace("-weights", "w"),
+            ],
+        )
+    )
 
 
 def outcome(row: Row) -> str:
@@ -117,6 +127,9 @@ def check_lines(result: Result, group: Group) -> dict[str, list[tuple[str, Check
     for number, row in rows.items():
         if row.checks.accuracy:
             found[f"Accuracy: on {row.checks.accuracy.samples:,} labelled samples"][number,] = row.checks.accuracy
+    for number, row in rows.items():
+        if row.checks.offload:
+            found["Offload: by --require-offload"][number,] = row.checks.offload
     return {title: [(_numbers(k), check) for k, check in checks.items()] for title, checks in found.items()}
 
 

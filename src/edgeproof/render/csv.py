@@ -34,6 +34,8 @@ def _summary_line(result: Result, number: int, row: Row) -> dict[str, object]:
         "speedup_high": row.speedup.high,
         **{name: getattr(row, name) for name in ("load_ms", "first_ms", "cpu_ms", "memory_mb", "calls", "sets")},
         **{name: getattr(placement, name) for name in ("device", "precision", "ops", "ops_on_device", "partitions")},
+        **{name: getattr(placement, name) for name in ("evidence", "software", "api", "mac_share")},
+        **{name: getattr(row, name) for name in ("submit_ms", "readback_ms")},
         **_check_columns("runtime", row.checks.runtime),
         **_check_columns("precision", row.checks.precision),
         "task": group.task,

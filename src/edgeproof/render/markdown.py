@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from edgeproof.render import cells
+from edgeproof.render import cells, devices
 from edgeproof.result import Group, Result
 
 MOST_CHANGES = 50
+MOST_OPERATORS = 10
 
 
 def result_markdown(result: Result) -> str:
@@ -29,11 +30,18 @@ def _line(row: Sequence[str]) -> str:
     return "| " + " | ".join(map(escaped, row)) + " |"
 
 
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    return ["", _line(rows[0]), "|---" * len(rows[0]) + "|", *map(_line, rows[1:])] if rows else []
+
+
 def _group(result: Result, group: Group) -> Iterator[str]:
     yield from (f"## {escaped(cells.headline(result, group))}", "", f"**{escaped(group.advice)}**", "")
     yield _line([f"{name} ({unit})" if unit else name for name, unit in zip(cells.HEADINGS, cells.UNITS, strict=True)])
     yield "|" + "".join("--:|" if name in cells.NUMERIC else "---|" for name in cells.HEADINGS)
     yield from map(_line, cells.table(result, group))
+    if named := devices.device_lines(result, group):
+        yield from ("", "### Accelerators", "", *(f"- Row {number}: {escaped(text)}" for number, text in named))
+        yield from _table(devices.accelerator_table(result, group))
     yield from ("", escaped(cells.task_line(group)))
     for title, checks in cells.check_lines(result, group).items():
         yield from ("", f"### {escaped(title)}", "")
@@ -45,6 +53,11 @@ def _group(result: Result, group: Group) -> Iterator[str]:
         if row.divergence and row.divergence.layers:
             yield from ("", f"### Error by layer: row {number}", "", f"`{cells.curve(row.divergence, 100)}`", "")
             yield from (f"- {escaped(' '.join(line).strip())}" for line in cells.layer_lines(row.divergence))
+    if shown := devices.profiles(result, group):
+        yield from ("", "### Profile", *_table(devices.family_table(shown)), "", escaped(devices.profile_caveat(shown)))
+        for number, profile in shown.items():
+            headings = ["ms", "share", f"slowest in row {number}" + "*" * profile.queued, "device", "kernel"]
+            yield from _table([headings, *devices.slowest_table(profile, MOST_OPERATORS)])
     yield from ("", "### Files and their inputs", "")
     for label, text in cells.variant_lines(group):
         yield f"- **{escaped(label)}**: {escaped(text)}" if label else f"  - {escaped(text)}"

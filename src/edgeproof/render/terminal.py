@@ -4,15 +4,16 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from edgeproof.models.description import Model, Tensor
-from edgeproof.models.diagnosis import COMPILED_FIXES, FORMAT_NAMES
-from edgeproof.render import cells
+from edgeproof.render import cells, devices
 from edgeproof.render.layout import WIDTH, columns, paragraph
-from edgeproof.result import Group, Health, Result
+from edgeproof.result import Group, Health, Profile, Result
+from edgeproof.store import TRACE
 
 VARIANT, ROUTE, SPEEDUP, PLACEMENT = map(cells.HEADINGS.index, ("variant", "route", "speed-up", "placement"))
 SHRINK = ((ROUTE, 17), (PLACEMENT, 13), (ROUTE, 13), (PLACEMENT, 9), (VARIANT, 6), (SPEEDUP, 12), (ROUTE, 7))
 MOST_CHANGES = 10
+MOST_OPERATORS = 12
+PROFILES_ACROSS = 7
 
 
 def result_text(result: Result) -> str:
@@ -59,6 +60,10 @@ def _group_lines(result: Result, group: Group) -> Iterator[Text]:
     yield Text()
     yield from paragraph(group.advice, "bold")
     yield Text()
+    if named := devices.device_lines(result, group):
+        yield Text("Accelerators")
+        yield from columns(named, indent=2)
+        yield from columns(devices.accelerator_table(result, group), indent=2, headings=1)
     yield from paragraph(cells.task_line(group)) if group.task else ()
     for title, checks in cells.check_lines(result, group).items():
         yield from paragraph(title)
@@ -71,6 +76,7 @@ def _group_lines(result: Result, group: Group) -> Iterator[Text]:
             yield from paragraph(f"Error by layer: row {number} against {row.divergence.against}; taller is worse")
             yield Text("  " + cells.curve(row.divergence, WIDTH - 2))
             yield from columns(cells.layer_lines(row.divergence), right=(1, 3), indent=2)
+    yield from _profile_lines(devices.profiles(result, group))
     yield Text("Files and their inputs")
     yield from columns(cells.variant_lines(group), indent=2)
     if notes := cells.note_lines(result, group):
@@ -78,64 +84,19 @@ def _group_lines(result: Result, group: Group) -> Iterator[Text]:
         yield from columns([(rows, note.message) for rows, note in notes], indent=2)
 
 
-def model_lines(model: Model) -> Iterator[Text]:
-    yield from paragraph(model.path, "bold")
-    facts = [
-        ("format", f"{FORMAT_NAMES[model.format]}, {cells.file_size(model.bytes)}"),
-        ("precision", model.precision),
-        ("parameters", _count(model.parameters)),
-        ("MACs", _count(model.macs) + _why_no_macs(model)),
-    ]
-    if model.signatures:
-        facts.append(("signatures", ", ".join(s + " (shown)" * (s == model.signature) for s in model.signatures)))
-    if model.stateful:
-        facts.append(("state", "kept between calls"))
-    if model.compiled_for:
-        facts.append(("compiled for", f"an {model.compiled_for}. {COMPILED_FIXES[model.compiled_for]}"))
-    yield from columns(facts, indent=2)
-    for title, tensors in (("Inputs", model.inputs), ("Outputs", model.outputs)):
-        yield Text(title, "bold")
-        yield from columns([(t.name, t.dtype, t.shape_text, _details(t)) for t in tensors], indent=2)
-    yield Text(f"Operators ({sum(each.count for each in model.operators)})", "bold")
-    operators = [
-        (
-            each.type,
-            str(each.count),
-            f"{cells.amount(each.macs)} MACs" if each.macs else "",
-            f"{each.macs / model.macs:.1%}" if each.macs and model.macs else "",
-        )
-        for each in model.operators
-    ]
-    yield from columns(operators, right=(1, 2, 3), indent=2)
-    if model.notes:
-        yield Text("Notes", "bold")
-        yield from columns([(note.message,) for note in model.notes], indent=2)
-
-
-def _count(value: int | None) -> str:
-    return "unknown" if value is None else f"{value:,}"
-
-
-def _why_no_macs(model: Model) -> str:
-    if model.macs is not None:
-        return ""
-    if model.compiled_for:
-        return ": the compiled part is opaque"
-    still_open = any(tensor.shape is None or None in tensor.shape[1:] for tensor in model.inputs)
-    hint = "; give them with --shape" if model.format == "onnx" else ""
-    return f": input sizes are open{hint}" if still_open else ": some depend on branches, loops or unknown sizes"
-
-
-def _details(tensor: Tensor) -> str:
-    words = []
-    if tensor.scale:
-        words.append(f"scale {tensor.scale:.5g}, zero point {tensor.zero_point}")
-    if tensor.valid_range:
-        words.append("values {}..{}".format(*tensor.valid_range))
-    if found := tensor.normalization:
-        mean, std = (",".join(f"{value:g}" for value in values) for values in (found.mean, found.std))
-        words.append(f"pixel mean {mean}, std {std}" + ", BGR" * found.bgr)
-    return "; ".join(words)
+def _profile_lines(shown: dict[int, Profile]) -> Iterator[Text]:
+    if not shown:
+        return
+    yield Text(f"Profile, from a pass apart from the timing; {TRACE} in the run's folder opens in Perfetto")
+    numbers = list(shown)
+    for start in range(0, len(numbers), PROFILES_ACROSS):
+        table = devices.family_table({k: shown[k] for k in numbers[start : start + PROFILES_ACROSS]})
+        yield from columns(table, right=range(1, len(table[0])), indent=2, headings=1)
+    yield from columns([(caveat,) for caveat in [devices.profile_caveat(shown)] if caveat], indent=2)
+    for number, profile in shown.items():
+        yield Text(f"Slowest in row {number}{'*' * profile.queued}: ms, share, operator, device, kernel")
+        slowest = devices.slowest_table(profile, max(3, MOST_OPERATORS // len(shown)))
+        yield from columns(slowest, right=(0, 1), indent=2, shrink=((4, 28), (2, 24), (3, 12)))
 
 
 def health_lines(health: Health) -> Iterator[Text]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import queue
 import threading
 import traceback
 from typing import IO, Any, Callable, Iterable, NoReturn
 
-from . import machine, process, protocol
+from . import machine, process, protocol, system
 from .checking import Checker
 from .protocol import Message
 from .timing import run_set
@@ -28,6 +29,18 @@ def _listen(incoming: IO[bytes], requests: queue.Queue[Message]) -> None:
         _leave(0)
 
 
+def _accelerators(job: Message) -> Iterable[Message]:
+    """The runtime's real ones. A worker asks, since a driver can crash."""
+    devices = {}
+    if system.may_have_accelerators():
+        with contextlib.suppress(process.Failure):
+            worker = process.WorkerProcess(job)
+            worker.ready()
+            devices = worker.ask("present")["devices"]
+            worker.close()
+    return [{"devices": devices}]
+
+
 def main() -> None:
     incoming, outgoing = protocol.take_standard_streams()
     requests: queue.Queue[Message] = queue.Queue()
@@ -43,6 +56,8 @@ def main() -> None:
         "describe": lambda: [machine.describe()],
         "rank_cores": lambda: [{"cores": machine.rank_cores()}],
         "check": checker.check,
+        "profile": checker.profile,
+        "accelerators": _accelerators,
         "run_set": time_set,
     }
     try:

@@ -14,6 +14,9 @@ ENVIRONMENT = {
     "OPENVINO_TELEMETRY_OPTOUT": "1",
     # NumPy's own thread pool would spin beside the runtime under test.
     "OPENBLAS_NUM_THREADS": "1",
+    # A software GPU runs when it is named, and is labelled; the loader's log tells which device was opened.
+    "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1",
+    "VK_LOADER_DEBUG": "driver",
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import Iterator
+from typing import Collection, Iterator
 
 from . import system
 from .process import Failure, WorkerProcess
@@ -25,10 +25,13 @@ class Checker:
         needed = sum(
             ASSUMED_RUNTIME_BYTES + ASSUMED_COPIES * job["bytes"] for job in jobs if job["key"] not in self.resident
         )
-        alone = list(jobs)
-        if needed < (system.available_memory() or needed + 1):
+        # They take turns, so that each has the device, and the count of its memory, to itself.
+        in_turn = [job for job in jobs if job["accelerator"]]
+        alone = [job for job in jobs if not job["accelerator"]]
+        roomy = needed < (system.available_memory() or needed + 1)
+        if roomy:
+            running = {self.pool.submit(self._run, job, more): job for job in alone}
             alone.clear()
-            running = {self.pool.submit(self._run, job, more): job for job in jobs}
             for future in as_completed(running):
                 try:
                     yield future.result()
@@ -38,27 +41,48 @@ class Checker:
                     else:
                         yield failure.event(running[future])
         if alone or not more:
-            self.release()
-        for job in alone:
+            self.release(sparing=[job["key"] for job in in_turn if roomy])
+        stays = more and roomy and not alone and sum(job["exclusive"] for job in jobs) < 2
+        for job in alone + in_turn:
             try:
-                yield self._run(job, keep=False)
+                yield self._run(job, keep=stays)
             except Failure as failure:
                 yield failure.event(job)
 
-    def release(self) -> None:
-        while self.resident:
-            self.resident.popitem()[1].close()
+    def release(self, sparing: Collection[str] = ()) -> None:
+        for key in [key for key in self.resident if key not in sparing]:
+            self.resident.pop(key).close()
+
+    def profile(self, job: Message, calls: int) -> Iterator[Message]:
+        """In a fresh process, with no other beside it."""
+        self.release()
+        try:
+            worker = WorkerProcess(job)
+            worker.ready()
+            worker.ask("load", spec=job["spec"], inputs=job["inputs"], cores=job["cores"])
+            yield worker.ask("profile", calls_allowed=2, calls=calls)
+            worker.close()
+        except Failure as failure:
+            yield failure.event(job)
 
     def _run(self, job: Message, keep: bool) -> Message:
         event = {"event": "outputs", "key": job["key"]}
         worker = self.resident.pop(job["key"], None)
+        watched = job.get("placement") and job["accelerator"]
+        before: dict[str, int] = {}
         if worker is None:
             worker = WorkerProcess(job)
             event.update(worker.ready())
+            before = worker.ask("device_memory", spec=job["spec"])["bytes"] if watched else {}
             worker.ask("load", spec=job["spec"], inputs=job["calls"][0]["inputs"], cores=[])
         event["outputs"] = [worker.ask("infer", **call)["outputs"] for call in job["calls"]]
         event.update(worker.ask("memory"))
         if job.get("placement"):
+            event.update(worker.ask("device"))
+            after = worker.ask("device_memory", spec=job["spec"])["bytes"] if watched else {}
+            event["device_bytes"] = [each.get(event["device"].get("device")) for each in (before, after)]
+            # Its second copy of the model stays in the process, so the next batch gets a fresh one.
+            keep = keep and not watched
             try:
                 event.update(worker.ask("placement"))
             except Failure as failure:

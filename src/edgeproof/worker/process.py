@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from .protocol import Message
 
 BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot.py")
 POSIX = os.name == "posix"
+CHATTER = re.compile(r"(\w+ \| )?DRIVER:|INFO:|I\d{4} ")
 
 _alive: set[WorkerProcess] = set()
 _spawning = threading.Lock()
@@ -40,6 +42,7 @@ class WorkerProcess:
     def __init__(self, job: Message) -> None:
         self.python = job.get("python") or sys.executable
         self.timeout: float = job["timeout"]
+        self.on_crash: str = job.get("on_crash", "")
         self.deadline: float | None = None
         self.timed_out = False
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -56,7 +59,7 @@ class WorkerProcess:
             except OSError as error:
                 raise Failure("unavailable", f"Cannot start {self.python}: {error.strerror}.") from None
             _alive.add(self)
-        self._send({"request": "start", "module": job["module"]})
+        self._send({"request": "start", "module": job["module"], "device": job["spec"]["device"]})
 
     def ready(self) -> Message:
         # Importing is not the model's doing, so a short time-out does not apply to it.
@@ -126,15 +129,17 @@ class WorkerProcess:
             code = self.process.wait(5)
         except subprocess.TimeoutExpired:
             return Failure("crashed", f"The worker stopped answering while {doing}.")
-        self.log.seek(max(0, self.log.seek(0, os.SEEK_END) - 300))
-        said = " ".join(self.log.read().decode("utf-8", "replace").split())
+        self.log.seek(max(0, self.log.seek(0, os.SEEK_END) - 20_000))
+        lines = self.log.read().decode("utf-8", "replace").splitlines()
+        said = " ".join(word for line in lines if not CHATTER.match(line) for word in line.split())[-300:]
         if request == "start" and code >= 0:
             return Failure("unavailable", f"{self.python} cannot run the worker: {said or f'exit code {code}'}")
         if POSIX and code == -signal.SIGKILL:
             return Failure("crashed", f"Killed while {doing}, most likely for lack of memory.", killed=True)
         names = {-number.value: number.name for number in signal.Signals}
         cause = names.get(code, f"exit code {code}")
-        return Failure("crashed", f"Crashed ({cause}) while {doing}." + (f" Last words: {said}" if said else ""))
+        words = [f"Crashed ({cause}) while {doing}.", self.on_crash, said and f"Last words: {said}"]
+        return Failure("crashed", " ".join(filter(None, words)))
 
 
 def enforce_deadlines() -> None:

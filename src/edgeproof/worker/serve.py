@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import os
 import platform
 import re
 import time
+from statistics import median
 from typing import Any
 
 from . import protocol, system
@@ -24,9 +26,18 @@ class Worker:
     session: Session
     inputs: list[Array]
 
-    def start(self, module: str) -> Message:
+    def start(self, module: str, device: str) -> Message:
         self.runtime = importlib.import_module(module, __package__)
-        return {"runtime": self.runtime.probe(), "python": platform.python_version()}
+        return {"runtime": self.runtime.probe(device), "python": platform.python_version()}
+
+    def present(self) -> Message:
+        return {"devices": getattr(self.runtime, "present", dict)()}
+
+    def device_memory(self, spec: Message) -> Message:
+        """It opens the driver, so a process that is timed never asks."""
+        with contextlib.suppress(Exception):
+            return {"bytes": self.runtime.memory_in_use(spec)}
+        return {"bytes": {}}
 
     def load(self, spec: Message, inputs: list[Array], cores: list[int]) -> Message:
         system.pin_to(cores)
@@ -46,7 +57,7 @@ class Worker:
         """Time single calls, each from handing over the input to having the output in host memory."""
         submit, read, inputs = self.session.submit, self.session.read, self.inputs
         clock = time.perf_counter_ns
-        times = [0] * calls
+        times, submits = [0] * calls, [0] * calls if getattr(self.session, "reads_back", False) else []
         gc.disable()
         awake = time.process_time_ns()
         if rewarm:
@@ -56,14 +67,29 @@ class Worker:
         for call in range(calls):
             started = clock()
             submit(inputs)
+            if submits:
+                submits[call] = clock() - started
             read()
             times[call] = clock() - started
         ended = time.process_time_ns()
         gc.enable()
-        return {"times_ns": times, "cpu_ns": ended - counted, "awake_cpu_ns": ended - awake}
+        return {"times_ns": times, "submit_ns": submits, "cpu_ns": ended - counted, "awake_cpu_ns": ended - awake}
 
     def memory(self) -> Message:
         return {"peak_bytes": system.peak_memory()}
+
+    def device(self) -> Message:
+        return {"device": getattr(self.session, "device", dict)()}
+
+    def profile(self, calls: int) -> Message:
+        """Each kernel's median time. Calls that ran other kernels than most did are left out."""
+        try:
+            runs = self.session.profile(self.inputs, calls)
+        except Exception as error:
+            return {"failure": "failed", "message": _summary(error)}
+        lengths = [len(run) for run in runs]
+        alike = [run for run in runs if len(run) == max(lengths, key=lengths.count)]
+        return {"kernels": [dict(same[0], us=median(each["us"] for each in same)) for same in zip(*alike)]}
 
     def placement(self) -> Message:
         try:
@@ -76,6 +102,7 @@ def _summary(error: BaseException) -> str:
     """The cause, without the source locations that native runtimes wrap it in."""
     text = re.sub(r"(Exception from|Check '.*?' failed at) \S+:\d+:", " ", str(error))
     text = re.sub(r"\S+\.(cc|cpp|h):\d+ (\S+ )?\S*::.*?\)( const)? ", "", text)
+    text = re.sub(r"(└ )?ERROR: \[\S+:\d+\]|└", " ", text)
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : |FrontEnd API failed with \w+:", "", text)
     text = " ".join(text.split()) or type(error).__name__
     return text if len(text) <= 400 else text[:400] + "..."

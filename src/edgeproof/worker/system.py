@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import glob
 import os
 import signal
 import sys
 
 PR_SET_PDEATHSIG = 1
+ACCELERATOR_NODES = ("dri/render*", "nvidia0", "accel/*", "apex_*", "dxg", "mali*", "kgsl*", "nvhost-gpu", "nvgpu")
+# A Coral stick before and after it got its firmware.
+CORAL_VENDORS = ("1a6e", "18d1")
 
 
 def read_text(path: str) -> str:
@@ -66,6 +70,16 @@ def available_memory() -> int | None:
     if not limit.isdigit():
         return kibibytes * 1024
     return min(kibibytes * 1024, int(limit) - (read_field("/sys/fs/cgroup/memory.stat", "anon") or 0))
+
+
+def may_have_accelerators() -> bool:
+    """A quick look, which spares a machine without any the loading of drivers."""
+    return (
+        sys.platform != "linux"
+        or any(name in os.environ for name in ("VK_ICD_FILENAMES", "VK_DRIVER_FILES"))
+        or any(glob.glob("/dev/" + pattern) for pattern in ACCELERATOR_NODES)
+        or any(read_text(path) in CORAL_VENDORS for path in glob.glob("/sys/bus/usb/devices/*/idVendor"))
+    )
 
 
 def usable_cores() -> list[int]:

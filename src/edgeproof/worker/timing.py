@@ -106,8 +106,8 @@ class Contender:
         def action(worker: WorkerProcess) -> None:
             allowed = 1 + int((calls + 1) * self.call_ns * 4e-9 / worker.timeout)
             reply = worker.ask("block", calls_allowed=allowed, calls=calls, rewarm=True)
-            self.awake_cpu_ns += reply["awake_cpu_ns"]
-            self._report("block", round=number, times_ns=reply["times_ns"], cpu_ns=reply["cpu_ns"])
+            self.awake_cpu_ns += reply.pop("awake_cpu_ns")
+            self._report("block", round=number, **reply)
 
         self.turn(action)
 
@@ -137,20 +137,22 @@ def run_set(
     rng = random.Random(seed)
     jobs = rng.sample(jobs, len(jobs))
     needed = sum(job["peak_bytes"] or 0 for job in jobs)
-    together = needed < 0.8 * (system.available_memory() or math.inf)
+    contended = sum(job["exclusive"] for job in jobs) > 1
+    together = needed < 0.8 * (system.available_memory() or math.inf) and not contended
     events: list[Message] = []
     for batch in [jobs] if together else [[job] for job in jobs]:
         contenders = [Contender(job, events) for job in batch]
         for contender in contenders:  # All imports end before anything is timed.
             contender.turn(WorkerProcess.ready)
         for contender in contenders:
-            contender.load(cores[: contender.job["threads"]], warmup)
+            # A driver's own threads would have to queue for the one core.
+            contender.load([] if contender.job["accelerator"] else cores[: contender.job["threads"]], warmup)
         loaded = [contender for contender in contenders if contender.worker]
         if loaded:
             share = seconds * len(batch) / len(jobs)
             blocks = plan_blocks([contender.call_ns for contender in loaded], share, calls, limit is not None)
             yield from _run_rounds(loaded, blocks, rng, cores, deadline, events)
-    yield {"events": [*events, {"event": "set", "together": together}]}
+    yield {"events": [*events, {"event": "set", "together": together, "contended": contended}]}
 
 
 def _run_rounds(

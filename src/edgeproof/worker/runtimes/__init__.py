@@ -1,1 +1,1 @@
-"""One file a runtime. `base` says what such a file holds."""
+"""One module or package a runtime. `base` says what it holds."""

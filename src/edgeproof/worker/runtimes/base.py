@@ -1,13 +1,17 @@
 """The contract of a runtime's module. Importing the module must not import the runtime.
 
-FORMATS   the model formats that it reads
-DEVICES   each device's name, with a few words on it
-TUNED     the devices that run when the user names no route
-OPTIONS   each route option's name, with its allowed values
-LIBRARY   the top-level Python module that it needs
-INSTALL   the command that installs that
-probe()     imports the runtime and returns its name and version, or raises Unavailable
-open(spec)  loads the model and returns a Session
+FORMATS        the model formats that it reads
+DEVICES        each device's name, with its `Device`
+LIBRARY        the top-level Python module that it needs
+INSTALL        the command that installs that
+probe(device)  imports what the device needs and returns the runtime's name and version, or raises Unavailable
+open(spec)     loads the model and returns a Session
+
+It may also have:
+
+OTHER_DEVICES        the `Device` for any name that DEVICES lacks
+present()            the real accelerators of this host, each with "" or with what is missing to use it
+memory_in_use(spec)  the bytes in use on each device, by its name
 
 `spec` has path, format, device, options, threads, signature, subgraph, and lists of inputs (name, tensor,
 dtype, shape) and outputs (name, tensor, keys). Arrays come and go in the order of those lists.
@@ -16,7 +20,7 @@ dtype, shape) and outputs (name, tensor, keys). Arrays come and go in the order 
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Dict, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -25,6 +29,27 @@ if TYPE_CHECKING:
 else:
     Array = np.ndarray
 
+Fields = Dict[str, Any]
+SWITCH = ("0", "1")
+
+
+class Device(NamedTuple):
+    # Each option's name, with its allowed values; none means any.
+    options: Mapping[str, tuple[str, ...]] = {}
+    required: tuple[str, ...] = ()
+    # Whether options of other names go to the device as they are.
+    passes_options: bool = False
+    # Whether it runs when the user names no route.
+    tuned: bool = False
+    # An accelerator has to prove that it did the work.
+    accelerator: bool = False
+    # Whether only one process can hold it.
+    exclusive: bool = False
+    # The targets whose compiled files it runs.
+    compiled: tuple[str, ...] = ()
+    # The likely cause of a crash.
+    on_crash: str = ""
+
 
 class Unavailable(Exception):
     """The runtime or the device is not on this host."""
@@ -32,6 +57,9 @@ class Unavailable(Exception):
 
 class Session:
     """A loaded model. It never reads a clock."""
+
+    # Whether `read` is a transfer of its own, to be timed apart from `submit` too.
+    reads_back = False
 
     def submit(self, inputs: list[Array]) -> None:
         """Hand over the inputs and start the work."""
@@ -44,21 +72,47 @@ class Session:
     def reset(self) -> None:
         """Forget any state that earlier calls left."""
 
-    def placement(self, inputs: list[Array]) -> dict[str, Any]:
-        """Where the operators ran, in the fields of a row's `placement`."""
+    def device(self) -> Fields:
+        """The fields of a row's `placement` that hold even where `placement` fails: device, api, software."""
+        return {}
+
+    def placement(self, inputs: list[Array]) -> Fields:
+        """Where the operators ran: what `observed` gives, or the fields of a row's `placement`."""
         return {"evidence": "unknown"}
 
+    def profile(self, inputs: list[Array], calls: int) -> list[list[Fields]]:
+        """For each of about this many warm calls, the `kernel`s in the order in which they ran."""
+        raise NotImplementedError("this runtime has no profiler.")
 
-def observed(device: str, ops: int, left_over: list[str], partitions: int, kernels: Iterable[str]) -> dict[str, Any]:
-    """A placement. `kernels` has the precision of each convolution or matrix product that ran."""
+
+def step(kind: str, partition: int | None, index: int | None = None, name: str = "", heavy: bool = False) -> Fields:
+    """An operator as it ran: in a partition of the device or, without one, on the CPU. `index` is the file's."""
+    return {"type": kind, "partition": partition, "index": index, "name": name, "heavy": heavy}
+
+
+def observed(steps: list[Fields], kernels: Iterable[str]) -> Fields:
+    """`steps` are in the order of running. `kernels` has the precision of each convolution or matrix product."""
+    return {"evidence": "observed", "steps": steps, "kernels": dict(Counter(kernels).most_common())}
+
+
+def kernel(
+    kind: str,
+    code: str,
+    on_device: bool,
+    microseconds: float,
+    index: int | None = None,
+    name: str = "",
+    queued: bool = False,
+) -> Fields:
+    """One line of a profile. `code` is the kernel's own name. A `queued` time is only that of queueing the work."""
     return {
-        "evidence": "observed",
-        "device": device,
-        "ops": ops,
-        "ops_on_device": ops - len(left_over),
-        "partitions": partitions,
-        "left_over": dict(Counter(left_over)),
-        "kernels": dict(Counter(kernels).most_common()),
+        "type": kind,
+        "kernel": code,
+        "on_device": on_device,
+        "us": microseconds,
+        "index": index,
+        "name": name,
+        "queued": queued,
     }
 
 

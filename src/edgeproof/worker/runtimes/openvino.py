@@ -6,25 +6,31 @@ import os
 import shutil
 import sys
 import tempfile
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from .base import Array, Session, Unavailable, observed
+from ..devices.vulkan import SOFTWARE
+from .base import SWITCH, Array, Device, Fields, Session, Unavailable, kernel, observed, step
 
 FORMATS = ("openvino", "tflite", "onnx")
-DEVICES = {"cpu": "CPU"}
-TUNED = ("cpu",)
-OPTIONS = {"precision": ("f32", "f16", "bf16"), "safe_int8": ("0", "1")}
+DEVICES = {
+    "cpu": Device({"precision": ("f32", "f16", "bf16"), "safe_int8": SWITCH}, tuned=True),
+    "gpu": Device({"precision": ("f32", "f16"), "index": ()}, accelerator=True),
+    "npu": Device({"index": ()}, accelerator=True),
+}
 LIBRARY = "openvino"
 INSTALL = "pip install openvino"
 
-HEAVY = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNSeq", "RNNCell")
-NOT_WORK = ("Const", "Input", "Output")
+HEAVY = ("convolution", "deconvolution", "fullyconnected", "matmul", "gemm", "rnnseq", "rnncell")
+NOT_WORK = ("Const", "Input", "Output", "Result", "Parameter", "input_layout", "data")
+DRIVERS = {"GPU": "Intel's OpenCL runtime (intel-opencl-icd)", "NPU": "Intel's NPU driver"}
+APIS = {"GPU": "OpenVINO on OpenCL", "NPU": "OpenVINO on Level Zero"}
 PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8"}
 
 
-def probe() -> str:
+def probe(device: str) -> str:
     # The converter is what loads the telemetry module, and it doubles the time of the import.
     sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
     try:
@@ -40,6 +46,44 @@ def open(spec: dict[str, Any]) -> Session:
     return OpenVinoSession(spec)
 
 
+def present() -> dict[str, str]:
+    # Its GPU plugin also lists other makers' cards, for which it is not tuned.
+    core = _core()
+    names = [name for name in core.available_devices if name[:3] in DRIVERS]
+    return {n[:3].lower(): "" for n in names if "intel" in core.get_property(n, "FULL_DEVICE_NAME").lower()}
+
+
+def memory_in_use(spec: dict[str, Any]) -> dict[str, int]:
+    core, name = _core(), _device_name(spec)
+    if name.startswith("GPU"):
+        used = sum(core.get_property(name, "GPU_MEMORY_STATISTICS").values())
+    else:
+        used = core.get_property(name, "NPU_DEVICE_ALLOC_MEM_SIZE")
+    return {core.get_property(name, "FULL_DEVICE_NAME"): int(used)}
+
+
+@lru_cache(maxsize=None)
+def _core() -> Any:
+    import openvino
+
+    return openvino.Core()
+
+
+def _device_name(spec: dict[str, Any]) -> str:
+    kind: str = spec["device"].upper()
+    if kind == "CPU":
+        return kind
+    names, index = (
+        [name for name in _core().available_devices if name.startswith(kind)],
+        spec["options"].get("index", "0"),
+    )
+    if not names:
+        raise Unavailable(f"OpenVINO finds no {kind}. It needs Intel's hardware, and {DRIVERS[kind]}.")
+    if not index.isdigit() or int(index) >= len(names):
+        raise Unavailable(f"OpenVINO has no {kind} with index={index}: it finds {len(names)}, counted from 0.")
+    return str(names[int(index)])
+
+
 def _read(core: Any, spec: dict[str, Any]) -> Any:
     if spec["format"] != "tflite" or spec["path"].endswith(".tflite"):
         return core.read_model(spec["path"])
@@ -49,9 +93,11 @@ def _read(core: Any, spec: dict[str, Any]) -> Any:
 
 
 def _properties(spec: dict[str, Any]) -> dict[str, Any]:
-    properties = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": spec["threads"]}
-    if spec["threads"] > 1:  # Or it would use fewer threads than the other routes, on sibling cores.
-        properties["ENABLE_HYPER_THREADING"] = True
+    properties: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
+    if spec["device"] == "cpu":
+        properties["INFERENCE_NUM_THREADS"] = spec["threads"]
+        if spec["threads"] > 1:  # Or it would use fewer threads than the other routes, on sibling cores.
+            properties["ENABLE_HYPER_THREADING"] = True
     if "precision" in spec["options"]:
         properties["INFERENCE_PRECISION_HINT"] = spec["options"]["precision"]
     if spec["options"].get("safe_int8") == "1":
@@ -71,17 +117,17 @@ def _positions(ports: list[Any], tensors: list[dict[str, Any]]) -> list[int]:
 
 
 class OpenVinoSession(Session):
-    def __init__(self, spec: dict[str, Any]) -> None:
+    def __init__(self, spec: dict[str, Any], **properties: Any) -> None:
         import openvino
 
-        core = openvino.Core()
+        core, self.spec, self.name = _core(), spec, _device_name(spec)
         model = _read(core, spec)
         inputs = _positions(model.inputs, spec["inputs"])
         self.outputs = _positions(model.outputs, spec["outputs"])
         # Fixed shapes are how one deploys it: open ones take slower kernels.
         if any(port.partial_shape.is_dynamic for port in model.inputs):
             model.reshape({k: openvino.PartialShape(t["shape"]) for k, t in zip(inputs, spec["inputs"])})
-        self.compiled = core.compile_model(model, spec["device"].upper(), _properties(spec))
+        self.compiled = core.compile_model(model, self.name, {**_properties(spec), **properties})
         self.request = self.compiled.create_infer_request()
         self.input_tensors = [self.request.get_input_tensor(position) for position in inputs]
         if any(tensor["dtype"] == "string" for tensor in spec["inputs"]):
@@ -103,14 +149,37 @@ class OpenVinoSession(Session):
         for state in self.request.query_state():
             state.reset()
 
-    def placement(self, inputs: list[Array]) -> dict[str, Any]:
+    def device(self) -> Fields:
+        if self.name == "CPU":
+            return {"device": "CPU", "threads": int(self.compiled.get_property("INFERENCE_NUM_THREADS"))}
+        name = _core().get_property(self.name, "FULL_DEVICE_NAME")
+        return {"device": name, "api": APIS[self.name[:3]], "software": bool(SOFTWARE.search(name))}
+
+    def placement(self, inputs: list[Array]) -> Fields:
+        """A model is compiled for one device as a whole."""
+        used = self.compiled.get_property("EXECUTION_DEVICES")
+        there = all(name.startswith(self.name[:3]) for name in ([used] if isinstance(used, str) else used))
+        hint = PRECISIONS.get(self.compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name(), "")
+        if self.name.startswith("NPU"):  # Its compiled graph is opaque.
+            return dict(observed([step("PARTITION", 0 if there else None)], filter(None, [hint])), merged=True)
         infos = [node.get_rt_info() for node in self.compiled.get_runtime_model().get_ordered_ops()]
         nodes = [(info["layerType"].astype(str), info["primitiveType"].astype(str)) for info in infos]
         nodes = [node for node in nodes if node[0] not in NOT_WORK]
-        heavy = [node for node in nodes if node[0] in HEAVY]
+        heavy = [node for node in nodes if node[0].lower().replace("_", "") in HEAVY]
         # The kernel's name ends in the type that it computes in; runtimePrecision is only its input's type.
-        kernels = [PRECISIONS.get(kernel.rsplit("_", 1)[-1].lower()) for _, kernel in heavy]
-        kernels = kernels or [PRECISIONS.get(self.compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name())]
-        device = "+".join(self.compiled.get_property("EXECUTION_DEVICES"))
-        placement = observed(device, len(nodes), [], 1, filter(None, kernels))
-        return dict(placement, threads=int(self.compiled.get_property("INFERENCE_NUM_THREADS")))
+        kernels = list(filter(None, (PRECISIONS.get(code.rsplit("_", 1)[-1].lower()) for _, code in heavy)))
+        return observed([step(kind, 0 if there else None) for kind, _ in nodes], filter(None, kernels or [hint]))
+
+    def profile(self, inputs: list[Array], calls: int) -> list[list[Fields]]:
+        """Its counters hold each kernel's mean over all calls, so enough calls have to outweigh the cold one."""
+        copy = OpenVinoSession(self.spec, PERF_COUNT=True)
+        for _ in range(3 * calls):
+            copy.submit(inputs)
+        ran = [each for each in copy.request.profiling_info if each.status.name == "EXECUTED"]
+        return [
+            [
+                kernel(each.node_type, each.exec_type, True, each.real_time.total_seconds() * 1e6, name=each.node_name)
+                for each in ran
+                if each.node_type not in NOT_WORK
+            ]
+        ]

@@ -1,0 +1,58 @@
+"""Turns what a worker saw into a row's placement."""
+
+from functools import cache
+
+import msgspec
+from msgspec.structs import replace
+
+from edgeproof import routes
+from edgeproof.analysis.placement import Step, summarize, with_merged
+from edgeproof.execute.prepare import PreparedGroup
+from edgeproof.models.graph import Node
+from edgeproof.plan import Route
+from edgeproof.result import Placement
+from edgeproof.targets.edgetpu.compiled import beside_plain
+from edgeproof.worker.protocol import Message
+
+HINTS = {
+    "edgetpu": "Compile the file with edgetpu_compiler; `edgeproof inspect MODEL --for edgetpu` says what would map.",
+    "gpu": "GPUs take float models best.",
+}
+
+
+def placement_of(group: PreparedGroup, variant: int, route: Route, reply: Message) -> Placement:
+    fields = reply["device"] | reply["placement"]
+    if unproven := fields.get("unproven"):
+        fields = {"device": fields["device"], "kernels": fields.get("kernels", {}), "reason": unproven}
+    before, after = (None if used is None else used / 1e6 for used in reply["device_bytes"])
+    fields |= {
+        "accelerator": routes.device_of(route).accelerator,
+        "precision": "+".join(fields.get("kernels", ())) or None,
+        **({"memory_before_mb": before, "memory_after_mb": after} if after else {}),
+    }
+    base = msgspec.convert(fields, Placement)
+    if "steps" not in fields:
+        return base
+
+    @cache
+    def nodes() -> list[Node]:
+        return group.nodes(variant)
+
+    placement = summarize(base, msgspec.convert(fields["steps"], list[Step]), nodes)
+    if not placement.ops_on_device:
+        return placement
+    if variant in group.plain:
+        return beside_plain(placement, nodes(), group.nodes(variant, plain=True))
+    if fields.get("merged"):
+        rest = len(nodes()) - sum(placement.left_over.values())
+        return with_merged(placement, fields.get("ops_on_device") or max(rest, 1))
+    # A graph that the runtime folded away leaves nothing to share.
+    return placement if placement.ops else replace(placement, mac_share=None)
+
+
+def why_idle(route: Route, placement: Placement) -> str | None:
+    """The reason for not timing an accelerator that did none of the work."""
+    if not placement.accelerator or placement.ops_on_device != 0:
+        return None
+    text = f"{placement.short_device} took none of the operators, so a time would be the CPU's."
+    return f"{text} {HINTS.get(route.device, '')}".strip()

@@ -1,0 +1,46 @@
+"""The pass that profiles: after the timing and in processes of its own, since a profiler slows what it watches."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from edgeproof.analysis.ledger import Ledger
+from edgeproof.analysis.placement import find
+from edgeproof.execute.context import Context
+from edgeproof.hosts.local import HostLost
+from edgeproof.models.graph import Node
+from edgeproof.record import Block, Kernel, Loaded, Profiled
+from edgeproof.result import Note, Placement
+from edgeproof.worker.protocol import Message
+
+AIM_NS = 0.5e9
+FEWEST_CALLS, MOST_CALLS = 3, 40
+
+
+def profile_group(context: Context, timed: Ledger) -> None:
+    group, alive = context.group, context.alive
+    inputs = group.feed.sample(0)
+    for done, (row, candidate) in enumerate(alive.items()):
+        context.progress(f"Profiling {group.name}", done / len(alive))
+        call_ns = median([time for block in timed.all(Block, row=row) for time in block.times_ns] or [AIM_NS])
+        calls = min(max(round(AIM_NS / max(call_ns, 1)), FEWEST_CALLS), MOST_CALLS)
+        loaded = timed.last(Loaded, row=row)
+        job = group.job(str(row), candidate.variant, candidate.route)
+        job |= {"inputs": inputs[candidate.variant], "cores": loaded.cores if loaded else []}
+        try:
+            (reply,) = context.host.request("profile", job=job, calls=calls)
+        except HostLost as lost:
+            context.host.restart()
+            reply = {"message": str(lost)}
+        if reply.get("kernels"):
+            nodes = group.nodes(candidate.variant)
+            context.writer.add(Profiled(row, [_kernel(k, context.placements[row], nodes) for k in reply["kernels"]]))
+        else:
+            cause = reply.get("message", "It saw no kernels.")
+            context.note(row, Note("profile-failed", f"It could not be profiled; its times stand. {cause}"))
+
+
+def _kernel(seen: Message, placement: Placement, nodes: Sequence[Node]) -> Kernel:
+    index = find(seen["type"], seen["index"], seen["name"], nodes)
+    name = seen["name"] or ("" if index is None else nodes[index].name)
+    device = placement.short_device if seen["on_device"] else "CPU" if placement.accelerator else "builtin"
+    return Kernel(seen["type"], name, index, device, seen["kernel"], seen["us"], seen["queued"])

@@ -1,0 +1,117 @@
+"""What `inspect` prints."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from edgeproof.analysis.offload import counted, describe
+from edgeproof.models.description import CompilerLog, EdgeTpuPackage, Model, Tensor
+from edgeproof.models.diagnosis import FORMAT_NAMES
+from edgeproof.render import cells
+from edgeproof.render.layout import columns, paragraph
+
+
+def model_lines(model: Model) -> Iterator[Text]:
+    yield from paragraph(model.path, "bold")
+    facts = [
+        ("format", f"{FORMAT_NAMES[model.format]}, {cells.file_size(model.bytes)}"),
+        ("precision", model.precision),
+        ("parameters", _count(model.parameters)),
+        ("MACs", _count(model.macs) + _why_no_macs(model)),
+    ]
+    if model.signatures:
+        facts.append(("signatures", ", ".join(s + " (shown)" * (s == model.signature) for s in model.signatures)))
+    if model.stateful:
+        facts.append(("state", "kept between calls"))
+    if model.compiled_for:
+        facts.append(("compiled for", f"an {model.compiled_for}"))
+    yield from columns(facts, indent=2)
+    for title, tensors in (("Inputs", model.inputs), ("Outputs", model.outputs)):
+        yield Text(title, "bold")
+        yield from columns([(t.name, t.dtype, t.shape_text, _details(t)) for t in tensors], indent=2)
+    yield Text(f"Operators ({sum(each.count for each in model.operators)})", "bold")
+    operators = [
+        (
+            each.type,
+            str(each.count),
+            f"{cells.amount(each.macs)} MACs" if each.macs else "",
+            f"{each.macs / model.macs:.1%}" if each.macs and model.macs else "",
+        )
+        for each in model.operators
+    ]
+    yield from columns(operators, right=(1, 2, 3), indent=2)
+    yield from _target_lines(model)
+    if model.notes:
+        yield Text("Notes", "bold")
+        yield from columns([(note.message,) for note in model.notes], indent=2)
+
+
+def _count(value: int | None) -> str:
+    return "unknown" if value is None else f"{value:,}"
+
+
+def _why_no_macs(model: Model) -> str:
+    if model.macs is not None:
+        return ""
+    if model.compiled_for:
+        return ": the compiled part is opaque"
+    still_open = any(tensor.shape is None or None in tensor.shape[1:] for tensor in model.inputs)
+    hint = "; give them with --shape" if model.format == "onnx" else ""
+    return f": input sizes are open{hint}" if still_open else ": some depend on branches, loops or unknown sizes"
+
+
+def _details(tensor: Tensor) -> str:
+    words = []
+    if tensor.scale:
+        words.append(f"scale {tensor.scale:.5g}, zero point {tensor.zero_point}")
+    if tensor.valid_range:
+        words.append("values {}..{}".format(*tensor.valid_range))
+    if found := tensor.normalization:
+        mean, std = (",".join(f"{value:g}" for value in values) for values in (found.mean, found.std))
+        words.append(f"pixel mean {mean}, std {std}" + ", BGR" * found.bgr)
+    return "; ".join(words)
+
+
+def _target_lines(model: Model) -> Iterator[Text]:
+    if model.placement is None:
+        return
+    placement, predicted = model.placement, model.placement.evidence == "predicted"
+    yield Text(f"{placement.device}, {'predicted from rules' if predicted else 'as compiled'}", "bold")
+    yield from columns([(describe(placement, "would take" if predicted else "takes", most_types=100),)], indent=2)
+    if model.edgetpu:
+        yield from columns(_package_facts(model.edgetpu), indent=2)
+    if model.refused:
+        yield Text("Left to the CPU", "bold")
+        reasons: dict[tuple[str, str], dict[str, int]] = {}
+        for each in model.refused:
+            reasons.setdefault((each.reason, each.fix), {})[each.type] = each.count
+        for (reason, fix), types in reasons.items():
+            yield from columns([(counted(types, 100),)], indent=2)
+            yield from columns([("why", reason), ("fix", fix)], indent=4)
+    if model.compiler_log:
+        yield from _logged_operators(model.compiler_log)
+
+
+def _package_facts(package: EdgeTpuPackage) -> list[tuple[str, str]]:
+    return [
+        ("parameters cached on the chip", f"{package.cached_bytes:,} bytes"),
+        ("parameters streamed each call", f"{package.streamed_bytes:,} bytes"),
+        ("input and output each call", f"{package.input_bytes:,} and {package.output_bytes:,} bytes"),
+        ("instructions each call", f"{package.instruction_bytes:,} bytes"),
+        ("needs runtime version", str(package.runtime_version)),
+    ]
+
+
+def _logged_operators(log: CompilerLog) -> Iterator[Text]:
+    if log.operators:
+        yield Text("The compiler's log", "bold")
+        rows = [(each.type, str(each.count), f"{each.status}. {each.fix}".strip()) for each in log.operators]
+        yield from columns(rows, right=(1,), indent=2, shrink=((2, 30),))
+
+
+def log_lines(log: CompilerLog) -> Iterator[Text]:
+    yield from paragraph(log.path + (f": Edge TPU compiler {log.compiler}" if log.compiler else ""), "bold")
+    yield from columns([(describe(log.placement, "takes", most_types=100),)], indent=2)
+    sizes = (("parameters cached on the chip", log.cached_bytes), ("parameters streamed each call", log.streamed_bytes))
+    yield from columns([(name, cells.file_size(size)) for name, size in sizes if size is not None], indent=2)
+    yield from _logged_operators(log)

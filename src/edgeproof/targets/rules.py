@@ -1,0 +1,28 @@
+"""A placement rule is a small function that says whether an operator keeps it.
+
+Its docstring is what the user sees: the rule in the first paragraph, and the fix in the second.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+from edgeproof.models.description import Refused
+from edgeproof.models.tflite import StoredOperator
+
+Rule = Callable[[StoredOperator], bool]
+
+
+def first_broken(operator: StoredOperator, rules: Sequence[Rule]) -> Rule | None:
+    return next((rule for rule in rules if not rule(operator)), None)
+
+
+def refusals(operators: Sequence[StoredOperator], broken: Mapping[int, Rule]) -> list[Refused]:
+    """One for each type and rule, in the order of the graph."""
+    places = defaultdict(list)
+    for index, rule in sorted(broken.items()):
+        places[operators[index].type, rule].append(index)
+    found = []
+    for (kind, rule), indices in places.items():
+        reason, fix = (" ".join(part.split()) for part in (rule.__doc__ or "\n\n").split("\n\n"))
+        found.append(Refused(kind, len(indices), indices, rule.__name__.replace("_", "-"), reason, fix))
+    return found

@@ -1,0 +1,48 @@
+"""NVIDIA's devices, through the driver's own libraries."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from ctypes import byref, c_int, c_void_p
+from typing import Any
+
+WINDOWS = sys.platform == "win32"
+
+
+def _open(index: int) -> tuple[ctypes.CDLL, c_int] | None:
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if WINDOWS else "libcuda.so.1")
+    except OSError:
+        return None
+    device = c_int()
+    return None if driver.cuInit(0) or driver.cuDeviceGet(byref(device), index) else (driver, device)
+
+
+def describe(index: int) -> dict[str, Any] | None:
+    """As placement fields, or None without such a device."""
+    found, name, version = _open(index), ctypes.create_string_buffer(256), c_int()
+    if found is None:
+        return None
+    found[0].cuDeviceGetName(name, len(name), found[1])
+    found[0].cuDriverGetVersion(byref(version))
+    api = f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"
+    return {"device": name.value.decode("utf-8", "replace"), "api": api}
+
+
+def memory_in_use(index: int) -> dict[str, int]:
+    """Of all processes. NVML needs no context, which would itself take hundreds of megabytes."""
+    found, facts = _open(index), describe(index)
+    try:
+        nvml = ctypes.CDLL("nvml.dll" if WINDOWS else "libnvidia-ml.so.1")
+    except OSError:
+        return {}
+    bus, handle, total_free_used = ctypes.create_string_buffer(64), c_void_p(), (ctypes.c_ulonglong * 3)()
+    # The two libraries number the devices differently.
+    if not found or not facts or found[0].cuDeviceGetPCIBusId(bus, len(bus), found[1]) or nvml.nvmlInit_v2():
+        return {}
+    if nvml.nvmlDeviceGetHandleByPciBusId_v2(bus, byref(handle)) or nvml.nvmlDeviceGetMemoryInfo(
+        handle, total_free_used
+    ):
+        return {}
+    return {facts["device"]: total_free_used[2]}

@@ -1,0 +1,127 @@
+"""The CompiledModel API, which has the GPU and the NPUs."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import os
+import re
+from functools import lru_cache, partial
+from typing import Any
+
+from ...devices import native_log, vulkan
+from ..base import Array, Fields, Session, Unavailable, observed
+from . import capi, plans, precision
+
+HARDWARE = {"gpu": capi.GPU, "npu": capi.NPU}
+NO_ADAPTER = re.compile(r"adapter|(create|initiali[sz]e).*(WebGPU|GPU) environment", re.I)
+NO_NPU = re.compile(r"Failed to (?:apply compiler plugins|initialize Dispatch|create plugin compiler)")
+# Its profiler repeats each kernel many times by itself.
+MOST_PROFILED_CALLS = 2
+
+
+@lru_cache(maxsize=None)
+def library() -> Any:
+    try:
+        return importlib.import_module("ai_edge_litert.compiled_model")
+    except ImportError as error:
+        raise Unavailable(f"This device needs LiteRT 2 ({error}). Run: pip install --upgrade ai-edge-litert") from None
+
+
+class CompiledSession(Session):
+    reads_back = True
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        self.spec, self.hardware = spec, HARDWARE[spec["device"]] | capi.CPU
+        self.exact = spec["options"].get("precision") == "f32"
+        self.load()
+
+    def load(self) -> None:
+        spec = self.spec
+        self.model = self._compile()
+        self.signature = max(self.model.get_signature_index(spec["signature"]), 0) if spec["signature"] else 0
+        names = self.model.get_signature_by_index(self.signature)
+        self.order = capi.order_of(names["inputs"], spec["inputs"])
+        details = self.model.get_input_tensor_details(names["key"])
+        for k, position in enumerate(self.order):
+            if list(details[names["inputs"][k]]["shape"]) != spec["inputs"][position]["shape"]:
+                self.model.resize_input_tensor(k, spec["inputs"][position]["shape"], self.signature, strict=False)
+        self.inputs = self.model.create_input_buffers(self.signature)
+        self.outputs = self.model.create_output_buffers(self.signature)
+        by_place = dict(zip(capi.order_of(names["outputs"], spec["outputs"]), self.outputs))
+        self.reads = [(by_place[k], by_place[k].get_tensor_details()) for k in sorted(by_place)]
+
+    def _compile(self) -> Any:
+        module, chosen = library(), self.spec["options"]
+        environment = module.Environment.create(
+            compiler_plugin_path=chosen.get("compiler", ""), dispatch_library_path=chosen.get("dispatch", "")
+        )
+        self.folders = environment.options.compiler_plugin_path, environment.options.dispatch_library_path
+        options = module.Options(
+            module.HardwareAccelerator(self.hardware),
+            cpu_options=module.CpuOptions(num_threads=self.spec["threads"]),
+            gpu_options=module.GpuOptions(enforce_f32=self.exact),
+        )
+        self.compile_bytes = partial(module.CompiledModel.from_buffer, environment=environment, options=options)
+        try:
+            model = module.CompiledModel.from_file(self.spec["path"], environment=environment, options=options)
+        except RuntimeError as error:
+            self._require_device(failed=True)
+            raise RuntimeError(_cause(error)) from None
+        self._require_device(failed=False)
+        return model
+
+    def _require_device(self, failed: bool) -> None:
+        log = native_log.so_far()
+        if self.spec["device"] == "npu" and NO_NPU.search(log):
+            cause = re.findall(r"Could not load shared library \S+ (.*)", log) or NO_NPU.findall(log)
+            raise Unavailable(
+                f"LiteRT has no working NPU here ({cause[-1].rstrip('.')}). "
+                "Install the vendor's SDK, and name its folders with compiler=DIR,dispatch=DIR."
+            )
+        if self.spec["device"] == "npu" and "Plugin errs" in log:
+            raise RuntimeError("The NPU's compiler failed. " + _cause(RuntimeError()))
+        if self.spec["device"] == "gpu" and failed and "Selected adapter" not in log and NO_ADAPTER.search(log):
+            raise Unavailable(vulkan.why_no_adapter())
+
+    def submit(self, inputs: list[Array]) -> None:
+        for buffer, position in zip(self.inputs, self.order):
+            buffer.write(inputs[position])
+        self.model.run_by_index(self.signature, self.inputs, self.outputs)
+
+    def read(self) -> list[Any]:
+        return [buffer.read(math.prod(t["shape"]), t["dtype"]).reshape(t["shape"]) for buffer, t in self.reads]
+
+    def reset(self) -> None:
+        if self.spec["stateful"]:
+            self.load()
+
+    def device(self) -> Fields:
+        if self.spec["device"] == "npu":
+            vendor = os.path.basename(os.path.dirname(self.folders[1]))
+            return {"device": "NPU", "api": f"LiteRT dispatch, {vendor}"}
+        facts = vulkan.opened() or {"device": "GPU", "unproven": "LiteRT did not say which adapter it opened."}
+        # What LiteRT picks where it may; `placement` corrects it for a GPU without fp16.
+        return dict(facts, kernels={"fp32" if self.exact else "fp16": 1})
+
+    def placement(self, inputs: list[Array]) -> Fields:
+        steps = plans.steps(self._copy())
+        if self.spec["device"] == "npu":  # Its compiler rewrote the graph, so only the types are still the file's.
+            return dict(observed([dict(each, index=None) for each in steps], []), merged=True)
+        on_gpu = [each for each in steps if each["partition"] is not None]
+        kind = "fp16" if on_gpu and not self.exact and precision.computes_in_fp16(self.compile_bytes) else "fp32"
+        return observed(steps, [kind] * len([each for each in on_gpu if each["heavy"]] or on_gpu))
+
+    def profile(self, inputs: list[Array], calls: int) -> list[list[Fields]]:
+        most = MOST_PROFILED_CALLS if self.spec["device"] == "gpu" else calls
+        return plans.profile(self._copy(profiled=True), inputs, min(calls, most))
+
+    def _copy(self, profiled: bool = False) -> capi.Copy:
+        return capi.Copy(self.spec, self.hardware, profiled, folders=self.folders)
+
+
+def _cause(error: RuntimeError) -> str:
+    """The exception often holds only source locations, and the log the cause."""
+    lines = re.findall(r"^(?:ERROR: |E\d{4} \S+ +\d+ \S+\] )(.*)", native_log.so_far(), re.M)
+    words = (re.sub(r"ERROR:|└|\[\S+:\d+\]", " ", text).strip() for text in [*lines[:3], str(error)])
+    return " ".join(dict.fromkeys(filter(None, words))) or "it gave no reason."

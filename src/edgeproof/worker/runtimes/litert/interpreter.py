@@ -1,0 +1,193 @@
+"""The Interpreter API: the CPU's kernels, and external delegates."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import os
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ...devices import edgetpu
+from ..base import Array, Fields, Session, Unavailable, observed, step
+from . import capi, plans
+
+PACKAGES = ("ai_edge_litert", "tflite_runtime")
+INSTALL = "pip install ai-edge-litert"
+RESOLVERS = {"builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
+PRECISIONS = {"float32": "fp32", "float16": "fp16", "int8": "int8", "uint8": "int8", "int16": "int16"}
+
+
+@lru_cache(maxsize=None)
+def library() -> tuple[Any, str]:
+    problems = []
+    for package in PACKAGES:
+        try:
+            module = importlib.import_module(package + ".interpreter")
+        except ImportError as error:
+            problems.append(str(error))
+        else:
+            version = getattr(importlib.import_module(package), "__version__", "")
+            return module, f"{package.replace('_', '-')} {version}"
+    raise Unavailable(f"LiteRT cannot be imported ({'; '.join(problems)}). Install it: {INSTALL}")
+
+
+def _load_delegate(spec: dict[str, Any]) -> tuple[Any, Fields]:
+    """The delegate, and its device as placement fields."""
+    options = {key: value for key, value in spec["options"].items() if key != "library"}
+    path = spec["options"].get("library", "")
+    facts = {"device": os.path.basename(path), "api": "external delegate"}
+    if spec["device"] == "edgetpu":
+        path, (options, facts) = edgetpu.library_name(spec["options"]), edgetpu.choose(spec["options"])
+    try:
+        ctypes.CDLL(path).tflite_plugin_create_delegate  # noqa: B018
+    except OSError as error:
+        raise Unavailable(f"The delegate cannot be loaded: {error}.") from None
+    except AttributeError:
+        raise Unavailable(f"{path} is no external delegate: it lacks tflite_plugin_create_delegate.") from None
+    try:
+        return library()[0].load_delegate(path, options), facts
+    except ValueError as error:
+        said = str(error).partition("\n")[2].strip() or "It gave no reason; its device may be absent or in use."
+        raise Unavailable(f"{facts['device']} could not be opened. {said}") from None
+
+
+class InterpreterSession(Session):
+    def __init__(self, spec: dict[str, Any]) -> None:
+        self.spec = spec
+        self.facts: Fields = {"device": "XNNPACK" if spec["device"] == "cpu" else spec["device"]}
+        self.delegates: list[Any] = []
+        self.load()
+
+    def load(self) -> None:
+        module, spec = library()[0], self.spec
+        if spec["device"] in ("edgetpu", "delegate"):
+            delegate, self.facts = _load_delegate(spec)
+            self.delegates = [delegate]
+        self.interpreter = module.Interpreter(
+            model_path=spec["path"],
+            num_threads=spec["threads"],
+            experimental_delegates=self.delegates,
+            experimental_op_resolver_type=getattr(module.OpResolverType, RESOLVERS.get(spec["device"], "AUTO")),
+        )
+
+    def reset(self) -> None:
+        # reset_all_variables() leaves resource variables as they are, and knows only the main graph.
+        if self.spec["stateful"]:
+            self.load()
+
+    def explained(self, error: RuntimeError) -> RuntimeError:
+        mismatch = self.spec["device"] == "edgetpu" and edgetpu.MISMATCH_SIGNS.search(str(error))
+        return RuntimeError(f"{mismatch[0]}. {edgetpu.MISMATCH}") if mismatch else error
+
+    def device(self) -> Fields:
+        return self.facts
+
+    def profile(self, inputs: list[Array], calls: int) -> list[list[Fields]]:
+        return plans.profile(self.copy(profiled=True), inputs, calls)
+
+    def copy(self, profiled: bool = False) -> capi.Copy:
+        # A delegate may keep state for the one graph that it serves.
+        delegate = _load_delegate(self.spec)[0] if self.delegates else None
+        return capi.Copy(self.spec, capi.CPU, profiled, delegate=delegate)
+
+
+class MainGraph(InterpreterSession):
+    def load(self) -> None:
+        super().load()
+        interpreter, spec = self.interpreter, self.spec
+        # Until tensors are allocated, XNNPACK has added no partitions beside the external delegate's.
+        self.nodes_before = len(_nodes(interpreter)) if self.delegates else None
+        details = _in_order(interpreter.get_input_details(), spec["inputs"])
+        for detail, wanted in zip(details, spec["inputs"]):
+            if list(detail["shape"]) != wanted["shape"]:
+                interpreter.resize_tensor_input(detail["index"], wanted["shape"])
+        try:
+            interpreter.allocate_tensors()
+        except RuntimeError as error:
+            raise self.explained(error) from None
+        self.input_indices = [detail["index"] for detail in details]
+        self.output_indices = [each["index"] for each in _in_order(interpreter.get_output_details(), spec["outputs"])]
+
+    def submit(self, inputs: list[Array]) -> None:
+        interpreter = self.interpreter
+        for index, value in zip(self.input_indices, inputs):
+            interpreter.set_tensor(index, value)
+        try:
+            interpreter.invoke()
+        except RuntimeError as error:
+            raise self.explained(error) from None
+
+    def read(self) -> list[Any]:
+        return list(map(self.interpreter.get_tensor, self.output_indices))
+
+    def placement(self, inputs: list[Array]) -> Fields:
+        # The list keeps the replaced operators, and adds one DELEGATE node a partition.
+        nodes = self.interpreter._get_ops_details()
+        operators = [node for node in nodes if node["op_name"] != "DELEGATE"]
+        if self.spec["device"] in RESOLVERS:
+            taken = {node["index"]: 0 for node in operators}
+        else:
+            taken = _delegated(operators, nodes[len(operators) : self.nodes_before])
+        steps = [step(node["op_name"], taken.get(node["index"]), node["index"]) for node in operators]
+        # The types of its tensors do not tell what a delegate computes in.
+        return observed(steps, [] if self.spec["device"] == "delegate" else self._kernels(operators))
+
+    def _kernels(self, operators: list[dict[str, Any]]) -> list[str]:
+        types = {t["index"]: np.dtype(t["dtype"]).name for t in self.interpreter.get_tensor_details()}
+        kernels = ["int8" for node in operators if node["op_name"] == "edgetpu-custom-op"]
+        for node in operators:
+            if node["op_name"] in plans.HEAVY:
+                data, weights = (
+                    PRECISIONS.get(types.get(node["inputs"][k], ""), "") for k in plans.HEAVY[node["op_name"]]
+                )
+                kernels.append("int8-weights" if (data, weights) == ("fp32", "int8") else data)
+        if not kernels:
+            kernels = [PRECISIONS.get(types.get(t, ""), "") for node in operators for t in node["outputs"][:1]]
+        return [kernel for kernel in kernels if kernel]
+
+
+def _nodes(interpreter: Any) -> range:
+    """Quick, since loading is timed; and empty where this private call is gone."""
+    count = getattr(interpreter._interpreter, "NumNodes", int)
+    return range(count())
+
+
+def _in_order(details: list[dict[str, Any]], tensors: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A plain model stands in for its compiled twin, which may list the same tensors in another order."""
+    by_name = {detail["name"]: detail for detail in details}
+    names = [tensor["tensor"] for tensor in tensors]
+    return [by_name[name] for name in names] if sorted(names) == sorted(by_name) else details
+
+
+def _delegated(operators: list[dict[str, Any]], partitions: list[dict[str, Any]]) -> dict[int, int]:
+    """Each delegated operator's partition, by walking back from the partition's outputs to its inputs."""
+    producers = {tensor: node for node in operators for tensor in node["outputs"]}
+    taken: dict[int, int] = {}
+    for number, partition in enumerate(partitions):
+        boundary, pending = set(partition["inputs"]), list(partition["outputs"])
+        while pending:
+            node = producers.get(pending.pop())
+            if node is not None and node["index"] not in taken:
+                taken[node["index"]] = number
+                pending.extend(tensor for tensor in node["inputs"] if tensor not in boundary)
+    return taken
+
+
+class OtherSignature(InterpreterSession):
+    def load(self) -> None:
+        super().load()
+        self.runner = self.interpreter.get_signature_runner(self.spec["signature"])
+        self.names = [tensor["name"] for tensor in self.spec["inputs"]]
+
+    def submit(self, inputs: list[Array]) -> None:
+        self.results = self.runner(**dict(zip(self.names, inputs)))
+
+    def read(self) -> list[Any]:
+        return [self.results[tensor["name"]] for tensor in self.spec["outputs"]]
+
+    def placement(self, inputs: list[Array]) -> Fields:
+        """This API lists only the main graph's operators."""
+        return observed(plans.steps(self.copy()), [])

@@ -1,0 +1,84 @@
+"""From a copy's execution plan to placement steps, and from its events to a profile."""
+
+from __future__ import annotations
+
+import re
+
+from ..base import Array, Fields, kernel, step
+from .capi import Copy, Event
+from .onlooker import PlannedNode
+
+# For each heavy operator, where its activation and its weights stand among its inputs.
+HEAVY = {
+    "CONV_2D": (0, 1),
+    "CONV_3D": (0, 1),
+    "DEPTHWISE_CONV_2D": (0, 1),
+    "TRANSPOSE_CONV": (2, 1),
+    "FULLY_CONNECTED": (0, 1),
+    "BATCH_MATMUL": (0, 1),
+    "LSTM": (0, 2),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": (0, 2),
+}
+XNNPACK = "TfLiteXNNPackDelegate"
+XNNPACK_HEAVY = re.compile(r"(Dynamic )?(Convolution|Deconvolution|Fully Connected|Batch Matrix)")
+
+
+def _on_device(node: PlannedNode, device: str) -> bool:
+    if device in ("builtin", "reference"):
+        return True
+    return node.delegate is not None and (node.delegate == XNNPACK) == (device == "cpu")
+
+
+def steps(copy: Copy) -> list[Fields]:
+    found, device = [], copy.spec["device"]
+    for node in copy.plan:
+        partition = (node.index if node.delegate else 0) if _on_device(node, device) else None
+        found += [step(kind, partition, index, heavy=kind in HEAVY) for index, kind in node.operators]
+    return found
+
+
+def profile(copy: Copy, inputs: list[Array], calls: int) -> list[list[Fields]]:
+    copy.bind()
+    copy.run(inputs)
+    return [_kernels(copy, copy.run(inputs)) for _ in range(calls)]
+
+
+def _kernels(copy: Copy, events: list[Event]) -> list[Fields]:
+    """A delegate's inner kernels count from 0 in each partition, and XNNPACK's partitions have no event."""
+    device, plan = copy.spec["device"], {node.index: node for node in copy.plan}
+    silent = [node for node in copy.plan if node.delegate == XNNPACK]
+    parts: list[tuple[PlannedNode, Event | None, list[Event]]] = []
+    for event in events:
+        if not event.inner:
+            # An operator of a branch or a loop lies within the time of the one that called it.
+            if event.subgraph == copy.spec["subgraph"] and event.node in plan:
+                parts.append((plan[event.node], event, []))
+            continue
+        node, _, inner = parts[-1] if parts else (None, None, [])
+        by_xnnpack = bool(re.search(r" \(N[A-Z]*[,)]", event.name))
+        within = node and node.delegate and (node.delegate == XNNPACK) == by_xnnpack
+        if within and not (by_xnnpack and inner and event.node <= inner[-1].node):
+            inner.append(event)
+        elif by_xnnpack and silent and not (node and node.operators[0][1] in ("WHILE", "IF")):
+            parts.append((silent.pop(0), None, [event]))
+    found = []
+    for node, whole, inner in parts:
+        if inner:
+            found += _inner_kernels(node, inner, _on_device(node, device))
+        elif whole:
+            index, kind = node.operators[0] if len(node.operators) == 1 else (None, "PARTITION")
+            code = node.delegate or ("reference" if device == "reference" else "builtin")
+            found.append(kernel(kind, code, _on_device(node, device), whole.duration_us, index))
+    return found
+
+
+def _inner_kernels(node: PlannedNode, events: list[Event], on_device: bool) -> list[Fields]:
+    """XNNPACK runs a 1x1 convolution as "Fully Connected", but keeps the order, which tells what each one is."""
+    heavy = [operator for operator in node.operators if operator[1] in HEAVY]
+    kernels = [k for k, event in enumerate(events) if node.delegate == XNNPACK and XNNPACK_HEAVY.match(event.name)]
+    known = dict(zip(kernels, heavy)) if len(kernels) == len(heavy) else {}
+    found = []
+    for k, event in enumerate(events):
+        index, kind = known.get(k, (None, re.split(r" ?\(| ->", event.name)[0]))
+        found.append(kernel(kind, event.name, on_device, event.duration_us, index))
+    return found

@@ -1,0 +1,71 @@
+"""ONNX Runtime."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any
+
+from ...devices import cuda, vulkan
+from ..base import SWITCH, Device, Session, Unavailable
+from . import providers
+from .session import LEVELS, BoundSession, OrtSession
+
+GENERAL = {"optimize": tuple(LEVELS), "safe_int8": SWITCH}
+CACHE_MODES = ("disabled", "lazyRelease", "simple", "bucket")
+# This provider passes over options that it does not know, so they are listed.
+WEBGPU = {
+    "preferredLayout": ("NHWC", "NCHW"),
+    "powerPreference": ("high-performance", "low-power"),
+    "forceCpuNodeNames": (),
+    "enableInt64": SWITCH,
+    "enableRobustness": SWITCH,
+    "validationMode": ("disabled", "wgpuOnly", "basic", "full"),
+    "dawnBackendType": ("Vulkan", "D3D12"),
+    "maxNumPendingDispatches": (),
+    "maxStorageBufferBindingSize": (),
+    "storageBufferCacheMode": CACHE_MODES,
+    "uniformBufferCacheMode": CACHE_MODES,
+}
+
+FORMATS = ("onnx",)
+OTHER_DEVICES = Device(GENERAL, passes_options=True, accelerator=True)
+DEVICES = {
+    "cpu": Device(GENERAL, tuned=True),
+    "gpu": Device({**GENERAL, **WEBGPU}, accelerator=True),
+    "cuda": OTHER_DEVICES,
+    "tensorrt": OTHER_DEVICES,
+    "plugin": OTHER_DEVICES._replace(options={**GENERAL, "library": (), "index": ()}, required=("library",)),
+}
+LIBRARY = "onnxruntime"
+INSTALL = "pip install onnxruntime"
+
+
+def probe(device: str) -> str:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise Unavailable(f"ONNX Runtime cannot be imported ({error}). Install it: {INSTALL}") from None
+    # Versions that know nothing of ORT_DISABLE_TELEMETRY have only this switch.
+    onnxruntime.disable_telemetry_events()
+    return f"onnxruntime {onnxruntime.__version__}" + (providers.register_webgpu() if device == "gpu" else "")
+
+
+def open(spec: dict[str, Any]) -> Session:
+    options = {key: value for key, value in spec["options"].items() if key not in GENERAL}
+    provider = providers.find(spec["device"], options)
+    return BoundSession(spec, provider) if provider.memory else OrtSession(spec, provider)
+
+
+def present() -> dict[str, str]:
+    found = {}
+    if vulkan.has_real_gpu():
+        found["gpu"] = "" if importlib.util.find_spec(providers.WEBGPU_PACKAGE) else providers.INSTALL_WEBGPU
+    if cuda.describe(0):
+        found["cuda"] = "" if providers.CUDA in providers.installed() else providers.INSTALL_CUDA
+    return found
+
+
+def memory_in_use(spec: dict[str, Any]) -> dict[str, int]:
+    if spec["device"] in ("cuda", "tensorrt"):
+        return cuda.memory_in_use(int(spec["options"].get("device_id", 0)))
+    return vulkan.memory_in_use() if spec["device"] == "gpu" else {}

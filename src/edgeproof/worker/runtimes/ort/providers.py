@@ -1,0 +1,157 @@
+"""Finds a route's execution provider, and refuses the silent fallback to the CPU."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import re
+import sys
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from ...devices import cuda, native_log, vulkan
+from ..base import Fields, Unavailable
+
+SUFFIX = "ExecutionProvider"
+CPU, CUDA, TENSORRT, WEBGPU = (name + SUFFIX for name in ("CPU", "CUDA", "Tensorrt", "WebGpu"))
+ON_CPU = ("Xnnpack", "Dnnl", "ACL", "ArmNN")
+WEBGPU_PACKAGE = "onnxruntime_ep_webgpu"
+INSTALL_WEBGPU = "pip install onnxruntime-ep-webgpu"
+INSTALL_CUDA = "pip install onnxruntime-gpu, in an environment without onnxruntime, and name that with python=PATH"
+# The kinds of memory that an output can be left in, so that reading it back is a step of its own.
+MEMORIES = {WEBGPU: "webgpu", CUDA: "cuda", TENSORRT: "cuda"}
+
+
+class Provider(NamedTuple):
+    name: str
+    options: dict[str, str]
+    # For a plugin, the OrtEpDevice.
+    hardware: Any = None
+
+    @property
+    def memory(self) -> str | None:
+        return MEMORIES.get(self.name)
+
+    @property
+    def number(self) -> int:
+        return int(self.options.get("device_id", 0))
+
+    @property
+    def same_device(self) -> list[str]:
+        """What TensorRT leaves goes to CUDA."""
+        return [TENSORRT, CUDA] if self.name == TENSORRT else [self.name]
+
+
+def installed() -> list[str]:
+    import onnxruntime
+
+    return list(onnxruntime.get_available_providers())
+
+
+@lru_cache(maxsize=None)
+def register_webgpu() -> str:
+    """Gives words to add to the runtime's version."""
+    if WEBGPU in installed():
+        return ""
+    try:
+        package = importlib.import_module(WEBGPU_PACKAGE)
+    except ImportError:
+        raise Unavailable(f"The WebGPU provider is not installed. Run: {INSTALL_WEBGPU}") from None
+    devices = _register(package.get_library_path())
+    return f", WebGPU provider {devices[0].ep_metadata.get('version', '')}"
+
+
+@lru_cache(maxsize=None)
+def _register(path: str) -> list[Any]:
+    import onnxruntime
+
+    if not hasattr(onnxruntime, "get_ep_devices"):
+        raise Unavailable("This version of ONNX Runtime takes no plugins. Run: pip install --upgrade onnxruntime")
+    if not os.path.isfile(path):
+        raise Unavailable(f"The provider's library {path} does not exist.")
+    before = len(onnxruntime.get_ep_devices())
+    try:
+        onnxruntime.register_execution_provider_library("plugin", os.path.abspath(path))
+    except Exception as error:
+        raise Unavailable(f"The provider's library cannot be loaded: {error}") from None
+    devices = list(onnxruntime.get_ep_devices())[before:]
+    if not devices:
+        raise Unavailable(f"{os.path.basename(path)} loaded, but found no device of its kind.")
+    return devices
+
+
+def find(device: str, options: dict[str, str]) -> Provider:
+    import onnxruntime
+
+    if device == "cpu":
+        return Provider(CPU, {})
+    if "forceCpuNodeNames" in options:
+        options = dict(options, forceCpuNodeNames=options["forceCpuNodeNames"].replace("+", "\n"))
+    if device == "plugin":
+        devices, index = _register(options.pop("library")), options.pop("index", "0")
+        if not index.isdigit() or int(index) >= len(devices):
+            names = "; ".join(f"{k}: {each.device.vendor} {each.device.type.name}" for k, each in enumerate(devices))
+            raise Unavailable(f"The plugin has no device with index={index}. It has {names}.")
+        return Provider(devices[int(index)].ep_name, options, devices[int(index)])
+    if device == "gpu":
+        register_webgpu()
+        devices = [each for each in getattr(onnxruntime, "get_ep_devices", list)() if each.ep_name == WEBGPU]
+        return Provider(WEBGPU, options, next(iter(devices), None))
+    built_in = {name.replace(SUFFIX, "").lower(): name for name in installed()}
+    name = built_in.get(device)
+    if name is None:
+        fix = f"Run: {INSTALL_CUDA}." if device in ("cuda", "tensorrt") else "Name another build with python=PATH."
+        has = ", ".join(built_in)
+        raise Unavailable(f"This build of ONNX Runtime has no provider {device}, only {has}. {fix}")
+    provider = Provider(name, options)
+    if provider.memory == "cuda":
+        if cuda.describe(provider.number) is None:
+            raise Unavailable(f"NVIDIA's driver lists no GPU {provider.number}. See what nvidia-smi says.")
+        with contextlib.suppress(Exception):  # Finds CUDA and cuDNN where pip put them.
+            onnxruntime.preload_dlls()
+    return provider
+
+
+def create(path: str, options: Any, provider: Provider) -> Any:
+    import onnxruntime
+
+    chosen: dict[str, Any] = {}
+    if provider.hardware is not None:
+        options.add_provider_for_devices([provider.hardware], provider.options)
+    else:
+        helpers = [(name, {"device_id": str(provider.number)}) for name in provider.same_device[1:]]
+        chosen["providers"] = [(provider.name, provider.options), *helpers, *[(CPU, {})] * (provider.name != CPU)]
+    try:
+        session = onnxruntime.InferenceSession(path, options, enable_fallback=0, **chosen)
+    except Exception as error:
+        if "Failed to get a WebGPU adapter" in str(error):
+            raise Unavailable(vulkan.why_no_adapter()) from None
+        if re.search(r"Please install|Failed to load (shared )?library|LoadLibrary failed", str(error)):
+            raise Unavailable(str(error)) from None
+        raise
+    session.disable_fallback()
+    if provider.name not in session.get_providers():
+        said = re.findall(r"Failed to (?:load library|create) .*", re.sub(r"\x1b\[[\d;]*m", "", native_log.so_far()))
+        raise Unavailable(f"{provider.name} did not start, and ONNX Runtime fell back to the CPU. {''.join(said[:1])}")
+    return session
+
+
+def describe(provider: Provider) -> Fields:
+    """The device, as placement fields."""
+    short = provider.name.replace(SUFFIX, "")
+    if provider.name == CPU:
+        return {"device": short}
+    if provider.memory == "cuda":
+        facts = cuda.describe(provider.number) or {"device": short, "api": "CUDA"}
+        return dict(facts, api=f"TensorRT on {facts['api']}") if provider.name == TENSORRT else facts
+    hardware = provider.hardware.device if provider.hardware is not None else None
+    name = hardware and hardware.metadata.get("Description")
+    if provider.name != WEBGPU:
+        kind = "CPU" if short in ON_CPU else provider.options.get("device_type", "CPU" * (short == "OpenVINO"))
+        return {"device": name or f"{short} {kind}".strip(), "api": provider.name}
+    opened = vulkan.opened()
+    if opened or sys.platform == "linux":
+        unproven = "The Vulkan loader did not say which device was opened. Pick one with VK_DRIVER_FILES."
+        return opened or {"device": "GPU", "api": "WebGPU", "unproven": unproven}
+    return {"device": name or "GPU", "api": "WebGPU", "software": bool(hardware and hardware.type.name == "CPU")}

@@ -1,0 +1,99 @@
+"""A model in ONNX Runtime."""
+
+from __future__ import annotations
+
+import json
+import os
+import pathlib
+import tempfile
+from typing import Any
+
+from ..base import Array, Fields, Session, observed
+from . import providers, trace
+from .providers import Provider
+
+LEVELS = {"all": "ENABLE_ALL", "extended": "ENABLE_EXTENDED", "basic": "ENABLE_BASIC", "none": "DISABLE_ALL"}
+WARMING_CALLS = 2
+
+
+class OrtSession(Session):
+    def __init__(self, spec: dict[str, Any], provider: Provider) -> None:
+        self.spec, self.provider = spec, provider
+        self.level = spec["options"].get("optimize", "all")
+        self.session = providers.create(spec["path"], self._options(self.level), provider)
+        self.input_names = [tensor["tensor"] for tensor in spec["inputs"]]
+        self.output_names = [tensor["tensor"] for tensor in spec["outputs"]]
+
+    def _options(self, level: str) -> Any:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3
+        options.intra_op_num_threads = self.spec["threads"]
+        options.inter_op_num_threads = 1
+        options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, "ORT_" + LEVELS[level])
+        if self.spec["options"].get("safe_int8") == "1":
+            if level in ("none", "basic"):
+                raise ValueError("safe_int8 takes effect only with optimize=extended or all.")
+            options.add_session_config_entry("session.x64quantprecision", "1")
+        if os.name != "posix":  # An idle worker cannot be paused there.
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+        return options
+
+    def submit(self, inputs: list[Array]) -> None:
+        self.results: list[Any] = self.session.run(self.output_names, dict(zip(self.input_names, inputs)))
+
+    def read(self) -> list[Any]:
+        return self.results
+
+    def device(self) -> Fields:
+        return providers.describe(self.provider)
+
+    def placement(self, inputs: list[Array]) -> Fields:
+        """From the profile of one call in a second session: the kernels that ran, after fusion."""
+        on_cpu = self.provider.name == providers.CPU
+        # The last level only changes the CPU's layouts, after the graph was shared out, and renames the nodes.
+        session, events = self._traced(inputs, 1, "extended" if self.level == "all" and not on_cpu else self.level)
+        nodes = trace.nodes(events)
+        placement = observed(trace.steps(nodes, self.provider), trace.precisions(nodes))
+        return placement if on_cpu else dict(placement, **trace.compiled_counts(session, self.provider))
+
+    def profile(self, inputs: list[Array], calls: int) -> list[list[Fields]]:
+        _, events = self._traced(inputs, WARMING_CALLS + calls, self.level)
+        return trace.kernels(events, self.provider)[WARMING_CALLS:]
+
+    def _traced(self, inputs: list[Array], calls: int, level: str) -> tuple[Any, list[Fields]]:
+        with tempfile.TemporaryDirectory() as folder:
+            options = self._options(level)
+            options.enable_profiling = True
+            options.profile_file_prefix = os.path.join(folder, "profile")
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+            session = providers.create(self.spec["path"], options, self.provider)
+            for _ in range(calls):
+                session.run(self.output_names, dict(zip(self.input_names, inputs)))
+            return session, json.loads(pathlib.Path(session.end_profiling()).read_bytes())
+
+
+class BoundSession(OrtSession):
+    """Leaves the outputs on the device until `read`."""
+
+    def __init__(self, spec: dict[str, Any], provider: Provider) -> None:
+        super().__init__(spec, provider)
+        edges = [*self.session.get_inputs(), *self.session.get_outputs()]
+        self.reads_back = all(edge.type.startswith("tensor(") and "string" not in edge.type for edge in edges)
+        self.binding = self.session.io_binding()
+
+    def submit(self, inputs: list[Array]) -> None:
+        if not self.reads_back:
+            return super().submit(inputs)
+        binding = self.binding
+        for name, value in zip(self.input_names, inputs):
+            binding.bind_cpu_input(name, value)
+        # Bound anew, since a size may depend on the data.
+        for name in self.output_names:
+            binding.bind_output(name, self.provider.memory, self.provider.number)
+        self.session.run_with_iobinding(binding)
+        return None
+
+    def read(self) -> list[Any]:
+        return list(self.binding.copy_outputs_to_cpu()) if self.reads_back else self.results

@@ -1,0 +1,15 @@
+/* The few calls of libcuda and NVML that name a GPU and count its memory. There is one, and its use grows. */
+#include <string.h>
+
+int cuInit(unsigned flags) { return 0; }
+int cuDeviceGet(int *device, int index) { return *device = index, index ? 101 : 0; }
+int cuDeviceGetName(char *name, int size, int device) { return strncpy(name, "Double GPU", size), 0; }
+int cuDriverGetVersion(int *version) { return *version = 12040, 0; }
+int cuDeviceGetPCIBusId(char *bus, int size, int device) { return strncpy(bus, "0000:01:00.0", size), 0; }
+int nvmlInit_v2(void) { return 0; }
+int nvmlDeviceGetHandleByPciBusId_v2(const char *bus, void **handle) { return strcmp(bus, "0000:01:00.0"); }
+
+int nvmlDeviceGetMemoryInfo(void *handle, unsigned long long *total_free_used) {
+  static unsigned long long used;
+  return total_free_used[2] = used += 100000000, 0;
+}

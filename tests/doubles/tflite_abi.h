@@ -1,0 +1,88 @@
+/* The parts of TFLite's classic delegate interface that we use. Its structures only ever grow at the end. */
+#ifndef EDGEPROOF_TFLITE_ABI_H
+#define EDGEPROOF_TFLITE_ABI_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum { TFL_OK = 0, TFL_ERROR = 1 };
+enum { TFL_FLOAT32 = 1, TFL_INT32 = 2, TFL_UINT8 = 3, TFL_INT8 = 9 };
+enum { TFL_ADD = 0, TFL_CONV_2D = 3, TFL_DEPTHWISE_CONV_2D = 4, TFL_FULLY_CONNECTED = 9, TFL_DELEGATE = 51 };
+
+typedef struct {
+  int size;
+  int data[];
+} TflInts;
+
+typedef struct {
+  int type;
+  void *data;
+  TflInts *dims;
+  float scale;
+  int32_t zero_point;
+  int allocation_type;
+  size_t bytes;
+  const void *allocation;
+  const char *name;
+  void *delegate;
+  int buffer_handle;
+  bool data_is_stale, is_variable;
+  struct {
+    int type;
+    void *params;
+  } quantization;
+  void *sparsity;
+  const TflInts *dims_signature;
+} TflTensor;
+
+typedef struct {
+  TflInts *inputs, *outputs, *intermediates, *temporaries;
+  void *user_data, *builtin_data;
+  const void *custom_data;
+  int custom_data_size;
+} TflNode;
+
+typedef struct TflContext TflContext;
+typedef struct TflDelegate TflDelegate;
+
+typedef struct {
+  void *(*init)(TflContext *, const char *buffer, size_t length);
+  void (*free)(TflContext *, void *user_data);
+  int (*prepare)(TflContext *, TflNode *);
+  int (*invoke)(TflContext *, TflNode *);
+  void *profiling_string;
+  int32_t builtin_code;
+  const char *custom_name;
+  int version;
+  void *external, *async_kernel;
+  uint64_t inplace_operator;
+} TflRegistration;
+
+struct TflContext {
+  size_t tensors_size;
+  int (*get_execution_plan)(TflContext *, TflInts **plan);
+  TflTensor *tensors;
+  void *impl;
+  int (*resize_tensor)(TflContext *, TflTensor *, TflInts *new_size);
+  void (*report_error)(TflContext *, const char *format, ...);
+  int (*add_tensors)(TflContext *, int count, int *first_index);
+  int (*get_node)(TflContext *, int index, TflNode **, TflRegistration **);
+  int (*replace_nodes)(TflContext *, TflRegistration, const TflInts *nodes, TflDelegate *);
+  int recommended_num_threads;
+};
+
+struct TflDelegate {
+  void *data;
+  int (*prepare)(TflContext *, TflDelegate *);
+  void *copy_from_buffer_handle, *copy_to_buffer_handle, *free_buffer_handle;
+  int64_t flags;
+  void *opaque_builder;
+};
+
+typedef struct {
+  TflDelegate *delegate;
+  TflInts *nodes, *inputs, *outputs;
+} TflPartition;
+
+#endif
