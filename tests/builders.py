@@ -166,3 +166,20 @@ def edgetpu_pair(stem="model", compiled_name=None):
         return tflite_model(name, graph)
 
     return build(f"{stem}.tflite", False), build(compiled_name or f"{stem}_edgetpu.tflite", True)
+
+
+def dense_loop(name="loop.tflite"):
+    """A dense layer three times in a loop, and another after it."""
+    main, condition, body = Graph(), Graph(), Graph()
+    for graph in (condition, body):
+        graph.inputs = [graph.tensor("count", (1,), np.int32), graph.tensor("value", (1, 8), np.float32)]
+    condition.outputs = [condition.tensor("more", (1,), np.bool_)]
+    condition.op("LESS", [condition.inputs[0], condition.constant("three", np.int32([3]))], condition.outputs)
+    body.outputs = [body.tensor("next", (1,), np.int32), dense(body, body.inputs[1], 8, 8, "inner")]
+    body.op("ADD", [body.inputs[0], body.constant("one", np.int32([1]))], body.outputs[:1], options("Add"))
+    main.inputs = [main.tensor("x", (1, 8), np.float32)]
+    ends = [main.tensor("count", (1,), np.int32), main.tensor("looped", (1, 8), np.float32)]
+    loop = options("While", condSubgraphIndex=1, bodySubgraphIndex=2)
+    main.op("WHILE", [main.constant("zero", np.int32([0])), *main.inputs], ends, loop)
+    main.outputs = [dense(main, ends[1], 8, 4, "y")]
+    return tflite_model(name, main, condition, body)

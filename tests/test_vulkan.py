@@ -133,3 +133,24 @@ def test_an_unknown_version_of_litert_is_timed_but_proves_nothing(double):
     (row,) = quick(builders.split_by_normalization(), on="litert:gpu", profile=True).rows
     assert (row.verdict, row.placement.evidence, row.placement.software, row.profile) == ("pass", "unknown", True, None)
     assert "9.0.0" in notes(row)["placement-unknown"] and "9.0.0" in notes(row)["profile-failed"] and row.calls
+
+
+def test_work_in_a_branch_is_not_hidden_by_a_namesake_in_the_main_graph():
+    text = """(float[1,4] x, double[4,4] v) => (double[4,4] y, float[1,4] q) {
+        q = MatMul(x, w)
+        s = ReduceSum<keepdims = 0>(x)
+        c = Less(s, big)
+        y = If(c) <then_branch = t () => (double[4,4] o) { o = MatMul(v, v) },
+                   else_branch = e () => (double[4,4] n) { n = Neg(v) }>
+    }"""
+    model = builders.onnx_model("m.onnx", text, w=np.eye(4, dtype=np.float32), big=np.float32(1e9))
+    (row,) = quick(model, on="ort:gpu", require_offload=True).rows
+    assert (row.verdict, row.placement.left_over, row.placement.mac_share) == ("fail", {"MatMul": 1}, None)
+    assert row.placement.precision == "fp32"
+
+
+def test_the_body_of_a_loop_counts_and_the_profile_goes_on_after_it():
+    gpu, cpu = quick(builders.dense_loop(), on=["litert:gpu,precision=f32", "litert:cpu"], profile=True).rows
+    assert (gpu.verdict, gpu.placement.ops, gpu.placement.left_over["WHILE"]) == ("pass", 5, 1)
+    assert gpu.placement.partitions >= 2 and "loops" in notes(gpu)["profile-failed"]
+    assert [op.type for op in cpu.profile.operators if op.index is not None] == ["WHILE", "FULLY_CONNECTED"]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from edgeproof.analysis.offload import share
 from edgeproof.analysis.speed import EQUIVALENT
 from edgeproof.errors import listing
 from edgeproof.result import Row, Speedup
@@ -50,6 +51,8 @@ def advise(rows: Mapping[int, Row], names: Mapping[int, str], compare: Callable[
         sentences = [f"Use {names[best]}: it is the fastest that passes, {gain} as fast as {names[rival]}."]
     if tied and baseline not in (best, *tied) and timed[best].speedup.verdict == "faster":
         sentences.append(f"The first is {_times(timed[best].speedup)} as fast as {names[baseline]}.")
+    if (left := timed[best].placement).accelerator and left.mac_share is not None and left.mac_share < 1:
+        sentences.append(f"{names[best]} leaves {share(1 - left.mac_share)} of the MACs to the CPU.")
     for verdict in ("fail", "unchecked", "pass"):
         ahead = [k for k in ranked[: ranked.index(best)] if timed[k].verdict == verdict]
         if ahead:

@@ -33,7 +33,7 @@ def summarize(base: Placement, steps: Sequence[Step], nodes: Callable[[], Sequen
         ops_on_device=len(steps) - len(left),
         partitions=len({step.partition for step in steps} - {None}),
         left_over=dict(Counter(step.type for step in left)),
-        mac_share=_mac_share(steps, nodes()) if shared else float(not left),
+        mac_share=_mac_share(steps, nodes()) if shared else float(not left) if steps else None,
         split_by=[_operator(step, nodes()) for step in _splitters(steps)] if shared else [],
         stretches=[_stretch(list(run)) for _, run in groupby(steps, lambda step: step.partition)],
     )
@@ -59,7 +59,7 @@ def find(kind: str, index: int | None, name: str, nodes: Sequence[Node]) -> int 
 
 def _operator(step: Step, nodes: Sequence[Node]) -> Operator:
     index = find(step.type, step.index, step.name, nodes)
-    return Operator(step.type, step.name if index is None else nodes[index].name or step.name, index)
+    return Operator(step.type, step.name if index is None else nodes[index].name, index)
 
 
 def _stretch(steps: list[Step]) -> Stretch:

@@ -18,7 +18,7 @@ FAMILIES = {
     "Softmax": r"softmax",
     "Normalization": r"norm|^mvn|^lrn",
     "Resize": r"resize|upsample|interpolate",
-    "Transfer": r"memcpy",
+    "Waiting, transfer": r"memcpy",
     "Layout, copy": r"reorder|transpose|reshape|squeeze|flatten|concat|split|slice|pad|copy|gather|pack|tile|expand"
     r"|tospace|todepth|shuffle|shape|identity",
     "Elementwise": r"^(qlinear)?(add|sub|mul|div|pow|sqrt|rsqrt|exp|erf|abs|neg|floor|square|max|min|where|select)"

@@ -13,6 +13,7 @@ from edgeproof.execute.inquiry import Inquiry, NoLayers
 from edgeproof.execute.locating import Locator
 from edgeproof.record import Opened, Referenced
 from edgeproof.result import Note
+from edgeproof.routes import device_of
 
 OVERFLOW_SAMPLES = 8
 FP16_MAX = 65504
@@ -42,9 +43,14 @@ class Diagnosis(Inquiry):
         """Named only where the runtime's own switch against it cures the samples that went most wrong."""
         candidate, opened = self.group.candidates[row], self.ledger.last(Opened, row=row)
         route, variant = candidate.route, candidate.variant
-        prone = route.runtime in ("ort", "openvino") and route.device == "cpu" and route.options.get("safe_int8") != "1"
+        prone = "safe_int8" in device_of(route).options and route.options.get("safe_int8") != "1"
+        # What an accelerator leaves to the CPU saturates too.
+        in_int8 = opened and (
+            "int8" in opened.placement.kernels
+            or (opened.placement.left_over and "int8" in self.group.models[variant].precision)
+        )
         reference = self.ledger.last(Referenced, group=self.group.number, variant=variant)
-        if not (prone and opened and "int8" in opened.placement.kernels and reference and reference.route):
+        if not (prone and in_int8 and reference and reference.route):
             return
         if not self.ledger.header.machine.saturates_int8:
             return
@@ -62,7 +68,8 @@ class Diagnosis(Inquiry):
         if own and safe and trusted and _lowest_snr(trusted, safe) > _lowest_snr(trusted, own) + CURED_DB:
             message = (
                 "The cause is int8 saturation: on a CPU without VNNI, this runtime's sums overflow 16 bits. "
-                f"It goes away with --on {route.runtime}:cpu,safe_int8=1. Weights quantized to 7 bits avoid it too."
+                f"It goes away with --on {route.runtime}:{route.device},safe_int8=1. "
+                "Weights quantized to 7 bits avoid it too."
             )
             self.context.note(row, Note("int8-saturation", message))
 

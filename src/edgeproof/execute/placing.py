@@ -3,7 +3,6 @@
 from functools import cache
 
 import msgspec
-from msgspec.structs import replace
 
 from edgeproof import routes
 from edgeproof.analysis.placement import Step, summarize, with_merged
@@ -46,8 +45,7 @@ def placement_of(group: PreparedGroup, variant: int, route: Route, reply: Messag
     if fields.get("merged"):
         rest = len(nodes()) - sum(placement.left_over.values())
         return with_merged(placement, fields.get("ops_on_device") or max(rest, 1))
-    # A graph that the runtime folded away leaves nothing to share.
-    return placement if placement.ops else replace(placement, mac_share=None)
+    return placement
 
 
 def why_idle(route: Route, placement: Placement) -> str | None:

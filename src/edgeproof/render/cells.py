@@ -54,6 +54,8 @@ def placement(value: Placement) -> str:
     if value.evidence == "unknown":
         return "unknown" + " (software)" * value.software
     share = f"{value.ops_on_device}/{value.ops}" if value.ops_on_device != value.ops else None
+    if share and value.accelerator and value.mac_share is not None and value.mac_share < 0.9:
+        share += f" {value.mac_share:.0%} MACs"
     precision = "mixed" if len(value.kernels) > 1 else value.precision
     return " ".join(
         filter(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import glob
 import os
+import pathlib
 import re
 from ctypes import CFUNCTYPE, POINTER, byref, c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any, NamedTuple, TypeVar
@@ -98,9 +99,11 @@ class Copy:
             "CreateCompiledModel", self._environment, self._file, self._options(hardware, profiled)
         )
         subgraphs = self._get(c_size_t, "GetNumModelSubgraphs", self._file).value
-        if not onlooker.plans or (spec["subgraph"] and len(onlooker.plans) != subgraphs):
+        bodies = _bodies(spec["path"], spec["subgraph"]) if subgraphs > 1 else []
+        if not onlooker.plans or ((spec["subgraph"] or bodies) and len(onlooker.plans) != subgraphs):
             raise RuntimeError("LiteRT did not show the plan of this graph.")
         self.plan = onlooker.plans[spec["subgraph"]]
+        self.body_plans = [onlooker.plans[index] for index in bodies]
 
     def _options(self, hardware: int, profiled: bool) -> c_void_p:
         device = self.spec["device"]
@@ -224,6 +227,20 @@ class Copy:
     def _make(self, name: str, *arguments: Any) -> c_void_p:
         handle: c_void_p = self._get(c_void_p, name, *arguments)
         return handle
+
+
+def _bodies(path: str, entry: int) -> list[int]:
+    """The subgraphs that loops and branches reach from this one."""
+    from ai_edge_litert import schema_py_generated as schema
+
+    model, reached = schema.Model.GetRootAs(pathlib.Path(path).read_bytes()), [entry]
+    for index in reached:
+        graph = model.Subgraphs(index)
+        for operator in map(graph.Operators, range(graph.OperatorsLength())):
+            options = schema.BuiltinOptionsCreator(operator.BuiltinOptionsType(), operator.BuiltinOptions())
+            called = (getattr(options, part + "SubgraphIndex", entry) for part in ("cond", "body", "then", "else"))
+            reached += [each for each in dict.fromkeys(called) if each not in reached]
+    return reached[1:]
 
 
 def order_of(names: list[str], tensors: list[dict[str, Any]]) -> list[int]:

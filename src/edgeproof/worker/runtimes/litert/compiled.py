@@ -14,6 +14,7 @@ from ..base import Array, Fields, Session, Unavailable, observed
 from . import capi, plans, precision
 
 HARDWARE = {"gpu": capi.GPU, "npu": capi.NPU}
+DTYPES = ("float32", "float16", "int64", "int32", "int8", "uint8", "bool")
 NO_ADAPTER = re.compile(r"adapter|(create|initiali[sz]e).*(WebGPU|GPU) environment", re.I)
 NO_NPU = re.compile(r"Failed to (?:apply compiler plugins|initialize Dispatch|create plugin compiler)")
 # Its profiler repeats each kernel many times by itself.
@@ -34,6 +35,9 @@ class CompiledSession(Session):
     def __init__(self, spec: dict[str, Any]) -> None:
         self.spec, self.hardware = spec, HARDWARE[spec["device"]] | capi.CPU
         self.exact = spec["options"].get("precision") == "f32"
+        for tensor in spec["inputs"]:
+            if tensor["dtype"] not in DTYPES:
+                raise ValueError(f"LiteRT's Python API for this device takes no {tensor['dtype']} inputs.")
         self.load()
 
     def load(self) -> None:
@@ -123,5 +127,6 @@ class CompiledSession(Session):
 def _cause(error: RuntimeError) -> str:
     """The exception often holds only source locations, and the log the cause."""
     lines = re.findall(r"^(?:ERROR: |E\d{4} \S+ +\d+ \S+\] )(.*)", native_log.so_far(), re.M)
-    words = (re.sub(r"ERROR:|└|\[\S+:\d+\]", " ", text).strip() for text in [*lines[:3], str(error)])
+    lines += re.findall(r"^WARNING: (Attempting to use a delegate.*)", native_log.so_far(), re.M)[:1]
+    words = (re.sub(r"ERROR:|└|\[\S+:\d+\]", " ", text).strip() for text in [*lines[-3:], str(error)])
     return " ".join(dict.fromkeys(filter(None, words))) or "it gave no reason."

@@ -127,6 +127,8 @@ class MainGraph(InterpreterSession):
         # The list keeps the replaced operators, and adds one DELEGATE node a partition.
         nodes = self.interpreter._get_ops_details()
         operators = [node for node in nodes if node["op_name"] != "DELEGATE"]
+        if self.spec["device"] not in RESOLVERS and any(node["op_name"] in ("WHILE", "IF") for node in operators):
+            return observed(plans.steps(self.copy()), [])  # The list leaves out their bodies.
         if self.spec["device"] in RESOLVERS:
             taken = {node["index"]: 0 for node in operators}
         else:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 DELEGATE, CUSTOM = 51, 32
 ALLOWS_DYNAMIC_TENSORS = 1
+# Its place among a delegate's pointer-sized fields.
+OPAQUE_BUILDER = 6
 
 
 class PlannedNode(NamedTuple):
@@ -18,12 +20,13 @@ class PlannedNode(NamedTuple):
 
 
 # The leading fields of TFLite's classic C structures, which only ever grow at the end.
-class _Partition(ctypes.Structure):
-    _fields_ = (("delegate", c_void_p), ("nodes", POINTER(c_int)))
-
-
 class _Node(ctypes.Structure):
-    _fields_ = (("skipped", c_void_p * 5), ("partition", POINTER(_Partition)))
+    _fields_ = (
+        ("skipped", c_void_p * 5),
+        ("partition", POINTER(POINTER(c_int))),
+        ("custom", c_void_p * 2),
+        ("delegate", POINTER(c_void_p)),
+    )
 
 
 class _Registration(ctypes.Structure):
@@ -75,10 +78,16 @@ class Onlooker:
         context[0].get_plan(context, byref(order))
         for index in _integers(order):
             node, code, name = fetch(index)
-            members = _integers(node.partition[0].nodes) if code == DELEGATE else [index]
+            members = _members(node) if code == DELEGATE else [index]
             plan.append(PlannedNode(index, name if code == DELEGATE else None, [(k, fetch(k)[2]) for k in members]))
         self.plans.append(plan)
         return 0
+
+
+def _members(node: _Node) -> list[int]:
+    """A partition's list of nodes follows its delegate. An opaque delegate has no `prepare`, and its data between."""
+    classic = node.delegate[1] or not node.delegate[OPAQUE_BUILDER]
+    return _integers(node.partition[1 if classic else 2])
 
 
 def _integers(array: Any) -> list[int]:

@@ -30,14 +30,19 @@ def _on_device(node: PlannedNode, device: str) -> bool:
 
 
 def steps(copy: Copy) -> list[Fields]:
-    found, device = [], copy.spec["device"]
-    for node in copy.plan:
-        partition = (node.index if node.delegate else 0) if _on_device(node, device) else None
-        found += [step(kind, partition, index, heavy=kind in HEAVY) for index, kind in node.operators]
+    """Those of loops and branches come last, once each."""
+    found: list[Fields] = []
+    for plan in (copy.plan, *copy.body_plans):
+        for node in plan:
+            partition = (len(found) if node.delegate else 0) if _on_device(node, copy.spec["device"]) else None
+            own = plan is copy.plan
+            found += [step(kind, partition, k if own else None, heavy=kind in HEAVY) for k, kind in node.operators]
     return found
 
 
 def profile(copy: Copy, inputs: list[Array], calls: int) -> list[list[Fields]]:
+    if copy.body_plans and copy.spec["device"] == "gpu":
+        raise RuntimeError("On the GPU, LiteRT's profiler gives wrong times for loops and branches.")
     copy.bind()
     copy.run(inputs)
     return [_kernels(copy, copy.run(inputs)) for _ in range(calls)]
@@ -48,10 +53,10 @@ def _kernels(copy: Copy, events: list[Event]) -> list[Fields]:
     device, plan = copy.spec["device"], {node.index: node for node in copy.plan}
     silent = [node for node in copy.plan if node.delegate == XNNPACK]
     parts: list[tuple[PlannedNode, Event | None, list[Event]]] = []
-    for event in events:
+    # The events of a branch or a loop lie within the time of the operator that called it.
+    for event in [each for each in events if each.subgraph == copy.spec["subgraph"]]:
         if not event.inner:
-            # An operator of a branch or a loop lies within the time of the one that called it.
-            if event.subgraph == copy.spec["subgraph"] and event.node in plan:
+            if event.node in plan:
                 parts.append((plan[event.node], event, []))
             continue
         node, _, inner = parts[-1] if parts else (None, None, [])
@@ -59,7 +64,7 @@ def _kernels(copy: Copy, events: list[Event]) -> list[Fields]:
         within = node and node.delegate and (node.delegate == XNNPACK) == by_xnnpack
         if within and not (by_xnnpack and inner and event.node <= inner[-1].node):
             inner.append(event)
-        elif by_xnnpack and silent and not (node and node.operators[0][1] in ("WHILE", "IF")):
+        elif by_xnnpack and silent:
             parts.append((silent.pop(0), None, [event]))
     found = []
     for node, whole, inner in parts:

@@ -55,7 +55,8 @@ class OrtSession(Session):
         # The last level only changes the CPU's layouts, after the graph was shared out, and renames the nodes.
         session, events = self._traced(inputs, 1, "extended" if self.level == "all" and not on_cpu else self.level)
         nodes = trace.nodes(events)
-        placement = observed(trace.steps(nodes, self.provider), trace.precisions(nodes))
+        own = [node for node in nodes if node["provider"] in self.provider.same_device]
+        placement = observed(trace.steps(nodes, self.provider), trace.precisions(own))
         return placement if on_cpu else dict(placement, **trace.compiled_counts(session, self.provider))
 
     def profile(self, inputs: list[Array], calls: int) -> list[list[Fields]]:

@@ -12,19 +12,30 @@ from .providers import CPU, SUFFIX, Provider
 ENDING = "_kernel_time"
 HEAVY = re.compile(r"Conv|Gemm|MatMul|LSTM|GRU|RNN|Attention|Einsum")
 MOVES_DATA = re.compile(r"Cast|Reorder|Memcpy|Transpose|Reshape")
+CONTROL_FLOW = ("If", "Loop", "Scan")
 PRECISIONS = {"float": "fp32", "double": "fp64", "float16": "fp16", "int8": "int8", "uint8": "int8"}
 
 
-def _node(event: Fields) -> Fields:
-    name, node = event["name"][: -len(ENDING)], event["args"]
-    # A node without a name is called after its place in the file.
-    unnamed = name == f"{node['op_name']}_{node.get('node_index')}"
-    return dict(node, name=name, index=int(node["node_index"]) if unnamed else None, us=event["dur"])
+def _nodes(events: list[Fields]) -> list[Fields]:
+    """With `within`, the branches and loops around each. A node's event comes after those inside it."""
+    found: list[Fields] = []
+    around: list[Fields] = []
+    for event in reversed([event for event in events if event["name"].endswith(ENDING)]):
+        around = [outer for outer in around if outer["ts"] <= event["ts"]]
+        name, node = event["name"][: -len(ENDING)], event["args"]
+        # A node without a name is called after its place in its own graph.
+        placed = not around and name == f"{node['op_name']}_{node.get('node_index')}"
+        within = tuple(outer["name"] for outer in around)
+        found.append(
+            dict(node, name=name, index=int(node["node_index"]) if placed else None, us=event["dur"], within=within)
+        )
+        around += [event] * (node["op_name"] in CONTROL_FLOW)
+    return found[::-1]
 
 
 def nodes(events: list[Fields]) -> list[Fields]:
     """Each once, though a loop runs it often."""
-    return list({e["name"]: _node(e) for e in events if e["name"].endswith(ENDING)}.values())
+    return list({(node["name"], node["within"], node["provider"]): node for node in _nodes(events)}.values())
 
 
 def steps(ran: list[Fields], provider: Provider) -> list[Fields]:
@@ -85,19 +96,16 @@ def kernels(events: list[Fields], provider: Provider) -> list[list[Fields]]:
             on_gpu[event["args"]["parent_name"].replace(ENDING, "")] += event["dur"] / len(runs)
         elif event.get("cat") == "Api" and "&" in event["name"]:
             on_gpu[event["name"].split("&")[0]] += event["dur"] / len(runs)
-    calls: list[list[Fields]] = [[]]
-    for event in events:
-        if event["name"] == "model_run":
-            calls.append([])
-        elif event["name"].endswith(ENDING):
-            node = _node(event)
-            if node["op_name"] in ("If", "Loop", "Scan"):  # Its time is that of the nodes inside it.
-                continue
-            on_device = node["provider"] in provider.same_device
-            code = " ".join(filter(None, [node["provider"].replace(SUFFIX, ""), node["op_name"], _precision(node)]))
-            lazy = node["provider"] != CPU and provider.memory is not None and "TRTKernel" not in node["op_name"]
-            time = on_gpu.get(node["name"], 0) if lazy and on_gpu else node["us"]
-            calls[-1].append(
-                kernel(node["op_name"], code, on_device, time, node["index"], node["name"], lazy and not on_gpu)
-            )
-    return calls[:-1]
+    ends = [k for k, event in enumerate(events) if event["name"] == "model_run"]
+    calls = [_nodes(events[start:end]) for start, end in zip([0, *ends], ends)]
+    # The time of a branch or a loop is that of the nodes inside it.
+    return [[_kernel(n, provider, on_gpu) for n in call if n["op_name"] not in CONTROL_FLOW] for call in calls]
+
+
+def _kernel(node: Fields, provider: Provider, on_gpu: dict[str, float]) -> Fields:
+    kind = node["op_name"]
+    code = " ".join(filter(None, [node["provider"].replace(SUFFIX, ""), kind, _precision(node)]))
+    lazy = node["provider"] != CPU and provider.memory is not None and "TRTKernel" not in kind
+    time = on_gpu.get(node["name"], 0) if lazy and on_gpu else node["us"]
+    on_device = node["provider"] in provider.same_device
+    return kernel(kind, code, on_device, time, node["index"], node["name"], lazy and not on_gpu)
