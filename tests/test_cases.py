@@ -62,7 +62,7 @@ def test_the_first_call_is_reported_apart(faulty):
 
 def test_a_waiting_session_does_not_spin():
     model = builders.onnx_model("matmul.onnx", "(float[256,256] x) => (float[256,256] y) { y = MatMul(x, x) }")
-    (group,) = Preparation(Plan((GroupPlan((model,)),)), {}, lambda *_: None, lambda _: {}).groups
+    (group,) = Preparation(Plan((GroupPlan((model,)),)), {}, lambda *_: None, lambda _: {}, None).groups
     contender = Contender(group.job("0", 0, Route("ort", "cpu", threads=2)) | {"inputs": group.feed.sample(0)[0]}, [])
     try:
         contender.turn(WorkerProcess.ready)

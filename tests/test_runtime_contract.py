@@ -26,7 +26,9 @@ def test_outputs_placement_and_times(model_format, batch, lavapipe):
         f"{name}:{device}"
         for name, runtime in routes.runtimes().items()
         for device, declared in runtime.devices.items()
-        if model_format in runtime.formats and (not declared.accelerator or f"{name}:{device}" in ON_VULKAN)
+        if model_format in runtime.formats
+        and not declared.on_request
+        and (not declared.accelerator or f"{name}:{device}" in ON_VULKAN)
     ]
     data = np.arange(24, dtype=np.float32).reshape(-1, batch, 4)
     shapes = {"x": (batch, 4)} if batch > 1 else None

@@ -163,7 +163,8 @@ def test_candidates_that_do_not_fit_together_run_one_at_a_time(monkeypatch):
 
     monkeypatch.setattr(timing, "WorkerProcess", Worker)
     monkeypatch.setattr(system, "available_memory", lambda: 1000)
-    job = {"peak_bytes": 600, "threads": 1, "spec": {}, "inputs": [], "exclusive": False, "accelerator": False}
+    job = {"peak_bytes": 600, "threads": 1, "spec": {}, "inputs": [], "exclusive": False, "pinned": True}
+    job |= {"turn_ms": 3, "warm_ms": 0}
     jobs = [job | {"key": key} for key in "ab"]
     events = [event for batch in timing.run_set(jobs, [0], 0, 1, None, 4, 0) for event in batch["events"]]
     assert events[-1] == {"event": "set", "together": False, "contended": False}

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from edgeproof import example, store
 from edgeproof.analysis.analyze import analyze
 from edgeproof.errors import Refusal, suggest
+from edgeproof.execute.browsers import print_link
 from edgeproof.execute.doctor import examine
 from edgeproof.execute.run import execute
 from edgeproof.inputs.slots import make_slots
@@ -77,11 +78,13 @@ def run(
     seed: int | None = None,
     out: PathLike | None = None,
     progress: Progress | None = None,
+    on_link: Callable[[str], None] | None = None,
 ) -> Result:
     """Check and time variants of one model, the first being the baseline; or all the models of a plan file.
 
     The arguments are the flags of `edgeproof run`, and override a plan's. `progress` is called with what is being
-    done and the share of it that is done. Raises `Refusal` for a request that cannot be carried out, and
+    done and the share of it that is done. `on_link` gets the address for `browser=link`, which is else printed.
+    Raises `Refusal` for a request that cannot be carried out, and
     `Interrupted` on Ctrl-C.
     """
     given = {key: value for key, value in locals().items() if key in READERS}
@@ -93,7 +96,7 @@ def run(
     progress = progress or _no_progress
     words = [path for model in models for path in _texts(model)]
     plan = build_plan(words, read_settings(given), each, _texts(catalog), progress)
-    folder, interrupted = execute(plan, None if out is None else Path(out), functions, progress)
+    folder, interrupted = execute(plan, None if out is None else Path(out), functions, progress, on_link or print_link)
     result = report(folder)
     store.write_result(result, {store.TRACE: trace.trace(result)} if any(r.profile for r in result.rows) else {})
     if interrupted:

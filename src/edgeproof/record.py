@@ -189,7 +189,7 @@ class Block(Tagged, frozen=True):
     set: int
     round: int
     times_ns: list[int]
-    cpu_ns: int
+    cpu_ns: int | None
     # The part of each call before the read-back, where that is a step of its own.
     submit_ns: list[int] = []
 

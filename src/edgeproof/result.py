@@ -91,6 +91,9 @@ class Placement(Struct, frozen=True):
     reason: str | None = None
     accelerator: bool = False
     api: str | None = None
+    browser: str | None = None
+    # Of a WebGPU adapter.
+    features: list[str] = []
     # Of the model's multiply-accumulates, from 0 to 1. The rest are the CPU's.
     mac_share: float | None = None
     split_by: list[Operator] = []
@@ -100,7 +103,7 @@ class Placement(Struct, frozen=True):
 
     @property
     def short_device(self) -> str:
-        return re.sub(r"\((R|TM)\)| \(.*", "", self.device or "The device")
+        return re.sub(r"\((R|TM)\)|( Device)? \(.*", "", self.device or "The device")
 
     @property
     def proven(self) -> bool:

@@ -15,11 +15,11 @@ from edgeproof.errors import Refusal, suggest
 from edgeproof.plan import Format, Route
 from edgeproof.worker.runtimes.base import Device
 
-BUILT_IN = ("litert", "ort", "openvino")
+BUILT_IN = ("litert", "ort", "openvino", "web")
 OTHER_NAMES = {"tflite": "litert", "xnnpack": "litert", "onnx": "ort", "onnxruntime": "ort", "ov": "openvino"}
 OTHER_DEVICE_NAMES = {"webgpu": "gpu", "vulkan": "gpu", "trt": "tensorrt"}
 NOT_SLIPS = ("nvtensorrtrtx",)
-PATH_OPTIONS = ("python", "library", "compiler", "dispatch")
+PATH_OPTIONS = ("python", "library", "compiler", "dispatch", "runtime", "tarball")
 MAX_THREADS = 1024
 
 
@@ -56,9 +56,12 @@ def route_names() -> list[str]:
 
 
 def plain_route_names() -> list[str]:
-    """Those that need no option."""
+    """Those that need no option, and no setting up."""
     return [
-        f"{name}:{key}" for name, each in runtimes().items() for key in each.devices if not each.devices[key].required
+        f"{name}:{key}"
+        for name, runtime in runtimes().items()
+        for key, device in runtime.devices.items()
+        if not (device.required or device.on_request)
     ]
 
 

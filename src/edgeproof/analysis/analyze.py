@@ -158,6 +158,6 @@ def _with_times(row: Row, loads: list[Loaded], blocks: list[Block], memory: list
         readbacks = [whole - submit for whole, submit in zip(times, submits, strict=True)]
         row = replace(row, submit_ms=median(submits) / 1e6, readback_ms=median(readbacks) / 1e6)
     latency = speed.latency(times)
-    cpu_ms = sum(block.cpu_ns for block in blocks) / len(times) / 1e6
+    cpu_ms = None if blocks[0].cpu_ns is None else sum(block.cpu_ns or 0 for block in blocks) / len(times) / 1e6
     fps = 1000 / latency.p50 if latency.p50 else None
     return replace(row, latency_ms=latency, fps=fps, cpu_ms=cpu_ms, calls=len(times))

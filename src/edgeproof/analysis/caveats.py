@@ -50,6 +50,9 @@ def on_timing(rows: Sequence[Row], sets: Sequence[SetEnded], timing: Timing) -> 
 def on_placement(route: Route, placement: Placement, stored: str, machine: Machine) -> Iterator[Note]:
     if placement.left_over:
         yield Note("partial-offload", describe(placement))
+    if route.runtime == "web" and route.options.get("browser") == "link":
+        message = f"It ran in the browser that opened the link ({placement.browser}), which may be on another machine."
+        yield Note("linked-browser", message)
     if placement.software:
         message = f"{placement.short_device} is software on the CPU. Its answers count, but its time is no device's."
         yield Note("software-device", message)

@@ -11,7 +11,7 @@ from edgeproof.execute.answers import AnswerLog
 from edgeproof.execute.batch import Batch
 from edgeproof.execute.comparing import Comparer
 from edgeproof.execute.context import Context
-from edgeproof.execute.placing import placement_of, why_idle
+from edgeproof.execute.placing import placement_of, runtime_of, why_idle
 from edgeproof.execute.references import References
 from edgeproof.execute.rounding import RoundingProbes
 from edgeproof.inputs.nudge import decoy
@@ -125,7 +125,7 @@ class CheckPass:
             return False
         self.context.peak_bytes[row] = reply["peak_bytes"]
         place = self.context.writer.add_outputs(row, outputs)
-        self.context.writer.add(Opened(row, reply["runtime"], reply["python"], placement, place))
+        self.context.writer.add(Opened(row, runtime_of(reply), reply["python"], placement, place))
         return True
 
     def _note_state(self, row: int, first: Outputs, after_reset: Outputs, without_reset: Outputs) -> None:

@@ -6,8 +6,9 @@ import msgspec
 import numpy as np
 
 from edgeproof import example, routes
+from edgeproof.execute.browsers import Browsers
 from edgeproof.execute.choosing import is_edge_tpu
-from edgeproof.execute.placing import placement_of, why_idle
+from edgeproof.execute.placing import placement_of, runtime_of, why_idle
 from edgeproof.execute.prepare import Preparation, PreparedGroup
 from edgeproof.hosts.local import LocalHost
 from edgeproof.plan import GroupPlan, Inputs, Plan, Route, Timing
@@ -21,11 +22,11 @@ PICTURES = 8
 
 def examine(named: Sequence[str], progress: Progress) -> Health:
     tried = [route for text in named or routes.plain_route_names() for route in routes.parse_route(text)]
-    with LocalHost() as host, example.picture_folder(PICTURES) as (folder, labels):
+    with Browsers(progress) as browsers, LocalHost() as host, example.picture_folder(PICTURES) as (folder, labels):
         files = (str(example.TFLITE), str(example.ONNX), str(example.TFLITE_INT8))
         inputs = Inputs((str(folder),), normalize="unit")
         plan = Plan((GroupPlan(files, inputs=inputs, timing=Timing(timeout=60)),))
-        (group,) = Preparation(plan, {}, progress, survey=lambda runtime: {}).groups
+        (group,) = Preparation(plan, {}, progress, lambda runtime: {}, browsers).groups
         samples = [group.feed.sample(index) for index in range(PICTURES)]
         jobs = []
         for key, route in enumerate(tried):
@@ -43,6 +44,8 @@ def examine(named: Sequence[str], progress: Progress) -> Health:
     if machine.saturates_int8:
         message = "This CPU has no VNNI, so ONNX Runtime and OpenVINO can give wrong int8 answers. `run` checks for it."
         notes.append(Note("int8-saturation", message))
+    if not named:
+        notes.append(Note("not-tried", "The browser is tried when it is named: --on web:wasm --on web:webgpu."))
     health = [_judge(group, route, replies[key], labels) for key, route in enumerate(tried)]
     return Health(version=__version__, machine=machine, routes=health, notes=notes)
 
@@ -64,4 +67,4 @@ def _judge(group: PreparedGroup, route: Route, reply: Message, labels: list[int]
     right = sum(int(np.argmax(call[0])) == label for call, label in zip(reply["outputs"], labels, strict=True))
     where = placement.device if placement.evidence == "observed" else "an unknown device"
     message = f"named {right} of {len(labels)} shapes, on {where}" + ", which is software" * placement.software
-    return RouteHealth(name, "ok" if right == len(labels) else "failed", reply["runtime"], message)
+    return RouteHealth(name, "ok" if right == len(labels) else "failed", runtime_of(reply), message)

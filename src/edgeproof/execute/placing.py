@@ -48,6 +48,10 @@ def placement_of(group: PreparedGroup, variant: int, route: Route, reply: Messag
     return placement
 
 
+def runtime_of(reply: Message) -> str:
+    return str(reply["device"].get("runtime") or reply["runtime"])
+
+
 def why_idle(route: Route, placement: Placement) -> str | None:
     """The reason for not timing an accelerator that did none of the work."""
     if not placement.accelerator or placement.ops_on_device != 0:

@@ -12,6 +12,7 @@ from edgeproof.analysis.limits import limit_names
 from edgeproof.analysis.naming import group_name, variant_labels
 from edgeproof.errors import Refusal, listing
 from edgeproof.execute import choosing
+from edgeproof.execute.browsers import Browsers
 from edgeproof.functions import Function, UserFunction, load_function
 from edgeproof.inputs import saving
 from edgeproof.inputs.feed import Feed
@@ -43,6 +44,7 @@ class PreparedGroup:
     metric: UserFunction | None
     # Whether the settings are shared with other groups, so that some may not apply to this one.
     among_others: bool
+    browsers: Browsers
     # By row number, counted over the whole plan.
     candidates: dict[int, Candidate] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
@@ -91,6 +93,10 @@ class PreparedGroup:
             "accelerator": device.accelerator,
             "exclusive": device.exclusive,
             "on_crash": device.on_crash,
+            # A driver's own threads would have to queue for the one core.
+            "pinned": device.pinned and not device.accelerator,
+            "turn_ms": device.turn_ms,
+            "warm_ms": device.warm_ms,
             "spec": {
                 "path": os.path.abspath(model.path),
                 "format": model.format,
@@ -100,9 +106,11 @@ class PreparedGroup:
                 "signature": model.signature,
                 "subgraph": model.subgraph,
                 "stateful": model.stateful,
+                "web": self.browsers.needs(route, model) if route.runtime == "web" else None,
                 "inputs": inputs,
                 "outputs": [
-                    {"name": tensor.name, "tensor": tensor.tensor, "keys": tensor.keys} for tensor in model.outputs
+                    {"name": tensor.name, "tensor": tensor.tensor, "dtype": tensor.dtype, "keys": tensor.keys}
+                    for tensor in model.outputs
                 ],
             },
         }
@@ -114,6 +122,7 @@ class Preparation:
     functions: Mapping[str, Function]
     progress: Progress
     survey: choosing.Survey
+    browsers: Browsers
     groups: list[PreparedGroup] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     rows: int = 0
@@ -224,7 +233,17 @@ class Preparation:
             checking, names, mapped or next(filter(None, (embedded_class_names(m.path) for m in models)), [])
         )
         group = PreparedGroup(
-            number, plan, sources, models, feed, labels, metric, self.plan.skips, notes=list(feed.notes), plain=plain
+            number,
+            plan,
+            sources,
+            models,
+            feed,
+            labels,
+            metric,
+            self.plan.skips,
+            self.browsers,
+            notes=list(feed.notes),
+            plain=plain,
         )
         if feed.expected and feed.expected.lacking:
             message = f"No expected values were given for {listing(feed.expected.lacking)}; trusted kernels stand in."

@@ -1,6 +1,6 @@
 """Carries out a plan."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import msgspec
 from edgeproof import store
 from edgeproof.analysis.ledger import Ledger
 from edgeproof.errors import Refusal
+from edgeproof.execute.browsers import Browsers
 from edgeproof.execute.checking import CheckPass
 from edgeproof.execute.choosing import survey_of
 from edgeproof.execute.context import Context
@@ -26,12 +27,14 @@ from edgeproof.result import Machine
 from edgeproof.version import __version__
 
 
-def execute(plan: Plan, out: Path | None, functions: Mapping[str, Function], progress: Progress) -> tuple[Path, bool]:
+def execute(
+    plan: Plan, out: Path | None, functions: Mapping[str, Function], progress: Progress, on_link: Callable[[str], None]
+) -> tuple[Path, bool]:
     """Gives the run's folder, and whether Ctrl-C cut the run short."""
     if out is not None:
         store.require_unused(out)
-    with LocalHost() as host:  # It starts up while the models are read.
-        prepared = Preparation(plan, functions, progress, survey_of(host))
+    with Browsers(progress, on_link) as browsers, LocalHost() as host:  # The host starts up while the models are read.
+        prepared = Preparation(plan, functions, progress, survey_of(host), browsers)
         header = Header(
             version=__version__,
             created=datetime.now(UTC).isoformat(timespec="seconds"),

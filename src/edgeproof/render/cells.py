@@ -132,7 +132,7 @@ def check_lines(result: Result, group: Group) -> dict[str, list[tuple[str, Check
     for number, row in rows.items():
         if row.checks.offload:
             found["Offload: by --require-offload"][number,] = row.checks.offload
-    return {title: [(_numbers(k), check) for k, check in checks.items()] for title, checks in found.items()}
+    return {title: [(numbers(k), check) for k, check in checks.items()] for title, checks in found.items()}
 
 
 def task_line(group: Group) -> str:
@@ -148,7 +148,7 @@ def changed_lines(result: Result, group: Group, most: int) -> list[tuple[str, st
             about[change].append(number)
     lines = [
         (
-            _numbers(tuple(about[c])),
+            numbers(tuple(about[c])),
             PurePath(c.name).name,
             f"{c.baseline} -> {c.answer}" + f" (label: {c.label})" * bool(c.label),
         )
@@ -209,10 +209,10 @@ def note_lines(result: Result, group: Group) -> list[tuple[str, Note]]:
         for note in row.notes:
             if note not in group.notes:
                 about[note].append(number)
-    return [(_numbers(tuple(rows)), note) for note, rows in about.items()] + [("all", note) for note in group.notes]
+    return [(numbers(tuple(rows)), note) for note, rows in about.items()] + [("all", note) for note in group.notes]
 
 
-def _numbers(rows: tuple[int, ...]) -> str:
+def numbers(rows: tuple[int, ...]) -> str:
     consecutive = len(rows) > 2 and rows[-1] - rows[0] == len(rows) - 1
     return f"{rows[0]}-{rows[-1]}" if consecutive else ",".join(map(str, rows))
 

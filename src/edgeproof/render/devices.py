@@ -3,7 +3,7 @@
 from collections import Counter
 
 from edgeproof.analysis.offload import share
-from edgeproof.render.cells import NOTHING, figure, rows_of, speedup
+from edgeproof.render.cells import NOTHING, figure, numbers, rows_of, speedup
 from edgeproof.result import Group, Profile, Result, Row, VersusCpu, shortened
 
 MOST_FAMILIES = 12
@@ -36,16 +36,19 @@ def _top5(versus: VersusCpu | None) -> str:
 
 
 def device_lines(result: Result, group: Group) -> list[tuple[str, str]]:
-    return [
-        (str(number), _device(row))
-        for number, row in rows_of(result, group).items()
-        if row.placement.accelerator and row.runtime
-    ]
+    about: dict[str, list[int]] = {}
+    for number, row in rows_of(result, group).items():
+        if (row.placement.accelerator or row.placement.browser) and row.runtime:
+            about.setdefault(_device(row), []).append(number)
+    return [(numbers(tuple(rows)), text) for text, rows in about.items()]
 
 
 def _device(row: Row) -> str:
     placement = row.placement
-    text = ", ".join(filter(None, [placement.device, placement.api, "software" * placement.software]))
+    text = ", ".join(filter(None, dict.fromkeys([placement.device, placement.api, "software" * placement.software])))
+    if placement.browser:
+        halves = f", with{'out' * ('shader-f16' not in placement.features)} shader-f16" * placement.accelerator
+        return f"{text}{halves}; {row.runtime}, in {placement.browser}"
     if placement.memory_before_mb is None or placement.memory_after_mb is None:
         return text
     whose = "the host's memory" if placement.software else "memory"

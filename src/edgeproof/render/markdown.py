@@ -40,7 +40,7 @@ def _group(result: Result, group: Group) -> Iterator[str]:
     yield "|" + "".join("--:|" if name in cells.NUMERIC else "---|" for name in cells.HEADINGS)
     yield from map(_line, cells.table(result, group))
     if named := devices.device_lines(result, group):
-        yield from ("", "### Accelerators", "", *(f"- Row {number}: {escaped(text)}" for number, text in named))
+        yield from ("", "### Devices", "", *(f"- Row {number}: {escaped(text)}" for number, text in named))
         yield from _table(devices.accelerator_table(result, group))
     yield from ("", escaped(cells.task_line(group)))
     for title, checks in cells.check_lines(result, group).items():

@@ -61,7 +61,7 @@ def _group_lines(result: Result, group: Group) -> Iterator[Text]:
     yield from paragraph(group.advice, "bold")
     yield Text()
     if named := devices.device_lines(result, group):
-        yield Text("Accelerators")
+        yield Text("Devices")
         yield from columns(named, indent=2)
         yield from columns(devices.accelerator_table(result, group), indent=2, headings=1)
     yield from paragraph(cells.task_line(group)) if group.task else ()

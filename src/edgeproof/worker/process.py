@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -47,6 +48,8 @@ class WorkerProcess:
         self.timed_out = False
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
         with _spawning:
+            # A worker is always killed, so what it leaves in its temporary folder is ours to remove.
+            self.scratch = tempfile.mkdtemp(prefix="edgeproof-")
             try:
                 # In a group of its own, so that signals also reach what a wrapper script starts.
                 self.process = subprocess.Popen(
@@ -54,9 +57,11 @@ class WorkerProcess:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=self.log,
+                    env={**os.environ, **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), self.scratch)},
                     preexec_fn=os.setpgrp if POSIX else None,
                 )
             except OSError as error:
+                os.rmdir(self.scratch)
                 raise Failure("unavailable", f"Cannot start {self.python}: {error.strerror}.") from None
             _alive.add(self)
         self._send({"request": "start", "module": job["module"], "device": job["spec"]["device"]})
@@ -82,23 +87,24 @@ class WorkerProcess:
     def kill(self) -> None:
         if POSIX:
             self._signal(signal.SIGKILL)
-        else:
-            self.process.kill()
+        else:  # With what it started.
+            subprocess.run(["taskkill", "/F", "/T", "/PID", str(self.process.pid)], capture_output=True, check=False)
 
     def close(self) -> None:
         if self in _alive:
             self.kill()
             self.process.wait()
             _alive.discard(self)
+            shutil.rmtree(self.scratch, ignore_errors=True)
             for stream in (self.process.stdin, self.process.stdout, self.log):
                 with contextlib.suppress(OSError):
                     assert stream is not None
                     stream.close()
 
     def _signal(self, number: int) -> None:
-        if self.process.returncode is None:
-            with contextlib.suppress(OSError):
-                os.killpg(self.process.pid, number)
+        # The group outlives a worker that crashed for as long as a program that it started does.
+        with contextlib.suppress(OSError):
+            os.killpg(self.process.pid, number)
 
     def _send(self, message: Message) -> None:
         assert self.process.stdin is not None
@@ -160,3 +166,4 @@ def kill_all_for_good() -> None:
     for worker in list(_alive):
         with contextlib.suppress(subprocess.TimeoutExpired):
             worker.process.wait(2)
+        shutil.rmtree(worker.scratch, ignore_errors=True)

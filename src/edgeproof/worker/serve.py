@@ -45,7 +45,7 @@ class Worker:
         before = system.peak_memory()
         started = time.perf_counter_ns()
         self.session = self.runtime.open(spec)
-        return {"load_ns": time.perf_counter_ns() - started, "bytes_before": before}
+        return {"load_ns": getattr(self.session, "load_ns", time.perf_counter_ns() - started), "bytes_before": before}
 
     def infer(self, inputs: list[Array], reset: bool) -> Message:
         if reset:
@@ -55,6 +55,8 @@ class Worker:
 
     def block(self, calls: int, rewarm: bool) -> Message:
         """Time single calls, each from handing over the input to having the output in host memory."""
+        if hasattr(self.session, "time_block"):
+            return dict(self.session.time_block(self.inputs, calls, rewarm))
         submit, read, inputs = self.session.submit, self.session.read, self.inputs
         clock = time.perf_counter_ns
         times, submits = [0] * calls, [0] * calls if getattr(self.session, "reads_back", False) else []
@@ -76,7 +78,7 @@ class Worker:
         return {"times_ns": times, "submit_ns": submits, "cpu_ns": ended - counted, "awake_cpu_ns": ended - awake}
 
     def memory(self) -> Message:
-        return {"peak_bytes": system.peak_memory()}
+        return {"peak_bytes": getattr(self.session, "peak_memory", system.peak_memory)()}
 
     def device(self) -> Message:
         return {"device": getattr(self.session, "device", dict)()}
@@ -113,6 +115,8 @@ def _failure(request: str, error: Exception) -> Message:
         return {"failure": "failed", "message": "Ran out of memory: " + _summary(error)}
     if request == "start" or isinstance(error, Unavailable):
         return {"failure": "unavailable", "message": _summary(error)}
+    if isinstance(error, ConnectionError):
+        return {"failure": "crashed", "message": _summary(error)}
     if request == "load":
         return {"failure": "unsupported", "message": "The runtime refused the model: " + _summary(error)}
     return {"failure": "failed", "message": "The call failed: " + _summary(error)}

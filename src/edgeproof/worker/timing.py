@@ -12,7 +12,6 @@ from . import machine, system
 from .process import Failure, WorkerProcess
 from .protocol import Message
 
-BLOCK_NS = 3 * 10**6
 MAX_ROUNDS = 24
 MIN_ROUNDS = 2
 MAX_BLOCK_CALLS = 20_000
@@ -25,22 +24,26 @@ STEADY = 1.05
 REPORT_SECONDS = 1.0
 
 
-def warm_up(time_calls: Callable[[int], list[int]], first_ns: int, fixed: int | None) -> tuple[int, float]:
+def warm_up(
+    time_calls: Callable[[int], list[int]], first_ns: int, fixed: int | None, least_ns: float = 0
+) -> tuple[int, float]:
     """Call until a window is no longer faster than the one before it. Gives the calls made and a call's time."""
     typical, made, spent = float(first_ns), 0, 0
     while (made < fixed) if fixed is not None else (spent < WARM_LIMIT_NS):
-        window = min(max(1, round(WARM_WINDOW_NS / max(typical, 1))), MAX_BLOCK_CALLS)
+        window = min(max(1, round(max(WARM_WINDOW_NS, least_ns / 10) / max(typical, 1))), MAX_BLOCK_CALLS)
         times = time_calls(window if fixed is None else min(window, fixed - made))
         before, typical = typical, median(times)
-        if fixed is None and made and before <= typical * STEADY:
+        if fixed is None and made and spent >= least_ns and before <= typical * STEADY:
             return made + len(times), typical
         made, spent = made + len(times), spent + sum(times)
     return made, typical
 
 
-def plan_blocks(call_ns: list[float], seconds: float, fixed: int | None, strict: bool) -> list[list[int]]:
+def plan_blocks(
+    call_ns: list[float], seconds: float, fixed: int | None, strict: bool, turn_ms: float = 3
+) -> list[list[int]]:
     """For each candidate, the counted calls of each round. `strict` makes `seconds` a bound, not an aim."""
-    sizes = [min(max(1, round(BLOCK_NS / max(ns, 1))), MAX_BLOCK_CALLS) for ns in call_ns]
+    sizes = [min(max(1, round(turn_ms * 1e6 / max(ns, 1))), MAX_BLOCK_CALLS) for ns in call_ns]
     if fixed is not None:
         rounds = min(fixed, max(MAX_ROUNDS, math.ceil(fixed / MAX_BLOCK_CALLS), fixed // max(sizes) // 10))
         return [[fixed // rounds + (r < fixed % rounds) for r in range(rounds)] for _ in sizes]
@@ -97,7 +100,7 @@ class Contender:
 
             loaded = worker.ask("load", spec=self.job["spec"], inputs=self.job["inputs"], cores=cores)
             (first_ns,) = time_calls(1)
-            warm_calls, self.call_ns = warm_up(time_calls, first_ns, warmup)
+            warm_calls, self.call_ns = warm_up(time_calls, first_ns, warmup, self.job["warm_ms"] * 1e6)
             self._report("loaded", first_ns=first_ns, warm_calls=warm_calls, cores=cores, **loaded)
 
         self.turn(action)
@@ -145,12 +148,12 @@ def run_set(
         for contender in contenders:  # All imports end before anything is timed.
             contender.turn(WorkerProcess.ready)
         for contender in contenders:
-            # A driver's own threads would have to queue for the one core.
-            contender.load([] if contender.job["accelerator"] else cores[: contender.job["threads"]], warmup)
+            contender.load(cores[: contender.job["threads"]] if contender.job["pinned"] else [], warmup)
         loaded = [contender for contender in contenders if contender.worker]
         if loaded:
             share = seconds * len(batch) / len(jobs)
-            blocks = plan_blocks([contender.call_ns for contender in loaded], share, calls, limit is not None)
+            turn_ms = max(contender.job["turn_ms"] for contender in loaded)
+            blocks = plan_blocks([contender.call_ns for contender in loaded], share, calls, limit is not None, turn_ms)
             yield from _run_rounds(loaded, blocks, rng, cores, deadline, events)
     yield {"events": [*events, {"event": "set", "together": together, "contended": contended}]}
 

@@ -14,7 +14,7 @@ present()            the real accelerators of this host, each with "" or with wh
 memory_in_use(spec)  the bytes in use on each device, by its name
 
 `spec` has path, format, device, options, threads, signature, subgraph, and lists of inputs (name, tensor,
-dtype, shape) and outputs (name, tensor, keys). Arrays come and go in the order of those lists.
+dtype, shape) and outputs (name, tensor, dtype, keys). Arrays come and go in the order of those lists.
 """
 
 from __future__ import annotations
@@ -49,6 +49,13 @@ class Device(NamedTuple):
     compiled: tuple[str, ...] = ()
     # The likely cause of a crash.
     on_crash: str = ""
+    # Whether it is so costly to set up that even `doctor` tries it only when it is named.
+    on_request: bool = False
+    # Whether its work is done by the worker's own threads, which are then held to the same cores as the others'.
+    pinned: bool = True
+    # The aim for one turn of the timing, and the least time of warming up.
+    turn_ms: float = 3
+    warm_ms: float = 0
 
 
 class Unavailable(Exception):
@@ -56,7 +63,10 @@ class Unavailable(Exception):
 
 
 class Session:
-    """A loaded model. It never reads a clock."""
+    """A loaded model. It never reads a clock.
+
+    One that works in another program has that program read it, and has `load_ns`, `time_block` and `peak_memory`.
+    """
 
     # Whether `read` is a transfer of its own, to be timed apart from `submit` too.
     reads_back = False
@@ -73,7 +83,9 @@ class Session:
         """Forget any state that earlier calls left."""
 
     def device(self) -> Fields:
-        """The fields of a row's `placement` that hold even where `placement` fails: device, api, software."""
+        """The fields of a row's `placement` that hold even where `placement` fails: device, api, software.
+
+        It may also have `runtime`, the name and version, where `probe` could not know them."""
         return {}
 
     def placement(self, inputs: list[Array]) -> Fields:

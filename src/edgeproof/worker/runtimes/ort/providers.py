@@ -14,13 +14,13 @@ from ...devices import cuda, native_log, vulkan
 from ..base import Fields, Unavailable
 
 SUFFIX = "ExecutionProvider"
-CPU, CUDA, TENSORRT, WEBGPU = (name + SUFFIX for name in ("CPU", "CUDA", "Tensorrt", "WebGpu"))
+CPU, CUDA, TENSORRT, WEBGPU, JSEP = (name + SUFFIX for name in ("CPU", "CUDA", "Tensorrt", "WebGpu", "Js"))
 ON_CPU = ("Xnnpack", "Dnnl", "ACL", "ArmNN")
 WEBGPU_PACKAGE = "onnxruntime_ep_webgpu"
 INSTALL_WEBGPU = "pip install onnxruntime-ep-webgpu"
 INSTALL_CUDA = "pip install onnxruntime-gpu, in an environment without onnxruntime, and name that with python=PATH"
 # The kinds of memory that an output can be left in, so that reading it back is a step of its own.
-MEMORIES = {WEBGPU: "webgpu", CUDA: "cuda", TENSORRT: "cuda"}
+MEMORIES = {WEBGPU: "webgpu", JSEP: "webgpu", CUDA: "cuda", TENSORRT: "cuda"}
 
 
 class Provider(NamedTuple):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from typing import Any
 
 from ..base import Fields, kernel, step
@@ -89,23 +88,31 @@ def _precision(node: Fields) -> str | None:
 
 def kernels(events: list[Fields], provider: Provider) -> list[list[Fields]]:
     """For each call. On a GPU, a node's own time is only that of queueing it; some builds also time the kernels."""
-    runs = [event for event in events if event["name"] == "model_run"]
-    on_gpu: dict[str, float] = defaultdict(float)
-    for event in events:
-        if event.get("cat") == "Kernel" and "parent_name" in event["args"]:
-            on_gpu[event["args"]["parent_name"].replace(ENDING, "")] += event["dur"] / len(runs)
-        elif event.get("cat") == "Api" and "&" in event["name"]:
-            on_gpu[event["name"].split("&")[0]] += event["dur"] / len(runs)
     ends = [k for k, event in enumerate(events) if event["name"] == "model_run"]
-    calls = [_nodes(events[start:end]) for start, end in zip([0, *ends], ends)]
     # The time of a branch or a loop is that of the nodes inside it.
-    return [[_kernel(n, provider, on_gpu) for n in call if n["op_name"] not in CONTROL_FLOW] for call in calls]
+    calls = [[n for n in _nodes(events[a:b]) if n["op_name"] not in CONTROL_FLOW] for a, b in zip([0, *ends], ends)]
+    on_gpu = [each for each in map(_timed_on_gpu, events) if each]
+    if not on_gpu or len(on_gpu) % len(calls):
+        return [[_timed_on_host(node, provider) for node in call] for call in calls]
+    each = len(on_gpu) // len(calls)
+    return [
+        on_gpu[k * each : (k + 1) * each] + [_timed_on_host(n, provider) for n in call if n["provider"] == CPU]
+        for k, call in enumerate(calls)
+    ]
 
 
-def _kernel(node: Fields, provider: Provider, on_gpu: dict[str, float]) -> Fields:
+def _timed_on_gpu(event: Fields) -> Fields | None:
+    if event.get("cat") == "Api" and event["name"].count("&") >= 2:
+        name, kind, program = event["name"].rsplit("&", 2)
+    elif event.get("cat") == "Kernel" and event["args"].get("op_name"):
+        name, kind, program = event["args"].get("parent_name", ""), event["args"]["op_name"], event["name"]
+    else:
+        return None
+    return kernel(kind, program[:120], True, event["dur"], name=name.replace(ENDING, ""))
+
+
+def _timed_on_host(node: Fields, provider: Provider) -> Fields:
     kind = node["op_name"]
     code = " ".join(filter(None, [node["provider"].replace(SUFFIX, ""), kind, _precision(node)]))
-    lazy = node["provider"] != CPU and provider.memory is not None and "TRTKernel" not in kind
-    time = on_gpu.get(node["name"], 0) if lazy and on_gpu else node["us"]
-    on_device = node["provider"] in provider.same_device
-    return kernel(kind, code, on_device, time, node["index"], node["name"], lazy and not on_gpu)
+    queued = node["provider"] != CPU and provider.memory is not None and "TRTKernel" not in kind
+    return kernel(kind, code, node["provider"] in provider.same_device, node["us"], node["index"], node["name"], queued)

@@ -1,0 +1,195 @@
+"""The server between a page and those who have work for it. One page runs all jobs, each session in a frame."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import os
+import queue
+import re
+import secrets
+import select
+import shutil
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, Callable
+from urllib.parse import unquote
+
+from ... import protocol
+from ...protocol import Message
+
+PAGE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "page")
+TYPES = {
+    ".html": "text/html; charset=utf-8",
+    ".js": "text/javascript",
+    ".mjs": "text/javascript",
+    ".wasm": "application/wasm",
+}
+HEADERS = {
+    # Isolation gives the page threads and a clock of 5 microseconds.
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Embedder-Policy": "require-corp",
+    "Cross-Origin-Resource-Policy": "same-site",
+    "Cache-Control": "no-store",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
+MOST_REPLY_BYTES = 1 << 30
+POLL_SECONDS = 20
+
+
+class PageGone(Exception):
+    """The tab was closed, or the browser died."""
+
+
+class _Page:
+    def __init__(self) -> None:
+        self.jobs: queue.Queue[Message] = queue.Queue()
+        self.ended_sessions: queue.Queue[str] = queue.Queue()
+        self.gone = False
+
+
+class Hub:
+    def __init__(self, port: int = 0) -> None:
+        self.token = secrets.token_urlsafe(16)
+        self.page: _Page | None = None
+        self.arrival = threading.Lock()
+        # By session: its page, and its files by name.
+        self.sessions: dict[str, tuple[_Page, dict[str, str]]] = {}
+        self.replies: dict[int, queue.Queue[Message]] = {}
+        self._numbers = itertools.count(1)
+        self._server = _Server(("127.0.0.1", port), _Handler)
+        self._server.hub = self
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+        self.url = f"http://127.0.0.1:{self._server.server_port}/{self.token}/"
+
+    def wait_for_page(self, seconds: float, hopeless: Callable[[], bool] = lambda: False) -> bool:
+        deadline = time.monotonic() + seconds
+        while self.page is None and time.monotonic() < deadline and not hopeless():
+            time.sleep(0.02)
+        return self.page is not None
+
+    def open(self, files: dict[str, str]) -> str:
+        page, session = self.page, str(next(self._numbers))
+        if page is None:
+            raise PageGone
+        self.sessions[session] = page, files
+        return session
+
+    def call(self, session: str, message: Message, abandoned: Callable[[], bool] = lambda: False) -> Message:
+        page, number = self.sessions[session][0], next(self._numbers)
+        self.replies[number] = queue.Queue()
+        page.jobs.put(dict(message, session=session, job=number))
+        try:
+            while not page.gone and not abandoned():
+                with contextlib.suppress(queue.Empty):
+                    return self.replies[number].get(timeout=0.25)
+            raise PageGone
+        finally:
+            del self.replies[number]
+
+    def close(self, session: str) -> None:
+        self.sessions.pop(session)[0].ended_sessions.put(session)
+
+    def stop(self) -> None:
+        if self.page:
+            self.page.gone = True
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class _Server(ThreadingHTTPServer):
+    hub: Hub
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """A page may go at any moment."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+    def _admitted(self) -> str | None:
+        """The path after the token."""
+        host = self.headers.get("Host", "")
+        token, slash, path = self.path.partition("?")[0][1:].partition("/")
+        local = LOOPBACK.fullmatch(host) and self.headers.get("Origin", f"http://{host}") == f"http://{host}"
+        if local and slash and secrets.compare_digest(token.encode(), self.server.hub.token.encode()):
+            return unquote(path)
+        self.send_error(403)
+        return None
+
+    def _start(self, status: int, kind: str, length: int | None) -> None:
+        self.send_response(status)
+        sized = {"Connection": "close"} if length is None else {"Content-Length": str(length)}
+        for name, value in {**HEADERS, **sized, "Content-Type": kind}.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def do_GET(self) -> None:
+        path = self._admitted()
+        if path == "presence":
+            self._presence()
+        elif path is not None:
+            self._file(path or "index.html")
+
+    def _file(self, path: str) -> None:
+        known = {name: os.path.join(PAGE, name) for name in os.listdir(PAGE)}
+        for session, (_, files) in list(self.server.hub.sessions.items()):
+            known.update({f"{session}/{name}": place for name, place in files.items()})
+            known[f"{session}/"] = known["frame.html"]
+        if path not in known:
+            self.send_error(404)
+            return
+        with open(known[path], "rb") as file:
+            name = "frame.html" if path.endswith("/") else "" if "/model/" in path else path
+            self._start(
+                200, TYPES.get(os.path.splitext(name)[1], "application/octet-stream"), os.fstat(file.fileno()).st_size
+            )
+            shutil.copyfileobj(file, self.wfile, 1 << 20)
+
+    def _presence(self) -> None:
+        """Open for as long as the page lives. It carries the numbers of the sessions that have ended."""
+        hub, page = self.server.hub, _Page()
+        with hub.arrival:
+            if hub.page is not None:
+                self.send_error(409)
+                return
+            hub.page = page
+        try:
+            self._start(200, "application/octet-stream", None)
+            self.wfile.write(b"\n")
+            while not page.gone and not select.select([self.connection], [], [], 0)[0]:
+                with contextlib.suppress(queue.Empty):
+                    self.wfile.write(page.ended_sessions.get(timeout=0.25).encode() + b"\n")
+        finally:
+            page.gone, hub.page = True, None
+
+    def do_POST(self) -> None:
+        """The page hands in a reply, and waits for its next job."""
+        path, hub, length = self._admitted(), self.server.hub, self.headers.get("Content-Length", "")
+        if path is None:
+            return
+        page = hub.page
+        if path != "next" or page is None or not length.isdigit() or int(length) > MOST_REPLY_BYTES:
+            self.send_error(404 if path != "next" else 409 if page is None else 413 if length.isdigit() else 411)
+            return
+        if int(length):
+            try:
+                reply = protocol.receive(io.BytesIO(self.rfile.read(int(length))))
+                hub.replies.get(reply.pop("job"), queue.Queue()).put(reply)
+            except (protocol.Closed, KeyError, TypeError):
+                self.send_error(400)
+                return
+        body = io.BytesIO()
+        with contextlib.suppress(queue.Empty):
+            protocol.send(body, page.jobs.get(timeout=POLL_SECONDS))
+        self._start(200, "application/octet-stream", body.tell())
+        self.wfile.write(body.getvalue())

@@ -1,0 +1,155 @@
+"""A model in a page. The page reads the clock, since a round trip to it takes longer than many a call."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from functools import partial
+from typing import Any, Callable
+
+from ... import system
+from ...devices import native_log
+from ...devices.vulkan import SOFTWARE
+from ...protocol import Message
+from ..base import Array, Fields, Session, Unavailable, kernel, observed, step
+from ..ort import trace
+from ..ort.providers import CPU, JSEP, WEBGPU, Provider
+from . import browser
+from .hub import Hub, PageGone
+from .relay import RelayClient
+
+START_SECONDS = 60
+WARMING_CALLS = 1
+ERRORS = {"unavailable": Unavailable, "unsupported": ValueError}
+
+
+def _own_browser(spec: dict[str, Any], files: dict[str, str]) -> Callable[[Message], Message]:
+    program, hub = browser.find(spec["options"].get("browser")), Hub()
+    process = browser.launch(program, hub.url, gpu=spec["device"] == "webgpu")
+    if not hub.wait_for_page(START_SECONDS, hopeless=lambda: process.poll() is not None):
+        said = " ".join(native_log.so_far().split())[-200:]
+        raise Unavailable(f"{program} did not open the page. {said}")
+    return partial(hub.call, hub.open(files))
+
+
+class PageSession(Session):
+    def __init__(self, spec: dict[str, Any]) -> None:
+        self.spec, web = spec, spec["web"]
+        self.on_gpu, self.onnx = spec["device"] == "webgpu", spec["format"] == "onnx"
+        _require_fitting_options(spec)
+        folder = os.path.dirname(spec["path"])
+        self.files = {f"runtime/{name}": path for name, path in web["files"].items()}
+        self.files["model/main"] = spec["path"]
+        self.files.update({f"model/{k}": os.path.join(folder, name) for k, name in enumerate(web["side_files"])})
+        self.send = RelayClient(web["relay"], self.files) if "relay" in web else _own_browser(spec, self.files)
+        told = {key: spec[key] for key in ("format", "device", "threads", "signature", "inputs", "outputs")}
+        chosen = {key: spec["options"][key] for key in ("mode", "build", "precision") if key in spec["options"]}
+        loaded = self._ask("load", spec=dict(told, **chosen, entry=web["entry"], sideFiles=web["side_files"]))
+        self.load_ns = _nanoseconds(loaded["ms"])
+        self.timed_inputs: list[Array] | None = None
+
+    def _ask(self, request: str, **arguments: Any) -> Message:
+        try:
+            reply = self.send(dict(arguments, request=request))
+        except PageGone:
+            raise ConnectionError("The page was closed, or its browser died.") from None
+        if "error" in reply:
+            raise ERRORS.get(reply.get("kind", ""), RuntimeError)(str(reply["error"]))
+        return reply
+
+    def submit(self, inputs: list[Array]) -> None:
+        self.results = list(self._ask("infer", inputs=inputs)["outputs"])
+
+    def read(self) -> list[Any]:
+        return self.results
+
+    def reset(self) -> None:
+        if self.spec["stateful"]:
+            self._ask("reset")
+
+    def time_block(self, inputs: list[Array], calls: int, rewarm: bool) -> Fields:
+        started = time.perf_counter_ns()
+        reply = self._ask("block", calls=calls, rewarm=rewarm, inputs=None if inputs is self.timed_inputs else inputs)
+        self.timed_inputs = inputs
+        if len(reply["times"]) != calls or len(reply["submits"]) not in (0, calls):
+            raise RuntimeError("The page timed another number of calls than it was asked to.")
+        return {
+            "times_ns": list(map(_nanoseconds, reply["times"])),
+            "submit_ns": list(map(_nanoseconds, reply["submits"])),
+            "cpu_ns": None,
+            # The browser's processes are not counted one by one, so all that ran meanwhile is taken to be theirs.
+            "awake_cpu_ns": (time.perf_counter_ns() - started) * len(system.usable_cores()),
+        }
+
+    def peak_memory(self) -> None:
+        """It is the browser's, and mixed with the browser's own."""
+
+    def device(self) -> Fields:
+        facts = self._ask("describe")
+        found = {
+            "device": "WebAssembly",
+            "api": "WebAssembly",
+            "browser": _browser_name(str(facts["agent"])),
+            "runtime": self.spec["web"]["version"],
+            "threads": int(facts["threads"]),
+        }
+        adapter = facts.get("adapter")
+        if not adapter:
+            return found
+        name = str(
+            adapter["description"] or " ".join(filter(None, [adapter["vendor"], adapter["architecture"]])) or "GPU"
+        )
+        software = (
+            adapter["fallback"] or adapter["type"] == "CPU" or SOFTWARE.search(f"{name} {adapter['architecture']}")
+        )
+        api = "WebGPU" + (f" on {str(adapter['backend']).capitalize()}" if adapter["backend"] else "")
+        return dict(
+            found, device=name, api=api, software=bool(software), features=sorted(map(str, adapter["features"]))
+        )
+
+    def placement(self, inputs: list[Array]) -> Fields:
+        seen = self._ask("placement", inputs=inputs)
+        if self.onnx:
+            nodes, provider = trace.nodes(seen["events"]), self._provider()
+            own = [node for node in nodes if node["provider"] == provider.name]
+            return observed(trace.steps(nodes, provider), trace.precisions(own))
+        if self.on_gpu and not seen["dispatches"]:
+            return observed([step("PARTITION", None)], [])
+        # LiteRT.js tells how many operators stayed behind, but names only the types that the GPU lacks.
+        left = [*seen["refused"], *["(following)"] * seen["left"]][: seen["left"]]
+        steps = [step("PARTITION", 0), *(step(str(kind), None, heavy=True) for kind in left)]
+        return dict(observed(steps, ["fp16" if seen["halves"] else "fp32"] * self.on_gpu), merged=True)
+
+    def profile(self, inputs: list[Array], calls: int) -> list[list[Fields]]:
+        calls = min(calls, 5) if self.on_gpu else calls
+        seen = self._ask("profile", inputs=inputs, calls=WARMING_CALLS + calls)
+        if self.onnx:
+            return trace.kernels(seen["events"], self._provider())[WARMING_CALLS:]
+        runs = seen["runs"][WARMING_CALLS:]
+        return [[kernel("Kernel", str(name), True, float(us)) for name, us in run] for run in runs]
+
+    def _provider(self) -> Provider:
+        return Provider(CPU if not self.on_gpu else JSEP if self.spec["options"].get("build") == "jsep" else WEBGPU, {})
+
+
+def _require_fitting_options(spec: dict[str, Any]) -> None:
+    options = spec["options"]
+    if spec["format"] == "onnx":
+        if "precision" in options:
+            raise ValueError("precision= is for TFLite files. An ONNX file runs in its own precision.")
+    elif "build" in options or options.get("mode", "standard") != "standard":
+        raise ValueError("build= and mode= are for ONNX files.")
+    elif spec["device"] == "webgpu" and spec["threads"] > 1:
+        raise ValueError("LiteRT.js has no build with both threads and a partial offload. Use threads=1.")
+
+
+def _nanoseconds(milliseconds: float) -> int:
+    return max(round(float(milliseconds) * 1e6), 0)
+
+
+def _browser_name(agent: str) -> str:
+    names = {"Edg": "Edge", "Firefox": "Firefox", "Chrome": "Chrome", "Version": "Safari"}
+    found = (f"{name} {match[1]}" for key, name in names.items() for match in re.finditer(key + r"/(\d+)", agent))
+    host = re.search(r"Android|iPhone|iPad|CrOS|Windows|Mac OS", agent) or re.search("Linux", agent)
+    return next(found, "a browser") + (f" on {host[0]}" if host else "")
