@@ -96,3 +96,31 @@ def double(monkeypatch, libraries):
         monkeypatch.setenv("DOUBLE", name)
 
     return claim
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    program = shutil.which("chromium")
+    if not program or not shutil.which("npm"):
+        pytest.skip("needs chromium and npm")
+    return program
+
+
+@pytest.fixture(scope="session")
+def web_cache(tmp_path_factory, chromium):
+    return tmp_path_factory.mktemp("web-cache")
+
+
+@pytest.fixture
+def web(web_cache, in_scratch_folder, monkeypatch):
+    """The browser routes, with one download of their runtimes for all tests."""
+    monkeypatch.setenv("EDGEPROOF_CACHE", str(web_cache))
+
+
+@pytest.fixture
+def browser(chromium):
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        flags = ["--enable-unsafe-webgpu", "--disable-background-networking", "--disable-component-update"]
+        yield playwright.chromium.launch(executable_path=chromium, args=flags)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from edgeproof.api import Interrupted, demo, doctor, export, inspect, read_compiler_log, report, run
     from edgeproof.models.description import Model
     from edgeproof.result import Health, Result, Row
+    from edgeproof.web.serve import serve
 
 __all__ = [
     "Health",
@@ -26,9 +27,10 @@ __all__ = [
     "read_compiler_log",
     "report",
     "run",
+    "serve",
 ]
 
-_HOMES = {"Model": "models.description", "Health": "result", "Result": "result", "Row": "result"}
+_HOMES = {"Model": "models.description", "Health": "result", "Result": "result", "Row": "result", "serve": "web.serve"}
 
 if not TYPE_CHECKING:
     # Imported on first use, so that `edgeproof --help` does not wait for NumPy.

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from edgeproof import example, store
 from edgeproof.analysis.analyze import analyze
+from edgeproof.analysis.anonymous import anonymized
 from edgeproof.errors import Refusal, suggest
 from edgeproof.execute.browsers import print_link
 from edgeproof.execute.doctor import examine
@@ -17,6 +18,7 @@ from edgeproof.models.read import read_model, require_signature
 from edgeproof.planning.build import build_plan
 from edgeproof.planning.settings import READERS, read_settings
 from edgeproof.progress import Progress
+from edgeproof.record import Record
 from edgeproof.render import csv, markdown, terminal, trace
 from edgeproof.result import Health, Result
 from edgeproof.sources.download import fetch_model
@@ -25,7 +27,7 @@ from edgeproof.targets.inspection import with_target
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
-ExportFormat = Literal["text", "json", "markdown", "csv", "calls", "trace"]
+ExportFormat = Literal["text", "json", "html", "markdown", "csv", "calls", "trace"]
 
 DEMO_PICTURES = 64
 
@@ -77,6 +79,7 @@ def run(
     timeout: float | None = None,
     seed: int | None = None,
     out: PathLike | None = None,
+    anonymous: bool = False,
     progress: Progress | None = None,
     on_link: Callable[[str], None] | None = None,
 ) -> Result:
@@ -97,23 +100,35 @@ def run(
     words = [path for model in models for path in _texts(model)]
     plan = build_plan(words, read_settings(given), each, _texts(catalog), progress)
     folder, interrupted = execute(plan, None if out is None else Path(out), functions, progress, on_link or print_link)
-    result = report(folder)
-    store.write_result(result, {store.TRACE: trace.trace(result)} if any(r.profile for r in result.rows) else {})
+    record = _record(folder, anonymous)
+    if anonymous:
+        store.replace_with_anonymous(record)
+    result = analyze(record)
+    exports = {store.REPORT: _html(result, record)}
+    store.write_result(
+        result, exports | ({store.TRACE: trace.trace(result)} if any(r.profile for r in result.rows) else {})
+    )
     if interrupted:
         raise Interrupted(result)
     return result
 
 
-def demo(*, budget: float | None = None, out: PathLike | None = None, progress: Progress | None = None) -> Result:
+def demo(
+    *,
+    budget: float | None = None,
+    out: PathLike | None = None,
+    anonymous: bool = False,
+    progress: Progress | None = None,
+) -> Result:
     """Run the bundled shape classifier, as fp32 and int8 TFLite and as ONNX, on freshly drawn pictures."""
     with example.picture_folder(DEMO_PICTURES) as (folder, _):
         files = (example.TFLITE, example.TFLITE_INT8, example.ONNX)
-        return run(*files, inputs=folder, budget=budget, out=out, progress=progress)
+        return run(*files, inputs=folder, budget=budget, out=out, anonymous=anonymous, progress=progress)
 
 
-def report(run: PathLike) -> Result:
+def report(run: PathLike, *, anonymous: bool = False) -> Result:
     """The result of an earlier run, worked out again from its folder."""
-    record = store.read_record(Path(run))
+    record = _record(run, anonymous)
     try:
         return analyze(record)
     except (LookupError, ValueError, ArithmeticError) as error:
@@ -121,13 +136,14 @@ def report(run: PathLike) -> Result:
 
 
 def export(result: Result, format: ExportFormat = "text") -> str:
-    """A result as text, JSON, Markdown, CSV with a line a row, CSV with a line a call ("calls"), or a trace."""
+    """A result as text, JSON, HTML, Markdown, CSV with a line a row, CSV with a line a call ("calls"), or a trace."""
     writers: dict[str, Callable[[Result], str]] = {
         "text": terminal.result_text,
         "json": lambda result: store.to_json(result).decode(),
         "markdown": markdown.result_markdown,
         "csv": csv.summary,
-        "calls": lambda result: csv.calls(store.read_record(Path(result.folder))),
+        "calls": lambda result: csv.calls(_record(result.folder, result.anonymous)),
+        "html": lambda result: _html(result, _record(result.folder, result.anonymous)),
         "trace": trace.trace,
     }
     if format not in writers:
@@ -162,6 +178,17 @@ def read_compiler_log(path: PathLike) -> CompilerLog:
 def doctor(*, on: str | Sequence[str] = (), progress: Progress | None = None) -> Health:
     """Compute on every route, or on those named, and say how to get the ones that are missing."""
     return examine(_texts(on), progress or _no_progress)
+
+
+def _record(run: PathLike, anonymous: bool) -> Record:
+    record = store.read_record(Path(run))
+    return anonymized(record) if anonymous else record
+
+
+def _html(result: Result, record: Record) -> str:
+    from edgeproof.render.html.report import report_html
+
+    return report_html(result, record)
 
 
 def _no_progress(doing: str, share: float) -> None:

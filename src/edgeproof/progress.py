@@ -4,3 +4,6 @@ from collections.abc import Callable
 
 # Called with what is being done, and the share of it that is done.
 Progress = Callable[[str, float], None]
+
+# The environment variable with the seconds between two lines of progress in a log.
+LOG_SECONDS_SETTING = "EDGEPROOF_PROGRESS_SECONDS"

@@ -61,6 +61,7 @@ class Header(Struct, frozen=True, kw_only=True):
     # By row number.
     candidates: dict[int, Candidate]
     skipped: list[Skipped]
+    anonymous: bool = False
 
 
 class Difference(Struct, frozen=True):
@@ -156,6 +157,28 @@ class Answered(Tagged, frozen=True):
     changed: dict[int, str] = {}
 
 
+class Mark(Struct, frozen=True, array_like=True):
+    """In percent of the picture. `number` is a box's class or a joint's index. A body's joints are COCO's."""
+
+    kind: Literal["box", "joint", "body"]
+    number: int
+    x: float
+    y: float
+    width: float = 0
+    height: float = 0
+    score: float = 0
+
+
+class Shown(Tagged, frozen=True):
+    """A sample whose picture is in the run's folder, with the baseline's answer and the row's."""
+
+    row: int
+    sample: int
+    name: str
+    before: list[Mark]
+    after: list[Mark]
+
+
 class Located(Tagged, frozen=True):
     row: int
     divergence: Divergence
@@ -243,6 +266,7 @@ Event = (
     | Tasked
     | Labelled
     | Answered
+    | Shown
     | Located
     | Compared
     | Checked

@@ -177,6 +177,13 @@ class Checks(Struct, frozen=True):
         return {name: check for name in self.__struct_fields__ if (check := getattr(self, name))}
 
 
+class Error(Struct, frozen=True):
+    """How far a row's answers lie from the baseline's reference, in one figure."""
+
+    value: float
+    measure: str
+
+
 class Accuracy(Struct, frozen=True):
     """Shares from 0 to 1, with 95 % intervals. The change is from the baseline's reference, on the same samples."""
 
@@ -243,6 +250,7 @@ class Row(Struct, frozen=True):
     speedup: Speedup = field(default_factory=Speedup)
     versus_cpu: VersusCpu | None = None
     accuracy: Accuracy | None = None
+    error: Error | None = None
     changed_count: int | None = None
     changed: list[ChangedAnswer] = []
     divergence: Divergence | None = None
@@ -269,6 +277,7 @@ class Group(Struct, frozen=True):
     host: str
     best: int | None
     tied: list[int]
+    tradeoffs: list[int]
     advice: str
     task: str | None
     task_note: str
@@ -283,6 +292,7 @@ class Result(Struct, frozen=True, kw_only=True):
     folder: str
     best: int | None
     complete: bool
+    anonymous: bool
     created: str
     version: str
     machine: Machine

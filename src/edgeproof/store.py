@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from edgeproof.errors import Refusal
 from edgeproof.record import RECORD_SCHEMA, Event, Header, Loaded, Record
@@ -22,6 +23,8 @@ HEADER = "record.json"
 EVENTS = "events.jsonl"
 RESULT = "result.json"
 TRACE = "profile.trace.json"
+REPORT = "report.html"
+PICTURES = "pictures"
 RUNS = "edgeproof-runs"
 
 
@@ -36,6 +39,8 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def to_json(value: object) -> bytes:
+    if isinstance(value, Result) and value.anonymous:
+        value = msgspec.structs.replace(value, folder=shown_folder(value))
     return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
 
 
@@ -52,11 +57,11 @@ def _taken(folder: Path) -> Refusal:
     )
 
 
-def _new_folder(name: str) -> Path:
+def new_folder(home: Path, name: str) -> Path:
     stem = f"{datetime.now():%Y%m%d-%H%M%S}-{re.sub(r'[^-.0-9A-Za-z]+', '_', name)[:40]}"
     for attempt in itertools.count(1):
-        folder = Path(RUNS, stem if attempt == 1 else f"{stem}-{attempt}")
-        folder.parent.mkdir(exist_ok=True)
+        folder = Path(home, stem if attempt == 1 else f"{stem}-{attempt}")
+        home.mkdir(parents=True, exist_ok=True)
         try:
             folder.mkdir()
         except FileExistsError:
@@ -71,7 +76,7 @@ class RunWriter:
         self._header = header
         self._taken = 0
         with writing(folder or Path(RUNS)):
-            self.folder = (folder or _new_folder(header.groups[0].name)).absolute()
+            self.folder = (folder or new_folder(Path(RUNS), header.groups[0].name)).absolute()
             self.folder.mkdir(parents=True, exist_ok=True)
             try:
                 with (self.folder / HEADER).open("xb") as file:
@@ -82,7 +87,8 @@ class RunWriter:
     def discard_unless_timed(self) -> None:
         """After a refusal, so that the mended command can use the same folder."""
         if not self._timed:
-            shutil.rmtree(self.folder / "outputs", ignore_errors=True)
+            for name in ("outputs", PICTURES):
+                shutil.rmtree(self.folder / name, ignore_errors=True)
             with suppress(OSError):
                 for name in (EVENTS, HEADER):
                     (self.folder / name).unlink(missing_ok=True)
@@ -101,6 +107,12 @@ class RunWriter:
         with writing(self.folder), (self.folder / EVENTS).open("ab") as file:
             file.write(msgspec.json.Encoder().encode_lines(events))
 
+    def add_picture(self, group: int, sample: int, picture: Image.Image) -> None:
+        with writing(self.folder):
+            (self.folder / PICTURES).mkdir(exist_ok=True)
+            picture.info.clear()
+            picture.save(picture_file(self.folder, group, sample), quality=80)
+
     def add_outputs(self, row: int, samples: Sequence[Mapping[str, NDArray[Any]]]) -> str:
         """Store each output with the sample as a new first axis, and give the file's place in the folder."""
         place = f"outputs/{row}.npz"
@@ -108,6 +120,34 @@ class RunWriter:
             (self.folder / place).parent.mkdir(exist_ok=True)
             write_arrays(self.folder / place, dict(stack_samples(samples)))
         return place
+
+
+def picture_file(folder: Path, group: int, sample: int) -> Path:
+    return folder / PICTURES / f"{group}-{sample}.jpg"
+
+
+def replace_with_anonymous(record: Record) -> None:
+    folder = Path(record.folder)
+    with writing(folder):
+        shutil.rmtree(folder / PICTURES, ignore_errors=True)
+        for name, data in (
+            (EVENTS, msgspec.json.Encoder().encode_lines(record.events)),
+            (HEADER, to_json(record.header)),
+        ):
+            (folder / f".{name}").write_bytes(data)
+            (folder / f".{name}").replace(folder / name)
+
+
+def shown_folder(result: Result) -> str:
+    """Relative to the working folder where it lies inside that. Elsewhere, an anonymous result has only its name."""
+    folder, here = Path(result.folder), Path.cwd()
+    return (
+        str(folder.relative_to(here))
+        if folder.is_relative_to(here)
+        else folder.name
+        if result.anonymous
+        else str(folder)
+    )
 
 
 def stack_samples(samples: Sequence[Mapping[str, NDArray[Any]]]) -> Iterator[tuple[str, NDArray[Any]]]:
@@ -140,7 +180,7 @@ class _Versioned(msgspec.Struct):
 
 
 def read_record(run: Path) -> Record:
-    folder = run.parent if run.name in (HEADER, EVENTS, RESULT) else run
+    folder = run.parent if run.name in (HEADER, EVENTS, RESULT, REPORT) else run
     try:
         text = (folder / HEADER).read_bytes()
         lines = (folder / EVENTS).read_bytes().split(b"\n") if (folder / EVENTS).exists() else [b""]

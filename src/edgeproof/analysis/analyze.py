@@ -6,7 +6,7 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from edgeproof.analysis import caveats, closeness, offload, profiles, speed
+from edgeproof.analysis import caveats, closeness, offload, profiles, speed, tradeoff
 from edgeproof.analysis.advice import advise
 from edgeproof.analysis.ledger import Ledger
 from edgeproof.analysis.naming import variant_labels
@@ -40,6 +40,7 @@ def analyze(record: Record) -> Result:
         folder=record.folder,
         best=groups[0].best if len(groups) == 1 else None,
         complete=len(ledger.all(GroupEnded)) == sum(bool(group.variants) for group in groups),
+        anonymous=record.header.anonymous,
         created=record.header.created,
         version=record.header.version,
         machine=record.header.machine,
@@ -88,6 +89,7 @@ def _group(ledger: Ledger, number: int, all_rows: dict[int, Row]) -> Group:
         host=record.host,
         best=advice.best,
         tied=advice.tied,
+        tradeoffs=tradeoff.best_tradeoffs(rows),
         advice=advice.text,
         task=tasked.task if tasked else None,
         task_note=tasked.reading if tasked else "",
@@ -133,6 +135,7 @@ def _row(ledger: Ledger, number: int) -> Row:
         profile=next(map(profiles.profile, ledger.all(Profiled, row=number)), None),
         checks=judged.checks,
         accuracy=judged.accuracy,
+        error=tradeoff.error_of(ledger, number) if judged.checks.made else None,
         changed=judged.changed,
         changed_count=judged.changed_count,
         divergence=located.divergence if located else None,

@@ -45,7 +45,7 @@ class _Judge:
         runtime = self._runtime()
         precision = self._precision() if self.variant else None
         comparison = self._comparison("overall", self.row, 0, self._baseline_name())
-        overall = comparison.overall() if comparison.seen.outputs else None
+        overall = comparison.overall() if self.checking.limits and comparison.seen.outputs else None
         found.checks = Checks(
             runtime, precision, overall, self._answers(), check_offload(self.ledger, self.row, self.opened.placement)
         )

@@ -10,6 +10,7 @@ from edgeproof.planning.settings import READERS
 from edgeproof.progress import Progress
 from edgeproof.render import inspection, terminal
 from edgeproof.result import Result
+from edgeproof.store import to_json
 
 
 def run(flags: Namespace) -> int:
@@ -18,20 +19,33 @@ def run(flags: Namespace) -> int:
         models = [word for word in words if word.lower().endswith((*SUFFIXES, ".toml")) or word.startswith("hf:")]
         words[:] = [word for word in words if word not in models]
         flags.models += models
-    arguments = {key: getattr(flags, key) for key in (*READERS, "each", "catalog", "out")}
+    arguments = {key: getattr(flags, key) for key in (*READERS, "each", "catalog", "out", "anonymous")}
     return _measure(lambda progress: api.run(*flags.models, **arguments, progress=progress), flags.json, flags.strict)
 
 
 def demo(flags: Namespace) -> int:
-    return _measure(lambda progress: api.demo(budget=flags.budget, out=flags.out, progress=progress), flags.json)
+    return _measure(
+        lambda progress: api.demo(budget=flags.budget, out=flags.out, anonymous=flags.anonymous, progress=progress),
+        flags.json,
+    )
 
 
 def report(flags: Namespace) -> int:
-    result = api.report(flags.run)
+    result = api.report(flags.run, anonymous=flags.anonymous)
     if flags.json or flags.format == "text":
         output.show(result, terminal.result_lines, flags.json)
     else:
         output.show_document(api.export(result, flags.format))
+    return 0
+
+
+def serve(flags: Namespace) -> int:
+    from edgeproof.web.serve import serve
+
+    def announce(url: str) -> None:
+        output.show_document(to_json({"url": url}).decode() if flags.json else f"Open {url}\nCtrl-C ends the app.\n")
+
+    serve(*flags.files, port=flags.port, runs=flags.runs, max_upload_mb=flags.max_upload_mb, on_link=announce)
     return 0
 
 

@@ -16,7 +16,8 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     # NumPy's idle threads would spin beside the candidates.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for name in {"SIGTERM", "SIGBREAK"} & set(dir(signal)):
+        signal.signal(getattr(signal, name), signal.default_int_handler)
     sys.exit(dispatch(sys.argv[1:]))
 
 

@@ -1,5 +1,6 @@
 """Standard output holds the answer; progress and refusals go to standard error."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from edgeproof.errors import Refusal
+from edgeproof.progress import LOG_SECONDS_SETTING
 from edgeproof.render.cells import printable
 from edgeproof.store import to_json
 
@@ -44,11 +46,12 @@ def progress() -> Iterator[Callable[[str, float], None]]:
     """A bar on a terminal, and a line now and then in a log."""
     console = Console(stderr=True)
     if not console.is_terminal:
-        last = time.monotonic() - QUIET_SECONDS / 2
+        quiet = float(os.environ.get(LOG_SECONDS_SETTING) or QUIET_SECONDS)
+        last = time.monotonic() - quiet / 2
 
         def log(doing: str, share: float) -> None:
             nonlocal last
-            if time.monotonic() - last >= QUIET_SECONDS:
+            if time.monotonic() - last >= quiet:
                 last = time.monotonic()
                 print(f"{printable(doing)}: {share:.0%}", file=sys.stderr, flush=True)
 

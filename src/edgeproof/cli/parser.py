@@ -36,6 +36,15 @@ def _budget(add: Add) -> None:
 
 def _out(add: Add) -> None:
     add("--out", metavar="DIR", help="the run's folder (default: a new one in edgeproof-runs)")
+    _anonymous(add)
+
+
+def _anonymous(add: Add) -> None:
+    add(
+        "--anonymous",
+        action="store_true",
+        help="leave out host names, paths, device identity, input names and pictures",
+    )
 
 
 def _several(add: Add, flag: str, metavar: str, text: str) -> None:
@@ -105,8 +114,11 @@ def _check_flags(add: Add) -> None:
 
 def _report(parser: Parser) -> None:
     parser.add_argument("run", metavar="RUN", help="the run's folder")
-    text = "text (default), json, markdown, csv (a line a row), calls (CSV, a line a call) or trace (for Perfetto)"
+    text = (
+        "text (default), json, html, markdown, csv (a line a row), calls (CSV, a line a call) or trace (for Perfetto)"
+    )
     parser.add_argument("--format", default="text", metavar="FORMAT", help=text)
+    _anonymous(parser.add_argument)
 
 
 def _inspect(parser: Parser) -> None:
@@ -115,9 +127,18 @@ def _inspect(parser: Parser) -> None:
     _model_choices(parser.add_argument)
 
 
+def _serve(parser: Parser) -> None:
+    add = parser.add_argument
+    add("files", nargs="*", metavar="FILE", help="models, catalogs, inputs or folders of them, for the page to offer")
+    add("--port", type=int, default=0, metavar="N", help="on 127.0.0.1 (default: a free one)")
+    add("--runs", default="edgeproof-runs", metavar="DIR", help="where runs and uploads go (default: edgeproof-runs)")
+    add("--max-upload-mb", type=int, default=2000, metavar="N", help="for one file (default: 2000)")
+
+
 COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "demo": ("run a small bundled model; needs no files and no network", _demo),
     "run": ("time a model on each runtime, check its answers, and say which to use", _run),
+    "serve": ("the same in a local app, for those who would rather click", _serve),
     "report": ("print an earlier run again, or export it", _report),
     "inspect": ("show a model's inputs, outputs, precision, operators and MACs", _inspect),
     "doctor": (

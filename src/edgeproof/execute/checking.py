@@ -11,6 +11,7 @@ from edgeproof.execute.answers import AnswerLog
 from edgeproof.execute.batch import Batch
 from edgeproof.execute.comparing import Comparer
 from edgeproof.execute.context import Context
+from edgeproof.execute.gallery import Gallery
 from edgeproof.execute.placing import placement_of, runtime_of, why_idle
 from edgeproof.execute.references import References
 from edgeproof.execute.rounding import RoundingProbes
@@ -29,6 +30,7 @@ class CheckPass:
         self.references, self.comparer = References(context), Comparer(context)
         self.probes = [RoundingProbes(context, self.comparer, variant) for variant in range(len(self.group.models))]
         self.answers: AnswerLog | None = None
+        self.gallery: Gallery | None = None
 
     def run(self) -> None:
         self._drop_unreadable()
@@ -40,6 +42,8 @@ class CheckPass:
         for variant, model in enumerate(self.group.models):
             for note in (*model.notes, *feed.clipping(variant)):
                 self.context.note_variant(variant, note)
+        if self.gallery:
+            self.gallery.record()
         self.context.writer.add(Checked(self.group.number))
 
     def _drop_unreadable(self) -> None:
@@ -77,6 +81,7 @@ class CheckPass:
             self.comparer.meet(own)
             task = self.comparer.tasks.get(0)
             self.answers = AnswerLog(self.context, task) if isinstance(task, Classification) else None
+            self.gallery = Gallery(self.context, task) if task else None
         if self.answers and 0 in own:
             self.answers.add(None, batch.samples, own[0])
         for variant in variants:
@@ -111,8 +116,10 @@ class CheckPass:
         aligned = self.comparer.as_baseline(variant, own)
         if baseline and aligned and self.answers:
             self.answers.add(row, batch.samples, aligned)
-        # Two steps that each keep the user's limits can break them together.
-        if baseline and aligned and variant and self.group.plan.checking.limits:
+        if baseline and aligned and self.gallery:
+            self.gallery.add(row, batch.samples, baseline, aligned)
+        # It gives the row's error. And two steps that each keep the user's limits can break them together.
+        if baseline and aligned and variant:
             self._add("overall", row, self.comparer.against_baseline(variant, batch, baseline, own))
         return seen
 

@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from PIL import Image
+
 from edgeproof.errors import Refusal, listing
 from edgeproof.functions import UserFunction
-from edgeproof.inputs import normalization
+from edgeproof.inputs import framing, normalization
 from edgeproof.inputs.adapt import Adapter
 from edgeproof.inputs.columns import Array, Column
 from edgeproof.inputs.expected import Expected
@@ -30,7 +32,7 @@ class Feed:
         tokenizer: Callable[[], Path] | None = None,
     ) -> None:
         """`tokenizer` finds the tokenizer's file, should there be text to read."""
-        flags = normalization.from_flags(inputs)
+        self._inputs, flags = inputs, normalization.from_flags(inputs)
         self.slots, self.expected = make_slots(models, inputs.shapes), Expected(models[0])
         gatherer = Gatherer(self.slots, inputs, self.expected, tokenizer or (lambda: Path(inputs.tokenizer or "")))
         self.notes = gatherer.gather(preprocess)
@@ -86,6 +88,16 @@ class Feed:
             if port.layout and (len(port.sizes) == 4 or adapter.pictures):
                 height, width, channels = (port.layout.size(port.sizes, axis) or 1 for axis in "HWC")
                 return height, width, channels
+        return None
+
+    def as_framed(self, index: int, longer_side: int) -> Image.Image | None:
+        """The part of the sample's picture that the baseline gets, in its proportions."""
+        size = self.picture(0)
+        for slot in (slot for slot in self._given if slot.baseline.layout):
+            source, position = slot.column.locate(index)
+            if size and isinstance(picture := source.read(position), Image.Image):
+                height, width = (max(1, round(side * longer_side / max(size[:2]))) for side in size[:2])
+                return framing.framed(picture, (width, height), self._inputs.resize, self._inputs.roi)
         return None
 
     def sample(self, index: int) -> list[list[Array]]:

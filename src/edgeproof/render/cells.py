@@ -2,9 +2,22 @@
 
 import unicodedata
 from collections import defaultdict
-from pathlib import Path, PurePath
+from collections.abc import Sequence
+from pathlib import PurePath
 
-from edgeproof.result import ChangedAnswer, Check, Divergence, Group, Machine, Note, Placement, Result, Row, Speedup
+from edgeproof.result import (
+    ChangedAnswer,
+    Check,
+    Divergence,
+    Group,
+    Machine,
+    Note,
+    Placement,
+    Result,
+    Row,
+    Speedup,
+    Variant,
+)
 
 NOTHING = "-"
 BARS = "_\u2581\u2582\u2583\u2584\u2585\u2586\u2588"
@@ -96,13 +109,15 @@ def headline(result: Result, group: Group) -> str:
     return f"{group.name}: {', '.join(filter(None, words))}, on {machine(result.machine)}"
 
 
+def variant_summary(variant: Variant) -> str:
+    return f"{PurePath(variant.model).name}, {variant.precision}, {file_size(variant.bytes)}"
+
+
 def variant_lines(group: Group) -> list[tuple[str, str]]:
     """Each variant's label, and what it is and was fed."""
     lines = []
     for variant in group.variants:
-        lines.append(
-            (variant.label, f"{PurePath(variant.model).name}, {variant.precision}, {file_size(variant.bytes)}")
-        )
+        lines.append((variant.label, variant_summary(variant)))
         lines += [("", f"revision {variant.revision}")] * bool(variant.revision)
         lines += [("", text) for text in variant.inputs[:6]]
         if len(variant.inputs) > 6:
@@ -212,7 +227,7 @@ def note_lines(result: Result, group: Group) -> list[tuple[str, Note]]:
     return [(numbers(tuple(rows)), note) for note, rows in about.items()] + [("all", note) for note in group.notes]
 
 
-def numbers(rows: tuple[int, ...]) -> str:
+def numbers(rows: Sequence[int]) -> str:
     consecutive = len(rows) > 2 and rows[-1] - rows[0] == len(rows) - 1
     return f"{rows[0]}-{rows[-1]}" if consecutive else ",".join(map(str, rows))
 
@@ -242,9 +257,3 @@ def table(result: Result, group: Group) -> list[list[str]]:
         ]
         for number, row in rows.items()
     ]
-
-
-def nearby(path: str) -> str:
-    """Relative to the working folder, where it lies inside that."""
-    here = Path.cwd()
-    return str(Path(path).relative_to(here)) if Path(path).is_relative_to(here) else path

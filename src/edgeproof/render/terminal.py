@@ -7,7 +7,7 @@ from rich.text import Text
 from edgeproof.render import cells, devices
 from edgeproof.render.layout import WIDTH, columns, paragraph
 from edgeproof.result import Group, Health, Profile, Result
-from edgeproof.store import TRACE
+from edgeproof.store import REPORT, TRACE, shown_folder
 
 VARIANT, ROUTE, SPEEDUP, PLACEMENT = map(cells.HEADINGS.index, ("variant", "route", "speed-up", "placement"))
 SHRINK = ((ROUTE, 17), (PLACEMENT, 13), (ROUTE, 13), (PLACEMENT, 9), (VARIANT, 6), (SPEEDUP, 12), (ROUTE, 7))
@@ -33,7 +33,7 @@ def result_lines(result: Result) -> Iterator[Text]:
         yield Text()
     if not result.complete:
         yield from paragraph("This run was cut short; what it had measured is kept.", "yellow")
-    yield Text(f"Saved in {cells.printable(cells.nearby(result.folder))}", "dim")
+    yield Text(f"Saved in {cells.printable(shown_folder(result))}, with {REPORT}", "dim")
 
 
 def _group_lines(result: Result, group: Group) -> Iterator[Text]:

@@ -24,7 +24,7 @@ class Family:
 
 def choose(catalogs: Sequence[str], wanted: Sequence[str], progress: Progress) -> list[Family]:
     """`wanted` has variants' ids, or models' names, which stand for all their variants."""
-    entries = _merged(catalogs, progress)
+    entries = merged(catalogs, progress)
     members: dict[str, list[str]] = {}
     for key, entry in entries.items():
         members.setdefault(str(entry.get("model", key)), []).append(key)
@@ -48,7 +48,7 @@ def _is_baseline(entry: dict[str, Any]) -> bool:
     return str(entry.get("policy", entry.get("precision"))).lower() == "fp32"
 
 
-def _merged(catalogs: Sequence[str], progress: Progress) -> dict[str, dict[str, Any]]:
+def merged(catalogs: Sequence[str], progress: Progress) -> dict[str, dict[str, Any]]:
     """A later catalog adds variants, and overrides the keys that it gives for an id."""
     entries: dict[str, dict[str, Any]] = {}
     for catalog in catalogs:

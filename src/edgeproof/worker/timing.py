@@ -29,7 +29,7 @@ def warm_up(
 ) -> tuple[int, float]:
     """Call until a window is no longer faster than the one before it. Gives the calls made and a call's time."""
     typical, made, spent = float(first_ns), 0, 0
-    while (made < fixed) if fixed is not None else (spent < WARM_LIMIT_NS):
+    while (made < fixed) if fixed is not None else (spent < WARM_LIMIT_NS + least_ns):
         window = min(max(1, round(max(WARM_WINDOW_NS, least_ns / 10) / max(typical, 1))), MAX_BLOCK_CALLS)
         times = time_calls(window if fixed is None else min(window, fixed - made))
         before, typical = typical, median(times)

@@ -9,6 +9,7 @@ import numpy as np
 from edgeproof.analysis.difference import Array, Outputs
 from edgeproof.models.description import Tensor
 from edgeproof.plan import Checking
+from edgeproof.record import Mark
 
 # Columns of numbers, to which each sample adds some.
 Seen = dict[str, list[float]]
@@ -95,6 +96,14 @@ class Task:
 
     def observe(self, reference: Outputs, output: Outputs, steps: Steps) -> Seen:
         return {}
+
+    def change(self, reference: Outputs, output: Outputs) -> float:
+        """How much the answer changed, to pick the samples worth showing; 0 where it did not."""
+        return 0
+
+    def marks(self, outputs: Outputs, width: int, height: int) -> list[Mark]:
+        """The answer, to be drawn on an input of this size."""
+        return []
 
     @staticmethod
     def figures(seen: Seen, checking: Checking) -> list[Figure]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -25,6 +26,8 @@ class BoxReader:
     listed: bool
     # Whether the layout can only be a detector's.
     certain: bool
+    # How corners lie in the picture; nowhere, where the anchors are not in the file.
+    axes: Literal["xy", "yx", ""] = "xy"
 
 
 def find_reader(evidence: Evidence) -> BoxReader | None:
@@ -49,9 +52,9 @@ def _separate_lists(evidence: Evidence) -> BoxReader | None:
         if lists and (scores or width == 5):
             used = [boxes, *classes, *scores]
             counts = [t for t in evidence.tensors if t not in used and evidence.shape(t) in ((), (1,), (1, 1))][:1]
-            return BoxReader(
-                used + counts, "a list of boxes", _list_reader(boxes, classes, scores, counts), True, bool(classes)
-            )
+            read = _list_reader(boxes, classes, scores, counts)
+            tensorflow = "Detection_PostProcess" in (boxes.made_by or "") or "detection_boxes" in boxes.name
+            return BoxReader(used + counts, "a list of boxes", read, True, bool(classes), "yx" if tensorflow else "xy")
     return None
 
 
@@ -133,7 +136,9 @@ def _anchor_reader(evidence: Evidence, boxes: Tensor, scores: Tensor) -> BoxRead
             values[:, background] = 0
         return _corners(numbers(outputs[boxes.name]).reshape(-1, 4), form), values.max(1), values.argmax(1)
 
-    return BoxReader([boxes, scores], f"scores and box {form} for each anchor", read, False, False)
+    return BoxReader(
+        [boxes, scores], f"scores and box {form} for each anchor", read, False, False, "" if form == "offsets" else "xy"
+    )
 
 
 def _grid(evidence: Evidence) -> BoxReader | None:

@@ -56,6 +56,12 @@ class Classification(Task):
             return np.array([[0 if self.logits else 1 - values.item(), values.item()]])
         return values.reshape(-1, self.classes) if values.size % self.classes == 0 else np.zeros((0, self.classes))
 
+    def change(self, reference: Outputs, output: Outputs) -> float:
+        expected, found = (self.scores(each)[:1].ravel() for each in (reference, output))
+        if not expected.size or expected.shape != found.shape or expected.argmax() == found.argmax():
+            return 0
+        return float(expected.max() - expected[found.argmax()]) + 1e-9
+
     def observe(self, reference: Outputs, output: Outputs, steps: Steps) -> Seen:
         expected, found = self.scores(reference), self.scores(output)
         if expected.shape != found.shape or not found.size:

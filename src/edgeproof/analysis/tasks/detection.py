@@ -9,8 +9,11 @@ from edgeproof.analysis.difference import Array, Outputs
 from edgeproof.analysis.tasks.base import Evidence, Figure, Limit, Seen, Steps, Task
 from edgeproof.analysis.tasks.boxes import Boxes, BoxReader, find_reader
 from edgeproof.plan import Checking
+from edgeproof.record import Mark
 
 MOST_BOXES = 500
+MOST_DRAWN = 20
+MOVED_IOU = 0.8
 
 
 class Detection(Task):
@@ -58,6 +61,27 @@ class Detection(Task):
             overlaps[ours, :] = overlaps[:, theirs] = 0
             sure[ours] = they_are_sure[theirs] = False
         return seen | {"missed": [float(sure.sum())], "extra": [float(they_are_sure.sum())]}
+
+    def change(self, reference: Outputs, output: Outputs) -> float:
+        seen = self.observe(reference, output, {})
+        return seen["missed"][0] + seen["extra"][0] + sum(1 - iou for iou in seen["iou"] if iou < MOVED_IOU)
+
+    def marks(self, outputs: Outputs, width: int, height: int) -> list[Mark]:
+        try:
+            corners, scores, classes = self._read(outputs)
+        except (ValueError, IndexError):
+            return []
+        corners = corners[:, [1, 0, 3, 2]] if self.reader.axes == "yx" else corners
+        in_pixels = np.abs(corners).max(initial=0) > 3
+        percent = (100 * corners / ((width, height) * 2 if in_pixels else 1)).clip(0, 100)
+        # Of the anchors on one object, only the surest is drawn.
+        twins = (overlap(corners, corners) > self.settings["match_iou"]) & (classes[:, None] == classes)
+        drawn = (scores >= self.settings["score"]) & (self.reader.listed | ~np.tril(twins, -1).any(1))
+        marks = []
+        for k in np.flatnonzero(drawn)[: MOST_DRAWN if self.reader.axes else 0]:
+            x, y, wide, high = np.round([*percent[k, :2], *(percent[k, 2:] - percent[k, :2]).clip(0)], 1).tolist()
+            marks.append(Mark("box", int(classes[k]), x, y, wide, high, round(float(scores[k]), 2)))
+        return marks
 
     @staticmethod
     def figures(seen: Seen, checking: Checking) -> list[Figure]:

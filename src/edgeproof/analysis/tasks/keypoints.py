@@ -9,9 +9,12 @@ from edgeproof.analysis.tasks.base import Evidence, Figure, Limit, Seen, Steps, 
 from edgeproof.analysis.tasks.joints import JointReader, find_reader
 from edgeproof.errors import Refusal
 from edgeproof.plan import Checking
+from edgeproof.record import Mark
 
 # Of the input's longer side.
 ASTRAY = 0.05
+# These start with COCO's 17 joints.
+COCO_COUNTS = (17, 26, 133)
 
 
 class Keypoints(Task):
@@ -61,6 +64,22 @@ class Keypoints(Task):
         if "z" in expected:
             seen["depth"] = np.abs(expected["z"] - found["z"])
         return {name: values[sure].astype(float).tolist() for name, values in seen.items()} | {"side": [self.side]}
+
+    def change(self, reference: Outputs, output: Outputs) -> float:
+        seen = self.observe(reference, output, {})
+        return sum(seen["lost"]) + sum(distance > ASTRAY * self.side for distance in seen["distance"])
+
+    def marks(self, outputs: Outputs, width: int, height: int) -> list[Mark]:
+        try:
+            joints = self.reader.read(outputs)
+        except (ValueError, IndexError):
+            return []
+        count = len(joints["x"])
+        sure = joints.get("score", np.full(count, np.inf)) > self.settings["score"]
+        places = np.round(np.clip([100 * joints["x"] / width, 100 * joints["y"] / height], 0, 100), 1).T.tolist()
+        return [
+            Mark("body" if count in COCO_COUNTS else "joint", k, *places[k]) for k in range(min(count, 200)) if sure[k]
+        ]
 
     @staticmethod
     def figures(seen: Seen, checking: Checking) -> list[Figure]:

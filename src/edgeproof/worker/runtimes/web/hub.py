@@ -31,7 +31,8 @@ HEADERS = {
     # Isolation gives the page threads and a clock of 5 microseconds.
     "Cross-Origin-Opener-Policy": "same-origin",
     "Cross-Origin-Embedder-Policy": "require-corp",
-    "Cross-Origin-Resource-Policy": "same-site",
+    # The local app, on another port, shows the page in a frame. It is the token that keeps others out.
+    "Cross-Origin-Resource-Policy": "cross-origin",
     "Cache-Control": "no-store",
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",

@@ -26,8 +26,7 @@ const requests = {
   },
 
   async infer({ inputs }) {
-    await engine.submitChecked(engine.prepare(inputs));
-    return { outputs: await engine.read() };
+    return { outputs: await engine.read(await engine.submitChecked(engine.prepare(inputs))) };
   },
 
   async block({ inputs, calls, rewarm }) {
@@ -35,9 +34,9 @@ const requests = {
     const times = [], submits = [];
     for (let call = rewarm ? -1 : 0; call < calls; call++) {
       const started = performance.now();
-      await engine.submit(timedInputs);
+      const results = await engine.submit(timedInputs);
       const submitted = engine.readsBack ? performance.now() : 0;
-      await engine.read();
+      if (!engine.endsOnHost) await engine.read(results);
       const ended = performance.now();
       if (call < 0) continue;
       times.push(ended - started);

@@ -63,7 +63,7 @@ export function describe() {
   return { vendor, architecture, description, type: type ?? "", backend: backend ?? "", fallback, features };
 }
 
-/** What `work` dispatches, and how many bind groups it makes. Never used while timing. */
+/** What `work` gives, what it dispatches, and how many bind groups it makes. Never used while timing. */
 export async function count(work) {
   const counts = { dispatches: 0, bindGroups: 0 };
   const tally = (key) => (call, ...values) => (counts[key]++, call(...values));
@@ -73,11 +73,10 @@ export async function count(work) {
     wrap(GPUDevice.prototype, "createBindGroup", tally("bindGroups")),
   ];
   try {
-    await work();
+    return { results: await work(), ...counts };
   } finally {
     undo.forEach((each) => each());
   }
-  return counts;
 }
 
 /** Copies buffers to the host through staging buffers of its own, because a tensor's getData() remembers its answer. */

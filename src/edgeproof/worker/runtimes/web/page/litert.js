@@ -63,17 +63,18 @@ export class Engine {
 
   async submit(inputs) {
     const tensors = inputs.map(({ data, shape }) => new this.litert.Tensor(data, shape));
-    this.results = await this.runner.run(tensors);
+    const results = await this.runner.run(tensors);
     tensors.forEach((tensor) => tensor.delete());
+    return results;
   }
 
   submitChecked(inputs) {
     return this.submit(inputs);
   }
 
-  async read() {
+  async read(results) {
     const outputs = [];
-    for (const [k, tensor] of this.results.entries()) {
+    for (const [k, tensor] of results.entries()) {
       const { dtype, layout } = tensor.type;
       const bytes = bytesOf(await tensor.data());
       outputs[this.outputOrder[k]] = { dtype: DTYPES[dtype], shape: Array.from(layout.dimensions), bytes };
@@ -83,8 +84,7 @@ export class Engine {
   }
 
   async call(inputs) {
-    await this.submit(inputs);
-    await this.read();
+    await this.read(await this.submit(inputs));
   }
 
   async placement(inputs) {

@@ -30,6 +30,7 @@ export class Engine {
     this.mode = spec.mode ?? "standard";
     this.onGpu = spec.device === "webgpu";
     this.readsBack = this.mode !== "standard";
+    this.endsOnHost = !this.readsBack;
     this.checkedCalls = 0;
   }
 
@@ -60,7 +61,7 @@ export class Engine {
   }
 
   prepare(inputs) {
-    return inputs.map(({ dtype, shape, bytes, $strings }) => {
+    const values = inputs.map(({ dtype, shape, bytes, $strings }) => {
       if ($strings) return { type: "string", data: $strings, shape };
       const [type, Holder] = TYPES[dtype];
       // A copy to the GPU takes whole words.
@@ -68,9 +69,10 @@ export class Engine {
       padded.set(bytes);
       return { type, shape, padded, data: new Holder(padded.buffer, 0, bytes.length / Holder.BYTES_PER_ELEMENT) };
     });
+    return { values, onHost: this.feeds(values, ({ type, data, shape }) => new this.ort.Tensor(type, data, shape)) };
   }
 
-  feeds(inputs, tensorOf = ({ type, data, shape }) => new this.ort.Tensor(type, data, shape)) {
+  feeds(inputs, tensorOf) {
     const feeds = {};
     inputs.forEach((input, k) => (feeds[this.spec.inputs[k].tensor] = tensorOf(input, k)));
     return feeds;
@@ -88,19 +90,20 @@ export class Engine {
     return this.uploaded[k];
   };
 
-  async submit(inputs) {
-    this.results = await this.session.run(this.readsBack ? this.feeds(inputs, this.upload) : this.feeds(inputs));
+  submit(inputs) {
+    return this.session.run(this.readsBack ? this.feeds(inputs.values, this.upload) : inputs.onHost);
   }
 
   /** A replay reuses the bind groups that were captured. An ordinary run makes new ones. */
   async submitChecked(inputs) {
     if (this.mode !== "capture" || ++this.checkedCalls <= CALLS_BEFORE_REPLAY) return this.submit(inputs);
-    const { bindGroups } = await gpu.count(() => this.submit(inputs));
+    const { bindGroups, results } = await gpu.count(() => this.submit(inputs));
     if (bindGroups) throw new Error("The runtime ignored graph capture: it encoded the graph again, and replayed nothing.");
+    return results;
   }
 
-  async read() {
-    const tensors = this.spec.outputs.map(({ tensor }) => this.results[tensor]);
+  async read(results) {
+    const tensors = this.spec.outputs.map(({ tensor }) => results[tensor]);
     const held = tensors.filter((tensor) => tensor.location === "gpu-buffer" && tensor.size);
     const sizeOf = (tensor) => tensor.size * Number(DTYPES[tensor.type].slice(2));
     const copies = held.length ? await this.reader.read(held.map((t) => ({ buffer: t.gpuBuffer, size: sizeOf(t) }))) : [];
@@ -135,7 +138,7 @@ export class Engine {
     const layout = this.options(this.mode).executionProviders;
     const options = this.options("standard", { ...more, executionProviders: layout, enableProfiling: true });
     const session = await this.ort.InferenceSession.create(this.model, options);
-    for (let call = 0; call < calls; call++) await session.run(this.feeds(inputs));
+    for (let call = 0; call < calls; call++) await session.run(inputs.onHost);
     log.take();
     session.endProfiling();
     const lines = log.take();

@@ -1,0 +1,147 @@
+"""A record without what identifies its owner. Free text can hold anything, so only known notes keep theirs."""
+
+import re
+from pathlib import PureWindowsPath
+
+from msgspec.structs import replace
+
+from edgeproof.analysis.naming import group_name
+from edgeproof.plan import GroupPlan, Inputs, Route
+from edgeproof.record import (
+    Answered,
+    Compared,
+    Event,
+    Failed,
+    GroupRecord,
+    Noted,
+    Opened,
+    Profiled,
+    Record,
+    Shown,
+    Skipped,
+    VariantRecord,
+)
+from edgeproof.result import Machine, Note, Placement
+
+HIDDEN = "hidden"
+SAFE_NOTES = {
+    *("empty-output", "expected-differs", "expected-partly", "first-divergence", "flags-unused", "hidden-state"),
+    *("int8-saturation", "limits-unused", "non-finite", "normalization-guessed", "not-repeatable"),
+    *("outputs-paired", "outputs-swapped", "outputs-unpaired", "signature", "weights-as-inputs"),
+}
+SUMMARIES = {
+    "generated-data": "Some or all of the data was generated, which can hide faults that real data shows.",
+    "fp16-overflow": "A layer exceeds the largest fp16 number, so true fp16 gives wrong answers.",
+    "inputs-clipped": "Some input values lie outside what the model can hold, and were clipped.",
+    "reference-fallback": "The trusted kernels could not run this file, so it has a lesser reference or none.",
+}
+LEFT_OUT = "The details are left out of an anonymous report."
+# Settings that may name a place, a person or a device.
+PRIVATE_OPTION = re.compile(
+    r"lib|path|dir|file|cache|host|addr|url|user|key|token|secret|pass|serial|function|rtl", re.I
+)
+PATH_OPTIONS = ("browser", "runtime", "tarball", "compiler", "dispatch")
+CPU_DEVICES = ("CPU", "XNNPACK", "builtin", "reference", "WebAssembly")
+
+
+def anonymized(record: Record) -> Record:
+    header = record.header
+    if header.anonymous:
+        return record
+    machine = header.machine
+    hidden: dict[str, str] = {}
+    devices = {e.row: _device(e.placement) for e in record.events if isinstance(e, Opened)}
+    groups = [_group(group, plan) for group, plan in zip(header.groups, header.plan.groups, strict=True)]
+    header = replace(
+        header,
+        anonymous=True,
+        machine=Machine(machine.system.split(" ")[0], "", "a CPU", [], machine.cores, None, None, machine.python),
+        plan=replace(header.plan, groups=tuple(map(_plan, header.plan.groups, groups))),
+        groups=groups,
+        candidates={k: replace(c, route=_route(c.route, hidden)) for k, c in header.candidates.items()},
+        skipped=[Skipped(each.row, each.group, _file(each.path), LEFT_OUT) for each in header.skipped],
+    )
+    return Record(record.folder, header, [_event(e, devices) for e in record.events if not isinstance(e, Shown)])
+
+
+def _file(path: str) -> str:
+    """The bare name, also of a URL."""
+    return PureWindowsPath(re.sub(r"[?#@][^/]*$", "", path) if re.match("hf:|https?:", path) else path).name
+
+
+def _note(note: Note) -> Note:
+    return note if note.code in SAFE_NOTES else Note(note.code, SUMMARIES.get(note.code, f"{note.code}: {LEFT_OUT}"))
+
+
+def _variant(variant: VariantRecord) -> VariantRecord:
+    described = (re.search(r" (\d+(x\d+)*|scalar) [a-z]+\d*(,.*|$)", text) for text in variant.inputs)
+    return replace(
+        variant,
+        path=_file(variant.path),
+        plain=variant.plain and _file(variant.plain),
+        inputs=[f"input {k}{found[0] if found else ''}" for k, found in enumerate(described, 1)],
+    )
+
+
+def _group(group: GroupRecord, plan: GroupPlan) -> GroupRecord:
+    # A name that was worked out from the paths may be a folder's.
+    derived = not plan.name or plan.name.startswith(group_name(plan.variants))
+    name = group_name([_file(path) for path in plan.variants]) if derived else group.name
+    variants, notes = list(map(_variant, group.variants)), list(map(_note, group.notes))
+    return replace(group, name=name, host="local" if group.host == "local" else HIDDEN, variants=variants, notes=notes)
+
+
+def _plan(plan: GroupPlan, group: GroupRecord) -> GroupPlan:
+    """Only what analysis reads."""
+    checking = plan.checking
+    checking = replace(checking, metric=checking.metric and HIDDEN, labels=None, label_names=None, expected=())
+    variants = tuple(map(_file, plan.variants))
+    return GroupPlan(variants, (), plan.threads, Inputs(), checking, plan.timing, plan.signature, group.name, plan.seed)
+
+
+def _route(route: Route, hidden: dict[str, str]) -> Route:
+    """Routes that differed still differ."""
+
+    def hide(value: str) -> str:
+        return hidden.setdefault(value, f"{HIDDEN}{len(hidden) + 1}")
+
+    def private(key: str, value: str) -> bool:
+        named = (key in PATH_OPTIONS and value != "link") or PRIVATE_OPTION.search(key)
+        return bool(named or not re.fullmatch(r"[\w:+-]*|[\d.]+", value))
+
+    options = {key: hide(value) if private(key, value) else value for key, value in route.options.items()}
+    return replace(route, python=route.python and hide(route.python), options=options)
+
+
+def _device(placement: Placement) -> str | None:
+    return placement.device if placement.device in (None, *CPU_DEVICES) else "accelerator"
+
+
+def _event(event: Event, devices: dict[int, str | None]) -> Event:
+    match event:
+        case Opened(placement=placement):
+            bare = replace(
+                placement,
+                device=devices[event.row],
+                api=placement.api and re.split(" on |,| \\d", placement.api)[0],
+                browser=placement.browser and "a browser",
+                features=[feature for feature in placement.features if feature == "shader-f16"],
+                reason=placement.reason and LEFT_OUT,
+                memory_before_mb=None,
+                memory_after_mb=None,
+            )
+            return replace(event, placement=bare)
+        case Profiled():
+            there = devices.get(event.row) or HIDDEN
+            return replace(
+                event, kernels=[k if k.device in CPU_DEVICES else replace(k, device=there) for k in event.kernels]
+            )
+        case Failed():
+            return replace(event, message=LEFT_OUT)
+        case Noted():
+            return replace(event, note=_note(event.note))
+        case Answered():
+            return replace(event, changed={sample: f"sample {sample + 1}" for sample in event.changed})
+        case Compared(observations=seen):
+            return replace(event, observations=replace(seen, faults=list(map(_note, seen.faults))))
+    return event

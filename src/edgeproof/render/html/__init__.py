@@ -1,0 +1,1 @@
+"""A run as one HTML file, without scripts, that needs no other file."""

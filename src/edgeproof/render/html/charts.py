@@ -1,0 +1,146 @@
+"""The geometry of the report's charts. The template draws them."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+
+import numpy as np
+
+from edgeproof.analysis.tradeoff import NEGLIGIBLE
+from edgeproof.record import Block
+from edgeproof.render.html.axis import LogAxis, short
+from edgeproof.result import Divergence, Placement, Profile, Row
+
+BINS = 120
+MOST_POINTS = 160
+MOST_STRETCHES = 200
+MOST_FAMILIES = 7
+HIGHEST_DB = 100
+
+
+@dataclass(frozen=True)
+class Spread:
+    """One row's calls. Paths lie in a box of 100 by 100."""
+
+    histogram: str
+    band: str
+    line: str
+    set_starts: list[float]
+    lowest: str
+    highest: str
+
+
+def spreads(blocks: Mapping[int, Sequence[Block]]) -> tuple[LogAxis, dict[int, Spread]]:
+    times = {row: np.maximum([t for block in each for t in block.times_ns], 1) / 1e6 for row, each in blocks.items()}
+    axis = LogAxis.around(float(edge) for each in times.values() for edge in np.percentile(each, [0, 99.5]))
+    return axis, {row: _spread(times[row], blocks[row], axis) for row in blocks}
+
+
+def _spread(times: np.ndarray, blocks: Sequence[Block], axis: LogAxis) -> Spread:
+    # The last bin also holds the few calls beyond it.
+    counts, _ = np.histogram(np.log(times.clip(axis.low, axis.high)), BINS, (np.log(axis.low), np.log(axis.high)))
+    heights = 100 - 96 * np.sqrt(counts / max(counts.max(), 1))
+    histogram = "M0 100" + "".join(f"V{y:.0f}H{100 * (k + 1) / BINS:.1f}" for k, y in enumerate(heights)) + "V100"
+    parts = np.array([np.percentile(part, [5, 50, 95]) for part in np.array_split(times, min(len(times), MOST_POINTS))])
+    own = LogAxis.around([float(parts.min()), float(parts.max())], least_ratio=1.1)
+    across = np.linspace(0, 100, max(len(parts), 2))
+
+    def points(column: int) -> list[str]:
+        return [
+            f"{x:.1f},{100 - own(y):.0f}" for x, y in zip(across, np.resize(parts[:, column], len(across)), strict=True)
+        ]
+
+    sizes = [sum(len(block.times_ns) for block in each) for _, each in groupby(blocks, lambda block: block.set)]
+    starts = [round(100 * done / len(times), 1) for done in accumulate(sizes[:-1])]
+    band = " ".join(points(2) + points(0)[::-1])
+    return Spread(histogram, band, " ".join(points(1)), starts, short(own.low), short(own.high))
+
+
+@dataclass(frozen=True)
+class Point:
+    number: int
+    x: float
+    y: float
+    # Where its label goes, in lines from the point.
+    shift: int
+
+
+@dataclass(frozen=True)
+class Scatter:
+    across: LogAxis
+    up: LogAxis
+    measure: str
+    points: list[Point]
+
+
+def scatter(rows: Mapping[int, Row]) -> Scatter | None:
+    placed = {
+        k: (r.speedup.value, max(r.error.value, NEGLIGIBLE)) for k, r in rows.items() if r.error and r.speedup.value
+    }
+    if len(placed) < 2:
+        return None
+    across = LogAxis.around(speed for speed, _ in placed.values())
+    up = LogAxis.around((error for _, error in placed.values()), least_ratio=100)
+    crowd: dict[tuple[int, int], int] = defaultdict(int)
+    points = []
+    for number, (speed, error) in placed.items():
+        x, y = across(speed), 100 - up(error)
+        cell = round(x / 5), round(y / 8)
+        points.append(Point(number, x, y, crowd[cell]))
+        crowd[cell] += 1
+    return Scatter(across, up, next(row.error.measure for row in rows.values() if row.error), points)
+
+
+def strip(placement: Placement) -> list[tuple[bool, int, str]]:
+    """Each stretch's place, length and title. A very ragged graph is drawn in fewer, by where most of each ran."""
+    stretches = placement.stretches
+    each = -(-len(stretches) // MOST_STRETCHES) or 1
+    drawn = []
+    for start in range(0, len(stretches), each):
+        part = stretches[start : start + each]
+        ops, on_device = sum(s.ops for s in part), sum(s.ops for s in part if s.on_device)
+        drawn.append((2 * on_device > ops, ops, f"{ops} from {part[0].first}" if ops > 1 else part[0].first))
+    return drawn
+
+
+def family_bars(profiles: Mapping[int, Profile]) -> tuple[list[str], dict[int, list[tuple[int, str, float]]]]:
+    """The families that get a colour, and each row's colour, family and milliseconds."""
+    weight: dict[str, float] = defaultdict(float)
+    for profile in profiles.values():
+        for name, ms in profile.families.items():
+            weight[name] += ms / (profile.total_ms or 1)
+    names = sorted(weight, key=lambda name: -weight[name])[:MOST_FAMILIES]
+    bars = {}
+    for number, profile in profiles.items():
+        rest = sum(ms for name, ms in profile.families.items() if name not in names)
+        parts = [*((name, profile.families.get(name, 0)) for name in names), ("Others", rest)]
+        bars[number] = [(colour, name, ms) for colour, (name, ms) in enumerate(parts) if ms]
+    return names + ["Others"] * (len(weight) > len(names)), bars
+
+
+@dataclass(frozen=True)
+class Curve:
+    line: str
+    rounding: str
+    first: tuple[float, float] | None
+    ticks: list[tuple[float, str]]
+
+
+def curve(divergence: Divergence) -> Curve:
+    """The worse, the higher."""
+    layers = divergence.layers
+    top = max(min(0, min(layer.snr_db for layer in layers)), -40)
+    bottom = min(HIGHEST_DB, max(40, *(layer.snr_db for layer in layers)))
+
+    def place(index: int, snr: float) -> tuple[float, float]:
+        return round(2 + 96 * index / max(len(layers) - 1, 1), 1), round(
+            4 + 92 * (min(max(snr, top), bottom) - top) / (bottom - top), 1
+        )
+
+    def line(values: list[float | None]) -> str:
+        return " ".join("{},{}".format(*place(k, value)) for k, value in enumerate(values) if value is not None)
+
+    first = place(layers.index(divergence.first), divergence.first.snr_db) if divergence.first else None
+    ticks = [(place(0, snr)[1], f"{snr} dB") for snr in range(-40, HIGHEST_DB + 1, 20) if top <= snr <= bottom]
+    return Curve(line([each.snr_db for each in layers]), line([each.rounding_db for each in layers]), first, ticks)

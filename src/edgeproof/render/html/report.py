@@ -1,0 +1,110 @@
+"""Gathers what the template shows."""
+
+import base64
+import io
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path, PurePath
+
+import jinja2
+from PIL import Image
+
+from edgeproof import store
+from edgeproof.analysis import offload
+from edgeproof.analysis.ledger import Ledger
+from edgeproof.record import Block, Labelled, Mark, Record, Shown
+from edgeproof.render import cells, devices
+from edgeproof.render.html import charts
+from edgeproof.render.html.axis import LogAxis, short
+from edgeproof.result import Result, Row
+
+MOST_CARDS = 24
+MOST_PICTURE_BYTES = 1_200_000
+# COCO's limbs, for a model with its 17 joints or more.
+LIMBS = ((5, 6), (5, 7), (7, 9), (6, 8), (8, 10), (5, 11), (6, 12), (11, 12), (11, 13), (13, 15), (12, 14), (14, 16))
+
+
+@dataclass
+class Card:
+    """One sample, for the rows that changed its answer in the same way."""
+
+    picture: str
+    name: str
+    before: list[Mark]
+    after: list[Mark]
+    text: str
+    rows: list[int] = field(default_factory=list)
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+        # Control characters, such as those that turn the direction of writing, are shown and not obeyed.
+        finalize=lambda value: cells.printable(value) if type(value) is str and not value.isprintable() else value,
+    )
+    environment.globals.update(cells=cells, devices=devices, charts=charts, offload=offload, short=short, limbs=_limbs)
+    return environment.get_template("report.html")
+
+
+def report_html(result: Result, record: Record) -> str:
+    ledger = Ledger(record)
+    blocks = defaultdict(list)
+    for block in ledger.all(Block):
+        blocks[block.row + 1].append(block)
+    pictures: dict[str, tuple[str, int, int]] = {}
+    groups = []
+    for number, group in enumerate(result.groups):
+        rows = cells.rows_of(result, group)
+        timed = {k: row for k, row in rows.items() if row.calls}
+        speeds = [value for row in timed.values() for value in (row.speedup.value, row.speedup.low, row.speedup.high)]
+        names = ledger.last(Labelled, group=number)
+        groups.append(
+            {
+                "group": group,
+                "rows": rows,
+                "timed": timed,
+                "names": {int(line[0]): line[1:3] for line in cells.table(result, group)},
+                "speed": LogAxis.around([1, *speeds]),
+                "spreads": charts.spreads({k: blocks[k] for k in timed}) if timed else None,
+                "cards": _cards(ledger, Path(record.folder), number, rows, pictures),
+                "classes": names.names if names else [],
+            }
+        )
+    return _template().render(result=result, groups=groups, pictures=pictures)
+
+
+def _cards(
+    ledger: Ledger, folder: Path, group: int, rows: dict[int, Row], pictures: dict[str, tuple[str, int, int]]
+) -> list[Card]:
+    cards: dict[object, Card] = {}
+    for shown in (each for each in ledger.all(Shown) if each.row + 1 in rows):
+        changes = (each for each in rows[shown.row + 1].changed if each.sample == shown.sample)
+        text = next((f"{c.baseline} → {c.answer}" + f" (label: {c.label})" * bool(c.label) for c in changes), "")
+        key, name = (shown.sample, text, tuple(shown.after)), f"picture-{group}-{shown.sample}"
+        if key not in cards and len(cards) < MOST_CARDS and _embed(folder, group, shown.sample, name, pictures):
+            cards[key] = Card(name, PurePath(shown.name).name, shown.before, shown.after, text)
+        if key in cards:
+            cards[key].rows.append(shown.row + 1)
+    return list(cards.values())
+
+
+def _embed(folder: Path, group: int, sample: int, name: str, pictures: dict[str, tuple[str, int, int]]) -> bool:
+    """Each picture is in the file once, however many cards show it."""
+    if name not in pictures and sum(len(text) for text, _, _ in pictures.values()) < MOST_PICTURE_BYTES:
+        try:
+            data = store.picture_file(folder, group, sample).read_bytes()
+            pictures[name] = base64.b64encode(data).decode(), *Image.open(io.BytesIO(data), formats=["JPEG"]).size
+        except OSError:
+            return False
+    return name in pictures
+
+
+def _limbs(marks: list[Mark]) -> list[tuple[Mark, Mark]]:
+    joints = {mark.number: mark for mark in marks if mark.kind == "body"}
+    return [(joints[a], joints[b]) for a, b in LIMBS if a in joints and b in joints]

@@ -1,0 +1,38 @@
+"""Admits only requests that carry this start's token, and come from our own page."""
+
+import secrets
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from edgeproof.worker.runtimes.web.hub import HEADERS, LOOPBACK
+
+POLICY = (
+    "default-src 'self'; img-src 'self' data:; frame-src http://127.0.0.1:* http://localhost:*; frame-ancestors 'none'"
+)
+OWN_HEADERS = {"Content-Security-Policy": POLICY, "Cross-Origin-Resource-Policy": "same-origin"}
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, token: str) -> None:
+        self._app, self._token = app, token.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
+        headers = Headers(scope=scope)
+        host, token = headers.get("host", ""), scope["path"][1:].partition("/")[0]
+        # A foreign name that resolves to this machine has another Host; a foreign page has another Origin.
+        ours = LOOPBACK.fullmatch(host) and headers.get("origin", f"http://{host}") == f"http://{host}"
+        if not ours or not secrets.compare_digest(token.encode("utf-8", "replace"), self._token):
+            await PlainTextResponse("Open the link that `edgeproof serve` printed.", 403)(scope, receive, send)
+            return
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                for name, value in (HEADERS | OWN_HEADERS).items():
+                    MutableHeaders(scope=message).setdefault(name, value)
+            await send(message)
+
+        await self._app(scope, receive, send_with_headers)
