@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+import edgeproof
+from edgeproof.worker.runtimes.accel.build import SOURCES
+
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", OPENBLAS_NUM_THREADS="1")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -81,7 +84,8 @@ def libraries(tmp_path_factory):
     for source, targets in names.items():
         for target in targets:
             subprocess.run(
-                ["cc", "-shared", "-fPIC", "-o", folder / target, ROOT / "tests/doubles" / source], check=True
+                ["cc", "-shared", "-fPIC", f"-I{SOURCES}", "-o", folder / target, ROOT / "tests/doubles" / source],
+                check=True,
             )
     return folder
 
@@ -115,6 +119,30 @@ def web_cache(tmp_path_factory, chromium):
 def web(web_cache, in_scratch_folder, monkeypatch):
     """The browser routes, with one download of their runtimes for all tests."""
     monkeypatch.setenv("EDGEPROOF_CACHE", str(web_cache))
+
+
+@pytest.fixture(scope="session")
+def accel_cache(tmp_path_factory):
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    return tmp_path_factory.mktemp("accel-cache")
+
+
+@pytest.fixture
+def delegate(accel_cache, in_scratch_folder, monkeypatch):
+    """Our delegate's path, with one build for all tests."""
+    monkeypatch.setenv("EDGEPROOF_CACHE", str(accel_cache))
+    return edgeproof.accel_library()
+
+
+@pytest.fixture(scope="session")
+def other_runtimes():
+    """The commands of a Python with tflite-runtime 2.14, and of an emulated aarch64 one with LiteRT."""
+    root = ROOT / ".aarch64"
+    if not (root / "ready").exists():
+        pytest.skip("needs other runtimes: run scripts/install_other_runtimes.sh")
+    qemu = ["qemu-aarch64", "-cpu", "cortex-a53", "-L", root, "-E", f"PYTHONPATH={root / 'packages'}"]
+    return {"2.14": [ROOT / ".venv-tflite/bin/python"], "qemu": qemu, "aarch64": [*qemu, root / "usr/bin/python3.11"]}
 
 
 @pytest.fixture

@@ -47,6 +47,7 @@ def test_doctor_computes_on_every_route_and_explains_a_missing_one(old_python, l
     for route in health["routes"]:
         on_vulkan = route["route"] in ("litert:gpu", "ort:gpu")
         absent = routes.device_of(routes.parse_route(route["route"])[0]).accelerator and not on_vulkan
+        absent = absent and route["route"] != "accel:exact"
         assert (route["status"], "software" in route["message"]) == ("unavailable" if absent else "ok", on_vulkan)
     missing = cli("doctor", "--on", f"ort:cpu,python={old_python}")
     assert missing.returncode == 1

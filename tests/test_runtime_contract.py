@@ -7,6 +7,7 @@ from helpers import outputs, quick, saved, verdicts
 
 from edgeproof import routes
 
+# Our own delegate takes no float model, and has tests of its own.
 ON_VULKAN = ("litert:gpu", "ort:gpu")
 
 

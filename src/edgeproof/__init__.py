@@ -7,6 +7,7 @@ from edgeproof.errors import Refusal
 from edgeproof.version import __version__
 
 if TYPE_CHECKING:
+    from edgeproof.accel.api import accel_dump, accel_library, accel_replay
     from edgeproof.api import Interrupted, demo, doctor, export, inspect, read_compiler_log, report, run
     from edgeproof.models.description import Model
     from edgeproof.result import Health, Result, Row
@@ -20,6 +21,9 @@ __all__ = [
     "Result",
     "Row",
     "__version__",
+    "accel_dump",
+    "accel_library",
+    "accel_replay",
     "demo",
     "doctor",
     "export",
@@ -31,6 +35,7 @@ __all__ = [
 ]
 
 _HOMES = {"Model": "models.description", "Health": "result", "Result": "result", "Row": "result", "serve": "web.serve"}
+_HOMES |= dict.fromkeys(("accel_dump", "accel_library", "accel_replay"), "accel.api")
 
 if not TYPE_CHECKING:
     # Imported on first use, so that `edgeproof --help` does not wait for NumPy.

@@ -17,7 +17,7 @@ from edgeproof.models.description import CompilerLog, Model
 from edgeproof.models.read import read_model, require_signature
 from edgeproof.planning.build import build_plan
 from edgeproof.planning.settings import READERS, read_settings
-from edgeproof.progress import Progress
+from edgeproof.progress import Progress, no_progress
 from edgeproof.record import Record
 from edgeproof.render import csv, markdown, terminal, trace
 from edgeproof.result import Health, Result
@@ -96,7 +96,7 @@ def run(
         if callable(function := given[key]):
             given[key] = f"the {key} function {getattr(function, '__name__', '')}".strip()
             functions[given[key]] = function
-    progress = progress or _no_progress
+    progress = progress or no_progress
     words = [path for model in models for path in _texts(model)]
     plan = build_plan(words, read_settings(given), each, _texts(catalog), progress)
     folder, interrupted = execute(plan, None if out is None else Path(out), functions, progress, on_link or print_link)
@@ -162,12 +162,12 @@ def inspect(
 
     `target` is the command's `--for`: the device whose placement to predict.
     """
-    found = read_model(fetch_model(os.fspath(model), _no_progress).path, signature)
+    found = read_model(fetch_model(os.fspath(model), no_progress).path, signature)
     require_signature([found], signature)
     if shapes:
         ports = [slot.baseline for slot in make_slots([found], read_settings({"shapes": shapes})["shapes"])]
         found = read_model(found.path, signature, {port.tensor.name: port.sizes for port in ports if not port.open})
-    return with_target(os.fspath(model), found, target, _no_progress)
+    return with_target(os.fspath(model), found, target, no_progress)
 
 
 def read_compiler_log(path: PathLike) -> CompilerLog:
@@ -177,7 +177,7 @@ def read_compiler_log(path: PathLike) -> CompilerLog:
 
 def doctor(*, on: str | Sequence[str] = (), progress: Progress | None = None) -> Health:
     """Compute on every route, or on those named, and say how to get the ones that are missing."""
-    return examine(_texts(on), progress or _no_progress)
+    return examine(_texts(on), progress or no_progress)
 
 
 def _record(run: PathLike, anonymous: bool) -> Record:
@@ -189,10 +189,6 @@ def _html(result: Result, record: Record) -> str:
     from edgeproof.render.html.report import report_html
 
     return report_html(result, record)
-
-
-def _no_progress(doing: str, share: float) -> None:
-    pass
 
 
 def _texts(values: Paths) -> tuple[str, ...]:

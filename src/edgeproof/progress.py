@@ -7,3 +7,7 @@ Progress = Callable[[str, float], None]
 
 # The environment variable with the seconds between two lines of progress in a log.
 LOG_SECONDS_SETTING = "EDGEPROOF_PROGRESS_SECONDS"
+
+
+def no_progress(doing: str, share: float) -> None:
+    pass

@@ -15,7 +15,7 @@ from edgeproof.errors import Refusal, suggest
 from edgeproof.plan import Format, Route
 from edgeproof.worker.runtimes.base import Device
 
-BUILT_IN = ("litert", "ort", "openvino", "web")
+BUILT_IN = ("litert", "ort", "openvino", "web", "accel")
 OTHER_NAMES = {"tflite": "litert", "xnnpack": "litert", "onnx": "ort", "onnxruntime": "ort", "ov": "openvino"}
 OTHER_DEVICE_NAMES = {"webgpu": "gpu", "vulkan": "gpu", "trt": "tensorrt"}
 NOT_SLIPS = ("nvtensorrtrtx",)
@@ -82,6 +82,9 @@ def rebased(text: str, folder: Path) -> str:
         path = os.path.expanduser(value.strip())
         if key.strip() in PATH_OPTIONS and (os.path.dirname(path) or (folder / path).exists()):
             settings[k] = f"{key}={os.path.join(folder, path)}"
+        home = value.strip().rpartition(":")[0]
+        if key.strip() == "function" and (file := folder / (home.removesuffix(".py") + ".py")).is_file():
+            settings[k] = f"{key}={file}:{value.rpartition(':')[2]}"
     return ",".join([head, *settings])
 
 
@@ -104,7 +107,10 @@ def parse_route(text: str, threads: Sequence[int] = (1,)) -> list[Route]:
         options[key] = _located(value) if key in PATH_OPTIONS and key in valid else value
     for key in declared.required:
         if key not in options:
-            raise Refusal(f"The route {head} needs the option {key}.", f"Write {head},{key}=PATH.")
+            raise Refusal(
+                f"The route {head} needs the option {key}.",
+                f"Write {head},{key}={'MODULE:NAME' if key == 'function' else 'PATH'}.",
+            )
     python = options.pop("python", None)
     counts = parse_threads([options.pop("threads")] if "threads" in options else threads)
     return [Route(name, device, count, python, options) for count in counts]

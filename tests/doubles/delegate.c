@@ -30,7 +30,8 @@ static int invoke(TflContext *context, TflNode *partition) {
     return TFL_ERROR;
   }
   if (node->inputs->size == 1) {
-    for (size_t k = 0; k < out->bytes; k++) ((uint8_t *)out->data)[k] = ((uint8_t *)in->data)[k] ^ 0x40 * fault("wrong");
+    for (size_t k = 0; k < out->bytes; k++)
+      ((uint8_t *)out->data)[k] = ((uint8_t *)in->data)[k] ^ 0x40 * fault("wrong");
     return TFL_OK;
   }
   float *other = context->tensors[node->inputs->data[1]].data;

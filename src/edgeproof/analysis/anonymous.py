@@ -26,6 +26,7 @@ from edgeproof.result import Machine, Note, Placement
 HIDDEN = "hidden"
 SAFE_NOTES = {
     *("empty-output", "expected-differs", "expected-partly", "first-divergence", "flags-unused", "hidden-state"),
+    "lockstep-mismatch",
     *("int8-saturation", "limits-unused", "non-finite", "normalization-guessed", "not-repeatable"),
     *("outputs-paired", "outputs-swapped", "outputs-unpaired", "signature", "weights-as-inputs"),
 }

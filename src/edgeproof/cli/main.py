@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from edgeproof.cli.parser import parse
 from edgeproof.errors import Refusal
@@ -27,9 +28,8 @@ def dispatch(arguments: Sequence[str]) -> int:
         if isinstance(parsed, str):
             print(parsed)
             return 0
-        from edgeproof.cli import commands
-
-        return int(getattr(commands, parsed.command)(parsed))
+        family, _, command = parsed.command.rpartition(" ")
+        return int(getattr(import_module(f"edgeproof.cli.{family or 'commands'}"), command)(parsed))
     except Refusal as refusal:
         from edgeproof.cli.output import show_refusal
 

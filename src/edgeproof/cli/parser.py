@@ -66,7 +66,8 @@ def _run(parser: Parser) -> None:
     add("--catalog", action="append", default=[], metavar="FILE", help="take each MODEL as an id in this catalog")
     add("--strict", action="store_true", help="exit with 1 unless every candidate passes")
     _out(add)
-    _input_flags(parser.add_argument_group("inputs").add_argument)
+    _input_flags(add := parser.add_argument_group("inputs").add_argument)
+    add("--save-inputs", metavar="PATH", help="write the prepared tensors: to a .npz file, or raw into a folder")
     _check_flags(parser.add_argument_group("checks").add_argument)
     add = parser.add_argument_group("timing").add_argument
     _several(add, "--threads", "N", "thread counts to sweep, such as 1,2 (default: 1)")
@@ -90,7 +91,6 @@ def _input_flags(add: Add) -> None:
     add("--sample-rate", metavar="HZ", help="resample sound to this rate")
     add("--tokenizer", metavar="FILE", help="a tokenizer.json for text (default: the one beside the model)")
     add("--preprocess", metavar="FILE.py:NAME", help="your function from a picture or a file to the input")
-    add("--save-inputs", metavar="PATH", help="write the prepared tensors: to a .npz file, or raw into a folder")
     add("--seed", metavar="N", help="for generated data and the order of rounds")
 
 
@@ -123,7 +123,9 @@ def _report(parser: Parser) -> None:
 
 def _inspect(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a .tflite, .onnx or .xml file, or the Edge TPU compiler's log")
-    parser.add_argument("--for", dest="target", metavar="TARGET", help="predict what this device would take: edgetpu")
+    parser.add_argument(
+        "--for", dest="target", metavar="TARGET", help="predict what this device would take: edgetpu or accel"
+    )
     _model_choices(parser.add_argument)
 
 
@@ -133,6 +135,29 @@ def _serve(parser: Parser) -> None:
     add("--port", type=int, default=0, metavar="N", help="on 127.0.0.1 (default: a free one)")
     add("--runs", default="edgeproof-runs", metavar="DIR", help="where runs and uploads go (default: edgeproof-runs)")
     add("--max-upload-mb", type=int, default=2000, metavar="N", help="for one file (default: 2000)")
+
+
+def _accel_library(parser: Parser) -> None:
+    parser.add_argument("--cc", metavar="COMMAND", help="a compiler for another machine, such as aarch64-linux-gnu-gcc")
+    parser.add_argument("--header", action="store_true", help="print the path of the header for your own back end")
+
+
+def _accel_dump(parser: Parser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a quantized .tflite file")
+    add("--out", required=True, metavar="DIR", help="a new or empty folder")
+    add("--layers", metavar="NUMBERS", help="such as 0-3,7, counted among the delegated layers (default: all)")
+    add("--format", default="npz", metavar="FORMAT", help="npz (default), hex (for $readmemh) or tdump (tfacc's)")
+    add("--rounding", metavar="RULE", help="reference (default), double, single, float or truncate16 (tdump's)")
+    add("--samples", type=int, default=1, metavar="N", help="how many of the samples to write (default: the first)")
+    _input_flags(parser.add_argument_group("inputs").add_argument)
+
+
+def _accel_replay(parser: Parser) -> None:
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE", help=".npz or tdump files, or folders of them")
+    add("--on", default="accel:exact", metavar="ROUTE", help="the back end (default: accel:exact)")
+    add("--timeout", default=120, metavar="SECONDS", help="for one layer (default: 120)")
 
 
 COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
@@ -145,11 +170,14 @@ COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
         "compute on each route, and say how to get the missing ones",
         lambda parser: _on(parser.add_argument, "all"),
     ),
+    "accel library": ("build the int8 delegate for LiteRT, and print its path", _accel_library),
+    "accel dump": ("write a model's layers as test vectors", _accel_dump),
+    "accel replay": ("run test vectors on a back end of the delegate", _accel_replay),
 }
 
 
-def overview() -> str:
-    commands = "\n".join(f"  {name:<9}{text}" for name, (text, _) in COMMANDS.items())
+def overview(family: str = "") -> str:
+    commands = "\n".join(f"  {name:<15}{text}" for name, (text, _) in COMMANDS.items() if name.startswith(family))
     return (
         f"usage: edgeproof COMMAND ...\n\n{PURPOSE}\n\ncommands:\n{commands}\n\n"
         "`edgeproof COMMAND --help` lists a command's flags; --version prints the version."
@@ -163,8 +191,16 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace | str:
         return overview()
     if name == "--version":
         return f"edgeproof {__version__}"
+    if any(command.startswith(f"{name} ") for command in COMMANDS):
+        if not rest or rest[0] in ("-h", "--help"):
+            return overview(name)
+        name = f"{name} {rest.pop(0)}"
     if name not in COMMANDS:
-        fix = f"To measure it: edgeproof run {name}" if "." in name else suggest(name, COMMANDS)
+        fix = (
+            f"To measure it: edgeproof run {name}"
+            if "." in name and not name.startswith("accel ")
+            else suggest(name, COMMANDS)
+        )
         raise Refusal(f"There is no command {name!r}.", fix)
     text, add_flags = COMMANDS[name]
     parser = Parser(f"edgeproof {name}", description=text[0].upper() + text[1:] + ".", allow_abbrev=False)

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from msgspec.structs import replace
+
 from edgeproof import routes
 from edgeproof.analysis import closeness
 from edgeproof.analysis.agreement import SAME_PRECISION_DB
@@ -30,6 +32,7 @@ class CheckPass:
         self.references, self.comparer = References(context), Comparer(context)
         self.probes = [RoundingProbes(context, self.comparer, variant) for variant in range(len(self.group.models))]
         self.answers: AnswerLog | None = None
+        self._faulted: set[int] = set()
         self.gallery: Gallery | None = None
 
     def run(self) -> None:
@@ -112,6 +115,9 @@ class CheckPass:
                 return None
             self._note_state(row, own[0], *again)
         seen = self.comparer.same_file(variant, batch, expected, found)
+        if reply["faults"] and row not in self._faulted:  # The first says it all.
+            self._faulted.add(row)
+            seen = replace(seen, faults=[*seen.faults, *(Note(*fault) for fault in reply["faults"].items())])
         self._add("runtime", row, seen)
         aligned = self.comparer.as_baseline(variant, own)
         if baseline and aligned and self.answers:

@@ -53,7 +53,7 @@ def examine(named: Sequence[str], progress: Progress) -> Health:
 def _variant(route: Route) -> int:
     if "tflite" not in routes.runtimes()[route.runtime].formats:
         return 1
-    return 2 if route.runtime == "litert" and route.device in ("npu", "delegate") else 0
+    return 2 if route.runtime == "accel" or (route.runtime == "litert" and route.device in ("npu", "delegate")) else 0
 
 
 def _judge(group: PreparedGroup, route: Route, reply: Message, labels: list[int]) -> RouteHealth:

@@ -83,37 +83,34 @@ class PreparedGroup:
             {"name": tensor.name, "tensor": tensor.tensor, "dtype": tensor.dtype, "shape": shape}
             for tensor, shape in zip(model.inputs, self.feed.shapes(variant), strict=True)
         ]
-        return {
-            "key": key,
-            "module": routes.runtimes()[route.runtime].module,
-            "python": route.python,
-            "timeout": self.plan.timing.timeout,
-            "threads": route.threads,
-            "bytes": model.bytes,
-            "accelerator": device.accelerator,
-            "exclusive": device.exclusive,
-            "on_crash": device.on_crash,
-            # A driver's own threads would have to queue for the one core.
-            "pinned": device.pinned and not device.accelerator,
-            "turn_ms": device.turn_ms,
-            "warm_ms": device.warm_ms,
-            "spec": {
-                "path": os.path.abspath(model.path),
-                "format": model.format,
-                "device": route.device,
-                "options": route.options,
-                "threads": route.threads,
-                "signature": model.signature,
-                "subgraph": model.subgraph,
-                "stateful": model.stateful,
-                "web": self.browsers.needs(route, model) if route.runtime == "web" else None,
-                "inputs": inputs,
-                "outputs": [
-                    {"name": tensor.name, "tensor": tensor.tensor, "dtype": tensor.dtype, "keys": tensor.keys}
-                    for tensor in model.outputs
-                ],
-            },
+        job = worker_job(key, route, self.plan.timing.timeout)
+        job["bytes"] = model.bytes
+        job["spec"] |= {
+            "path": os.path.abspath(model.path),
+            "format": model.format,
+            "signature": model.signature,
+            "subgraph": model.subgraph,
+            "stateful": model.stateful,
+            "web": self.browsers.needs(route, model) if route.runtime == "web" else None,
+            "inputs": inputs,
+            "outputs": [{"name": t.name, "tensor": t.tensor, "dtype": t.dtype, "keys": t.keys} for t in model.outputs],
         }
+        return job
+
+
+def worker_job(key: str, route: Route, timeout: float) -> Message:
+    """The part of a job that is the route's."""
+    device = routes.device_of(route)
+    return {
+        "key": key,
+        "module": routes.runtimes()[route.runtime].module,
+        "python": route.python,
+        "timeout": timeout,
+        "threads": route.threads,
+        "pinned": not device.accelerator if device.pinned is None else device.pinned,
+        **{name: getattr(device, name) for name in ("accelerator", "exclusive", "on_crash", "turn_ms", "warm_ms")},
+        "spec": {"device": route.device, "options": route.options, "threads": route.threads, "checking": False},
+    }
 
 
 @dataclass

@@ -4,13 +4,18 @@ import re
 from pathlib import Path
 
 from edgeproof.execute.context import Context
+from edgeproof.execute.rounding import FEWEST_PROBES
 from edgeproof.models.description import Model
 from edgeproof.plan import Route
 from edgeproof.record import Referenced
 from edgeproof.result import Note
+from edgeproof.worker.runtimes.accel import build
 
 INTEGER_KERNELS = re.compile(r"QLinear|QGemm|QAttention|Integer|DynamicQuantize(MatMul|LSTM)")
 OPENVINO_F32 = Route("openvino", "cpu", options={"precision": "f32", "safe_int8": "1"}), "OpenVINO in f32"
+# It must give LiteRT's own bits on the first sample of each process, or the plain kernels take over.
+SPED_UP = Route("accel", "exact", options={"verify": "1"}), "LiteRT's reference kernels, sped up by accel:exact"
+REFERENCE_MACS_A_SECOND, BUILD_SECONDS = 2e9, 4
 
 
 def choices(model: Model) -> list[tuple[Route, str]]:
@@ -32,12 +37,23 @@ def choices(model: Model) -> list[tuple[Route, str]]:
     return [plain, safe, OPENVINO_F32]
 
 
+def _is_worth_speeding_up(context: Context, model: Model) -> bool:
+    """Never where the delegate is itself on trial."""
+    on_trial = any(candidate.route.runtime == "accel" for candidate in context.group.candidates.values())
+    if model.format != "tflite" or "int8" not in model.precision.split("+") or on_trial:
+        return False
+    seconds = (model.macs or 0) * (2 * context.group.feed.count + FEWEST_PROBES) / REFERENCE_MACS_A_SECOND
+    return seconds > BUILD_SECONDS or (seconds > 1 and build.cached() is not None)
+
+
 class References:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._choices = [choices(model) for model in context.group.models]
         self._first_failure: dict[int, str] = {}
         for variant, model in enumerate(context.group.models):
+            if _is_worth_speeding_up(context, context.group.plain.get(variant, model)):
+                self._choices[variant].insert(0, SPED_UP)
             if model.compiled_for and variant not in context.group.plain:
                 self._choices[variant].clear()
                 self._first_failure[variant] = (
@@ -50,7 +66,9 @@ class References:
 
     def failed(self, variant: int, message: str, for_good: bool) -> None:
         """Move on to the next best. One variant's reference never mixes kernels, hence `for_good`."""
-        _, kernels = self._choices[variant].pop(0)
+        route, kernels = self._choices[variant].pop(0)
+        if route == SPED_UP[0]:  # The next are the same kernels, only slower.
+            return
         name = Path(self._context.group.models[variant].path).name
         self._first_failure.setdefault(variant, f"{kernels} could not run {name}. {message}")
         if for_good:

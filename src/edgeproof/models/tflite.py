@@ -35,6 +35,8 @@ class Stored:
     zero_point: int
     constant: bool
     variable: bool
+    # One for each scale.
+    zero_points: tuple[int, ...]
     data: memoryview = field(compare=False, repr=False)
 
     @property
@@ -191,6 +193,9 @@ def _stored(tensor: Any, buffers: list[memoryview]) -> Stored:
         zero_point=int(quantization.ZeroPoint(0)) if quantized and quantization.ZeroPointLength() else 0,
         constant=bool(tensor.Buffer()) and len(buffers[tensor.Buffer()]) > 0,
         variable=bool(tensor.IsVariable()),
+        zero_points=tuple(quantization.ZeroPointAsNumpy().tolist())
+        if quantization and quantization.ScaleLength() and quantization.ZeroPointLength()
+        else (),
         data=buffers[tensor.Buffer()] if tensor.Buffer() else memoryview(b""),
     )
 

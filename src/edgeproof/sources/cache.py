@@ -2,7 +2,6 @@
 
 import errno
 import hashlib
-import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,10 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
-import platformdirs
 
 from edgeproof.errors import Refusal
 from edgeproof.models.read import sha256_of
+from edgeproof.worker.system import cache_folder
 
 SCHEMA = "edgeproof.download/1"
 
@@ -30,7 +29,7 @@ class Entry(msgspec.Struct, frozen=True):
 
 
 def folder() -> Path:
-    return Path(os.environ.get("EDGEPROOF_CACHE") or platformdirs.user_cache_path("edgeproof", appauthor=False))
+    return Path(cache_folder())
 
 
 @contextmanager

@@ -6,10 +6,10 @@ from edgeproof.errors import Refusal, suggest
 from edgeproof.models.description import Model
 from edgeproof.models.diagnosis import COMPILED_FIXES
 from edgeproof.progress import Progress
-from edgeproof.targets import twins
+from edgeproof.targets import accel, twins
 from edgeproof.targets.edgetpu import compiled, predict
 
-PREDICTORS: dict[str, Callable[[Model], Model]] = {"edgetpu": predict.predict}
+PREDICTORS: dict[str, Callable[[Model], Model]] = {"edgetpu": predict.predict, "accel": accel.predict}
 
 
 def with_target(source: str, model: Model, target: str | None, progress: Progress) -> Model:

@@ -41,7 +41,14 @@ def choices() -> list[Choice]:
     for name in routes.plain_route_names():
         runtime, device = routes.runtimes()[name.split(":")[0]], routes.device_of(routes.parse_route(name)[0])
         if runtime.installed:
-            found.append(Choice(name, "Accelerators" if device.accelerator else "CPU", runtime.formats, device.tuned))
+            found.append(
+                Choice(
+                    name,
+                    "Accelerators" if device.accelerator and name != "accel:exact" else "CPU",
+                    runtime.formats,
+                    device.tuned,
+                )
+            )
     for heading, suffix in (("This browser", ",browser=link"), ("A headless browser", "")):
         found += [Choice(f"web:{device}{suffix}", heading, ("onnx", "tflite"), False) for device in ("wasm", "webgpu")]
         found.append(Choice(f"web:webgpu,mode=capture{suffix}", heading, ("onnx",), False))

@@ -16,6 +16,7 @@ from edgeproof.inputs.files import files_in
 from edgeproof.models.diagnosis import SUFFIXES
 from edgeproof.models.read import read_model
 from edgeproof.plan import Position
+from edgeproof.progress import no_progress
 from edgeproof.sources import catalog
 from edgeproof.sources.address import is_remote
 
@@ -106,7 +107,7 @@ class Library:
             raise Refusal(f"{source} is no model, catalog or input.", gather.READABLE)
 
     def _add_catalog(self, source: str, confined: Path | None) -> None:
-        entries = catalog.merged([source], lambda doing, share: None)
+        entries = catalog.merged([source], no_progress)
         for name, entry in entries.items():
             outside = (
                 confined and not is_remote(entry["file"]) and Path(entry["file"]).resolve().parent != confined.resolve()

@@ -57,6 +57,7 @@ def main() -> None:
         "rank_cores": lambda: [{"cores": machine.rank_cores()}],
         "check": checker.check,
         "profile": checker.profile,
+        "use": checker.use,
         "accelerators": _accelerators,
         "run_set": time_set,
     }

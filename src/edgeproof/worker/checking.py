@@ -65,6 +65,23 @@ class Checker:
         except Failure as failure:
             yield failure.event(job)
 
+    def use(self, job: Message, method: str, calls: list[Message], more: bool = False) -> Iterator[Message]:
+        """Call a runtime's own method. A job with inputs loads its model first. With `more`, the worker stays."""
+        try:
+            worker = self.resident.pop(job["key"], None)
+            if worker is None:
+                worker = WorkerProcess(job)
+                worker.ready()
+                if "inputs" in job:
+                    worker.ask("load", spec=job["spec"], inputs=job["inputs"], cores=[])
+            for arguments in calls:
+                yield worker.ask("use", method=method, arguments=arguments)
+            self.resident[job["key"]] = worker
+        except Failure as failure:
+            yield failure.event(job)
+        if not more:
+            self.release()
+
     def _run(self, job: Message, keep: bool) -> Message:
         event = {"event": "outputs", "key": job["key"]}
         worker = self.resident.pop(job["key"], None)
@@ -74,8 +91,10 @@ class Checker:
             worker = WorkerProcess(job)
             event.update(worker.ready())
             before = worker.ask("device_memory", spec=job["spec"])["bytes"] if watched else {}
-            worker.ask("load", spec=job["spec"], inputs=job["calls"][0]["inputs"], cores=[])
-        event["outputs"] = [worker.ask("infer", **call)["outputs"] for call in job["calls"]]
+            worker.ask("load", spec=dict(job["spec"], checking=True), inputs=job["calls"][0]["inputs"], cores=[])
+        replies = [worker.ask("infer", **call) for call in job["calls"]]
+        event["outputs"] = [reply["outputs"] for reply in replies]
+        event["faults"] = {code: text for reply in reversed(replies) for code, text in reply["faults"].items()}
         event.update(worker.ask("memory"))
         if job.get("placement"):
             event.update(worker.ask("device"))

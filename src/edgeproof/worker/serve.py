@@ -51,7 +51,14 @@ class Worker:
         if reset:
             self.session.reset()
         self.session.submit(inputs)
-        return {"outputs": list(map(as_array, self.session.read(), self.keys))}
+        outputs = list(map(as_array, self.session.read(), self.keys))
+        if hasattr(self.session, "verify"):
+            self.session.verify(inputs, outputs)
+        return {"outputs": outputs, "faults": getattr(self.session, "faults", dict)()}
+
+    def use(self, method: str, arguments: Message) -> Message:
+        """What only some runtimes have: a method of the session or, before a load, a function of the module."""
+        return dict(getattr(getattr(self, "session", self.runtime), method)(**arguments))
 
     def block(self, calls: int, rewarm: bool) -> Message:
         """Time single calls, each from handing over the input to having the output in host memory."""

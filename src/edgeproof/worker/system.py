@@ -82,6 +82,17 @@ def may_have_accelerators() -> bool:
     )
 
 
+def cache_folder() -> str:
+    """Not from platformdirs, which a board lacks."""
+    if sys.platform == "darwin":
+        usual = "~/Library/Caches/edgeproof"
+    elif sys.platform == "win32":
+        usual = os.path.expandvars(r"%LOCALAPPDATA%\edgeproof\Cache")
+    else:
+        usual = os.path.join(os.environ.get("XDG_CACHE_HOME", "").strip() or "~/.cache", "edgeproof")
+    return os.path.abspath(os.environ.get("EDGEPROOF_CACHE") or os.path.expanduser(usual))
+
+
 def usable_cores() -> list[int]:
     if sys.platform == "linux":
         return sorted(os.sched_getaffinity(0))

@@ -13,8 +13,8 @@ OTHER_DEVICES        the `Device` for any name that DEVICES lacks
 present()            the real accelerators of this host, each with "" or with what is missing to use it
 memory_in_use(spec)  the bytes in use on each device, by its name
 
-`spec` has path, format, device, options, threads, signature, subgraph, and lists of inputs (name, tensor,
-dtype, shape) and outputs (name, tensor, dtype, keys). Arrays come and go in the order of those lists.
+`spec` has path, format, device, options, threads, signature, subgraph, checking (it is not being timed), and lists of
+inputs (name, tensor, dtype, shape) and outputs (name, tensor, dtype, keys). Arrays come and go in their order.
 """
 
 from __future__ import annotations
@@ -51,8 +51,8 @@ class Device(NamedTuple):
     on_crash: str = ""
     # Whether it is so costly to set up that even `doctor` tries it only when it is named.
     on_request: bool = False
-    # Whether its work is done by the worker's own threads, which are then held to the same cores as the others'.
-    pinned: bool = True
+    # Whether it is held to the same cores as the others. By default all but an accelerator, whose driver has threads.
+    pinned: bool | None = None
     # The aim for one turn of the timing, and the least time of warming up.
     turn_ms: float = 3
     warm_ms: float = 0
@@ -86,6 +86,13 @@ class Session:
         """The fields of a row's `placement` that hold even where `placement` fails: device, api, software.
 
         It may also have `runtime`, the name and version, where `probe` could not know them."""
+        return {}
+
+    def verify(self, inputs: list[Array], outputs: list[Array]) -> None:
+        """Called after each call that is checked. It may raise."""
+
+    def faults(self) -> dict[str, str]:
+        """What it found wrong with its own calls so far, by a note's code."""
         return {}
 
     def placement(self, inputs: list[Array]) -> Fields:

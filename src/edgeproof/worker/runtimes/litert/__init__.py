@@ -52,7 +52,7 @@ def probe(device: str) -> str:
 def open(spec: dict[str, Any]) -> Session:
     if spec["device"] in compiled.HARDWARE:
         return compiled.CompiledSession(spec)
-    return interpreter.OtherSignature(spec) if spec["subgraph"] else interpreter.MainGraph(spec)
+    return interpreter.open_plain(spec)
 
 
 def present() -> dict[str, str]:

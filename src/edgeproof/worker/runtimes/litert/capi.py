@@ -107,7 +107,7 @@ class Copy:
 
     def _options(self, hardware: int, profiled: bool) -> c_void_p:
         device = self.spec["device"]
-        mode = device if device in ("builtin", "reference") else "delegate"
+        mode = self.spec.get("kernels", "cpu").replace("cpu", "delegate")
         settings = {"cpu_options": f'num_threads = {self.spec["threads"]}\nkernel_mode = "{mode}"\n'}
         if self.spec["options"].get("precision") == "f32" and device == "gpu":
             settings["gpu_options"] = f"precision = {FULL_PRECISION}\n"

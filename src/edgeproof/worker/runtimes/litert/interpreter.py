@@ -54,24 +54,33 @@ def _load_delegate(spec: dict[str, Any]) -> tuple[Any, Fields]:
         raise Unavailable(f"{facts['device']} could not be opened. {said}") from None
 
 
+def open_plain(spec: dict[str, Any]) -> Session:
+    return OtherSignature(spec) if spec["subgraph"] else MainGraph(spec)
+
+
 class InterpreterSession(Session):
     def __init__(self, spec: dict[str, Any]) -> None:
-        self.spec = spec
+        # Its `kernels` are those for what no external delegate takes: cpu, builtin or reference.
+        self.spec = {"kernels": spec["device"] if spec["device"] in RESOLVERS else "cpu", **spec}
+        self.delegated = spec["device"] not in ("cpu", *RESOLVERS)
         self.facts: Fields = {"device": "XNNPACK" if spec["device"] == "cpu" else spec["device"]}
         self.delegates: list[Any] = []
         self.load()
 
     def load(self) -> None:
         module, spec = library()[0], self.spec
-        if spec["device"] in ("edgetpu", "delegate"):
-            delegate, self.facts = _load_delegate(spec)
+        if self.delegated:
+            delegate, self.facts = self.new_delegate()
             self.delegates = [delegate]
         self.interpreter = module.Interpreter(
             model_path=spec["path"],
             num_threads=spec["threads"],
             experimental_delegates=self.delegates,
-            experimental_op_resolver_type=getattr(module.OpResolverType, RESOLVERS.get(spec["device"], "AUTO")),
+            experimental_op_resolver_type=getattr(module.OpResolverType, RESOLVERS.get(spec["kernels"], "AUTO")),
         )
+
+    def new_delegate(self) -> tuple[Any, Fields]:
+        return _load_delegate(self.spec)
 
     def reset(self) -> None:
         # reset_all_variables() leaves resource variables as they are, and knows only the main graph.
@@ -90,7 +99,7 @@ class InterpreterSession(Session):
 
     def copy(self, profiled: bool = False) -> capi.Copy:
         # A delegate may keep state for the one graph that it serves.
-        delegate = _load_delegate(self.spec)[0] if self.delegates else None
+        delegate = self.new_delegate()[0] if self.delegates else None
         return capi.Copy(self.spec, capi.CPU, profiled, delegate=delegate)
 
 

@@ -72,7 +72,7 @@ def _kernels(copy: Copy, events: list[Event]) -> list[Fields]:
             found += _inner_kernels(node, inner, _on_device(node, device))
         elif whole:
             index, kind = node.operators[0] if len(node.operators) == 1 else (None, "PARTITION")
-            code = node.delegate or ("reference" if device == "reference" else "builtin")
+            code = node.delegate or ("reference" if copy.spec.get("kernels") == "reference" else "builtin")
             found.append(kernel(kind, code, _on_device(node, device), whole.duration_us, index))
     return found
 

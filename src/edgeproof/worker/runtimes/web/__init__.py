@@ -12,7 +12,7 @@ from ..base import Device, Session, Unavailable
 
 BOTH = {"browser": (), "port": (), "runtime": (), "tarball": ()}
 # A turn starts with a round trip to the page, and WebAssembly is compiled a second time while it runs.
-IN_BROWSER = Device(on_request=True, pinned=False, turn_ms=40, warm_ms=1500)
+IN_BROWSER = Device(on_request=True, pinned=False, turn_ms=40, warm_ms=2500)
 
 FORMATS = ("onnx", "tflite")
 DEVICES = {

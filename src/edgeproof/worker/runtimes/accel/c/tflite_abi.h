@@ -8,12 +8,38 @@
 
 enum { TFL_OK = 0, TFL_ERROR = 1 };
 enum { TFL_FLOAT32 = 1, TFL_INT32 = 2, TFL_UINT8 = 3, TFL_INT8 = 9 };
-enum { TFL_ADD = 0, TFL_CONV_2D = 3, TFL_DEPTHWISE_CONV_2D = 4, TFL_FULLY_CONNECTED = 9, TFL_DELEGATE = 51 };
+enum { TFL_CONSTANT = 1, TFL_AFFINE = 1, TFL_SAME = 1, TFL_VALID = 2, TFL_ALLOWS_DYNAMIC_TENSORS = 1 };
+enum { TFL_NO_ACTIVATION, TFL_RELU, TFL_RELU_N1_TO_1, TFL_RELU6 };
+enum { TFL_ADD = 0, TFL_CONV_2D = 3, TFL_DEPTHWISE_CONV_2D = 4, TFL_FULLY_CONNECTED = 9 };
 
 typedef struct {
   int size;
   int data[];
 } TflInts;
+
+typedef struct {
+  int size;
+  float data[];
+} TflFloats;
+
+typedef struct {
+  TflFloats *scale;
+  TflInts *zero_point;
+  int32_t axis;
+} TflAffine;
+
+typedef struct {
+  int padding, stride_w, stride_h, activation, dilation_w, dilation_h;
+} TflConvOptions;
+
+typedef struct {
+  int padding, stride_w, stride_h, depth_multiplier, activation, dilation_w, dilation_h;
+} TflDepthwiseOptions;
+
+typedef struct {
+  int activation, weights_format;
+  bool keep_num_dims;
+} TflFullyConnectedOptions;
 
 typedef struct {
   int type;
@@ -27,7 +53,7 @@ typedef struct {
   const char *name;
   void *delegate;
   int buffer_handle;
-  bool data_is_stale, is_variable;
+  uint8_t data_is_stale, is_variable;
   struct {
     int type;
     void *params;
@@ -57,6 +83,8 @@ typedef struct {
   int version;
   void *external, *async_kernel;
   uint64_t inplace_operator;
+  /* It is passed by value, so a later runtime must find zeros for what it has added. */
+  void *room_to_grow[8];
 } TflRegistration;
 
 struct TflContext {
@@ -77,7 +105,7 @@ struct TflDelegate {
   int (*prepare)(TflContext *, TflDelegate *);
   void *copy_from_buffer_handle, *copy_to_buffer_handle, *free_buffer_handle;
   int64_t flags;
-  void *opaque_builder;
+  void *opaque_builder, *room_to_grow[8];
 };
 
 typedef struct {

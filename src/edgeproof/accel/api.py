@@ -1,0 +1,62 @@
+"""The functions behind `edgeproof accel`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from edgeproof.accel import dump, replay
+from edgeproof.errors import Refusal
+from edgeproof.plan import Plan
+from edgeproof.planning.settings import group_plan, read_settings
+from edgeproof.progress import Progress, no_progress
+from edgeproof.worker.runtimes.accel import build
+from edgeproof.worker.runtimes.base import Unavailable
+
+PathLike = str | os.PathLike[str]
+
+
+def accel_library(*, cc: str | None = None) -> Path:
+    """The delegate, for `load_delegate`; built if need be. `cc` is a compiler for another machine."""
+    try:
+        return build.built(cc).absolute()
+    except Unavailable as error:
+        raise Refusal(str(error)) from None
+
+
+def accel_dump(
+    model: PathLike,
+    *,
+    out: PathLike,
+    inputs: PathLike | Sequence[PathLike] | None = None,
+    layers: str | None = None,
+    format: str = "npz",
+    rounding: str | None = None,
+    samples: int = 1,
+    progress: Progress | None = None,
+    **preparation: object,
+) -> dump.Dump:
+    """Write test vectors of a model's layers. `preparation` takes `run`'s arguments for inputs, such as `normalize`."""
+    _require_known(preparation)
+    plan = Plan(
+        (group_plan([os.fspath(model)], read_settings({"inputs": inputs, "on": "accel:exact", **preparation})),)
+    )
+    return dump.dump(plan, Path(out), format, layers, rounding, samples, progress or no_progress)
+
+
+PREPARATION = (
+    *("shapes", "signature", "normalize", "mean", "std", "bgr", "resize", "roi"),
+    *("frames", "sample_rate", "tokenizer", "preprocess", "seed"),
+)
+
+
+def _require_known(preparation: Mapping[str, object]) -> None:
+    if unknown := preparation.keys() - set(PREPARATION):
+        raise TypeError(f"accel_dump() got an unexpected keyword argument {min(unknown)!r}")
+
+
+def accel_replay(
+    *files: PathLike, on: str = "accel:exact", timeout: float = 120, progress: Progress | None = None
+) -> replay.Replay:
+    """Run .npz or tdump files, or folders of them, on a back end of the delegate."""
+    seconds = read_settings({"timeout": timeout})["timeout"]
+    return replay.replay([os.fspath(file) for file in files], on, seconds, progress or no_progress)

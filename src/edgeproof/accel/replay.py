@@ -1,0 +1,129 @@
+"""Runs files of vectors on a back end, and compares its outputs with theirs."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from msgspec import Struct
+
+from edgeproof import routes
+from edgeproof.accel import npz, tdump
+from edgeproof.accel.vectors import MOST_BYTES, Vector, damaged, validate
+from edgeproof.errors import Refusal
+from edgeproof.execute.prepare import worker_job
+from edgeproof.hosts.local import LocalHost
+from edgeproof.inputs.files import files_in
+from edgeproof.plan import Route
+from edgeproof.progress import Progress
+from edgeproof.result import Note, Status
+from edgeproof.worker.protocol import Message
+
+
+class FirstMismatch(Struct, frozen=True):
+    """`place` is NHWC."""
+
+    place: list[int]
+    found: int
+    expected: int
+
+
+class Replayed(Struct, frozen=True):
+    file: str
+    kind: str
+    rounding: str
+    values: int
+    status: Status
+    mismatches: int | None = None
+    largest: int | None = None
+    first: FirstMismatch | None = None
+    message: str = ""
+
+
+class Replay(Struct, frozen=True, kw_only=True):
+    """`layers` counts those that ran, `mismatches` the values that differ, and `failed` the layers that did not run."""
+
+    schema: str = "edgeproof.replay/1"
+    route: str
+    layers: int
+    mismatches: int
+    failed: int
+    files: list[Replayed]
+    notes: list[Note]
+
+
+def read_vector(path: Path) -> Vector:
+    try:
+        if not path.is_file():
+            raise Refusal(f"{path} does not exist, or is no file.", "Give .npz or tdump files, or a folder of them.")
+        if path.suffix.lower() in (".hex", ".json"):
+            raise Refusal(f"{path} is for a test bench, and is not read back.", "Dump with --format npz to replay.")
+        if path.stat().st_size > MOST_BYTES:
+            raise ValueError(f"it has over {MOST_BYTES >> 20} MiB")
+        data = path.read_bytes()
+        vector = npz.read(data) if data.startswith(b"PK") else tdump.read(data, path.name)
+        validate(vector)
+    except OSError as error:
+        raise Refusal(f"Cannot read {path}: {error.strerror}.", "Check its permissions.") from None
+    except ValueError as error:
+        raise damaged(path, str(error)) from None
+    return vector
+
+
+def _files(places: Sequence[str]) -> list[Path]:
+    found = []
+    for place in map(Path, places):
+        found += [Path(f) for f in files_in(place) if re.search(r"\.(npz|in)$", f, re.I)] if place.is_dir() else [place]
+    if not found:
+        raise Refusal(
+            "There are no vectors to replay.", "Give .npz or tdump files, as `edgeproof accel dump` writes them."
+        )
+    return found
+
+
+def replay(places: Sequence[str], on: str, timeout: float, progress: Progress) -> Replay:
+    (route,) = routes.parse_route(on)
+    if route.runtime != "accel":
+        raise Refusal(f"{on} cannot run a single layer.", "Give a back end of the delegate, such as accel:exact.")
+    files, rows = _files(places), []
+    for file in files:  # All are read first, so that a bad one is refused before any work.
+        read_vector(file)
+    job = worker_job("replay", route, timeout)
+    with LocalHost() as host:
+        for done, file in enumerate(files):
+            progress("Replaying", done / len(files))
+            vector = read_vector(file)
+            call = {"spec": job["spec"], "layer": vars(vector.layer), "value": vector.input}
+            (reply,) = host.request("use", job=job, method="replay", calls=[call], more=True)
+            if reply.get("status") == "unavailable":
+                raise Refusal(reply["message"], f"{on} is not available.")
+            rows.append(_compared(str(file), vector, reply))
+    ran = [row for row in rows if row.status == "ok"]
+    mismatches = sum(row.mismatches or 0 for row in ran)
+    return Replay(
+        route=str(route),
+        layers=len(ran),
+        mismatches=mismatches,
+        failed=len(rows) - len(ran),
+        files=rows,
+        notes=_notes(route, ran),
+    )
+
+
+def _compared(file: str, vector: Vector, reply: Message) -> Replayed:
+    about = file, vector.layer.kind, vector.layer.rounding, vector.output.size
+    if "output" not in reply:
+        return Replayed(*about, reply["status"], message=reply["message"])
+    found, expected = reply["output"], vector.output
+    gaps = np.abs(found.astype(np.int16) - expected)
+    place = np.unravel_index(np.argmax(gaps > 0), gaps.shape)
+    first = FirstMismatch(list(map(int, place)), int(found[place]), int(expected[place])) if gaps.any() else None
+    return Replayed(*about, "ok", int(np.count_nonzero(gaps)), int(gaps.max()), first)
+
+
+def _notes(route: Route, rows: list[Replayed]) -> list[Note]:
+    others = sorted({row.rounding for row in rows if row.mismatches} - {route.options.get("rounding", "reference")})
+    return [
+        Note("rounding-differs", f"Vectors that differ were made with rounding={each}. Add that to the route.")
+        for each in others
+    ]

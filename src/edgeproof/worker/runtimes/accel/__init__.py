@@ -1,0 +1,40 @@
+"""Our own delegate for LiteRT, with a choice of back ends."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..base import SWITCH, Device, Fields, Session
+from ..litert import interpreter
+
+ROUNDINGS = ("reference", "double", "single", "float", "truncate16")
+SHARED = {"rounding": ROUNDINGS, "check": SWITCH, "rest": ("reference", "builtin", "xnnpack")}
+
+FORMATS = ("tflite",)
+DEVICES = {
+    "exact": Device({**SHARED, "kernels": ("fast", "scalar")}, accelerator=True, pinned=True),
+    "python": Device({**SHARED, "function": ()}, required=("function",), accelerator=True, pinned=True),
+    "custom": Device({**SHARED, "library": ()}, required=("library",), passes_options=True, accelerator=True),
+}
+LIBRARY = interpreter.PACKAGES[0]
+INSTALL = interpreter.INSTALL
+
+
+def probe(device: str) -> str:
+    from . import binding
+
+    binding.library()
+    return interpreter.library()[1]
+
+
+def open(spec: dict[str, Any]) -> Session:
+    from . import session
+
+    return session.OtherSignature(spec) if spec["subgraph"] else session.MainGraph(spec)
+
+
+def replay(spec: dict[str, Any], layer: Fields, value: Any) -> Fields:
+    """One layer on the route's back end, without a model."""
+    from . import engine
+
+    return {"output": engine.run_alone(spec, layer, value)}

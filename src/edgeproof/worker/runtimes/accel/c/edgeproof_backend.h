@@ -1,0 +1,63 @@
+/* The back-end interface of edgeproof's delegate. To run layers on your own accelerator or model, build a shared
+ * library that exports edgeproof_backend(). Structures only ever grow at the end. */
+#ifndef EDGEPROOF_BACKEND_H
+#define EDGEPROOF_BACKEND_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define EP_BACKEND_VERSION 1
+/* The size of every `error` buffer. Write the cause there, as text, before you report a failure. */
+#define EP_ERROR_SIZE 512
+
+enum { EP_CONV, EP_DEPTHWISE, EP_FULLY_CONNECTED };
+enum { EP_ROUND_REFERENCE, EP_ROUND_DOUBLE, EP_ROUND_SINGLE, EP_ROUND_FLOAT, EP_ROUND_TRUNCATE16 };
+
+/* One layer. Activations are [batch][h][w][c]. A fully connected layer is a 1x1 convolution of 1x1 pictures.
+ *
+ *   sum = bias[c] + the sum of (filter - filter_zero) * (input - input_zero), over the taps inside the picture
+ *   out = clamp(round(sum * scale[c]) + output_zero, act_min, act_max)
+ */
+typedef struct {
+  int32_t number;   /* among the delegated layers, from 0 */
+  int32_t op_index; /* among the model's operators */
+  int32_t kind;
+  int32_t is_unsigned; /* input, filter and output are uint8; else int8 */
+  int32_t rounding;    /* what the user asked for, and what lockstep holds you to */
+  int32_t batch, in_h, in_w, in_c, out_h, out_w, out_c;
+  int32_t kernel_h, kernel_w, stride_h, stride_w, dilation_h, dilation_w, pad_top, pad_left;
+  int32_t depth_multiplier; /* depthwise: output channel c reads input channel c / depth_multiplier */
+  int32_t input_zero, filter_zero, output_zero, act_min, act_max;
+  const void *filter; /* [out_c][kernel_h][kernel_w][in_c]; depthwise: [kernel_h][kernel_w][out_c] */
+  /* One entry for each output channel. scale is about multiplier * 2^(shift - 31). */
+  const int32_t *bias, *multiplier, *shift;
+  const double *scale;
+} EpLayer;
+
+/* Only `run` is required. Functions that return int give 0 for success. Calls never overlap. */
+typedef struct {
+  int32_t version;     /* EP_BACKEND_VERSION */
+  int32_t is_hardware; /* if 0, its times are labelled as those of software */
+  const char *name;
+  /* Once, with the options that the delegate does not know. `*self` is handed to all other calls. */
+  int (*open)(void **self, const char *const *keys, const char *const *values, size_t count, char *error);
+  /* Nonzero leaves the layer to the runtime. Its sizes are those that the file states. */
+  int (*declines)(void *self, const EpLayer *layer);
+  /* Once for a layer, and again after a resize: the place to pack or upload weights. The layer stays until `release`.
+   */
+  int (*prepare)(void *self, const EpLayer *layer, void **prepared, char *error);
+  int (*run)(void *self, const EpLayer *layer, void *prepared, const void *input, void *output, char *error);
+  void (*release)(void *self, void *prepared);
+  void (*close)(void *self);
+} EpBackend;
+
+__attribute__((visibility("default"))) const EpBackend *edgeproof_backend(void);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

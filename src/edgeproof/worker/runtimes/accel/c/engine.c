@@ -1,0 +1,285 @@
+#include "engine.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "fast.h"
+
+enum { NO_CHECK, CHECK_FAILS, CHECK_NOTES };
+enum { MOST_THREADS = 1024 };
+
+struct Engine {
+  /* Interpreters that share a delegate take turns. */
+  pthread_mutex_t lock;
+  const EpBackend *backend; /* NULL for our own kernels */
+  void *self, *library;
+  bool opened;
+  const Kernels *kernels;
+  Pool *pool;
+  int rounding, check, threads;
+  Observer observer;
+  char mismatch[EP_ERROR_SIZE];
+};
+
+struct Prepared {
+  const EpLayer *layer;
+  Packed *packed;
+  void *theirs;
+  bool has_theirs;
+  uint8_t *expected;
+};
+
+/* The value's place among the choices, or -1. */
+static int choose(const char *key, const char *value, const char *choices, char *error) {
+  int place = 0;
+  for (const char *next = choices; *next; place++) {
+    size_t length = strcspn(next, "|");
+    if (strlen(value) == length && !strncmp(next, value, length)) return place;
+    next += length + (next[length] == '|');
+  }
+  return -ep_fail(error, "%s cannot be '%s'. Choose from %s.", key, value, choices);
+}
+
+static int load_backend(Engine *engine, const char *path, char *error) {
+  if (!strcmp(path, "exact")) return 0;
+  if (!(engine->library = dlopen(path, RTLD_NOW | RTLD_LOCAL)))
+    return ep_fail(error, "The back end cannot be loaded: %s.", dlerror());
+  const EpBackend *(*entry)(void) = (const EpBackend *(*)(void))dlsym(engine->library, "edgeproof_backend");
+  engine->backend = entry ? entry() : NULL;
+  return engine->backend ? 0 : ep_fail(error, "%s gives no edgeproof_backend(). See edgeproof_backend.h.", path);
+}
+
+/* 1 for a failure, and -1 for an option that is not ours. */
+static int set_option(Engine *engine, const char *key, const char *value, char *error) {
+  if (!strcmp(key, "backend")) return load_backend(engine, value, error);
+  if (!strcmp(key, "rounding"))
+    return (engine->rounding = choose(key, value, "reference|double|single|float|truncate16", error)) < 0;
+  if (!strcmp(key, "check")) return (engine->check = choose(key, value, "0|1|note", error)) < 0;
+  if (!strcmp(key, "kernels")) {
+    int place = choose(key, value, "fast|scalar", error);
+    engine->kernels = place ? NULL : ep_kernels();
+    return place < 0;
+  }
+  char *end;
+  unsigned long long number = strtoull(value, &end, 10);
+  if (!strcmp(key, "threads")) {
+    engine->threads = (int)number;
+    return *end || number < 1 || number > MOST_THREADS ? ep_fail(error, "threads must be from 1 to %d.", MOST_THREADS)
+                                                       : 0;
+  }
+  /* For callers in this process, such as Python through ctypes. */
+  if (!strcmp(key, "backend_address"))
+    engine->backend = (const EpBackend *)(uintptr_t)number;
+  else if (!strcmp(key, "observer_address"))
+    engine->observer = (Observer)(uintptr_t)number;
+  else
+    return -1;
+  return 0;
+}
+
+static int configure(Engine *engine, const char *const *keys, const char *const *values, size_t count,
+                     const char **others, char *error) {
+  size_t passed = 0;
+  for (size_t k = 0; k < count; k++) {
+    int outcome = set_option(engine, keys[k], values[k], error);
+    if (outcome > 0) return 1;
+    if (outcome < 0) others[passed] = keys[k], others[count + passed++] = values[k];
+  }
+  const EpBackend *backend = engine->backend;
+  if (backend && (backend->version != EP_BACKEND_VERSION || !backend->run))
+    return ep_fail(error, "The back end must be of version %d, and have a run function.", EP_BACKEND_VERSION);
+  if (passed && !(backend && backend->open))
+    return ep_fail(error, "There is no option '%s'. Choose from backend, rounding, check, threads and kernels.",
+                   others[0]);
+  if (backend && backend->open && backend->open(&engine->self, others, others + count, passed, error)) return 1;
+  engine->opened = backend != NULL;
+  return 0;
+}
+
+/* A small layer through the fast kernels, against a compiler or a CPU that gets them wrong. */
+static bool kernels_are_sound(const Kernels *kernels) {
+  enum { SIDE = 3, CHANNELS = 19, VALUES = SIDE * SIDE * CHANNELS };
+  uint8_t data[VALUES * CHANNELS], expected[VALUES], found[VALUES];
+  int32_t bias[CHANNELS], multiplier[CHANNELS], shift[CHANNELS];
+  for (size_t k = 0; k < sizeof data; k++) data[k] = (uint8_t)(k * k * 31 + k / 7);
+  for (int k = 0; k < CHANNELS; k++)
+    bias[k] = 99 * k - 900, multiplier[k] = (1 << 30) + k * 55555555, shift[k] = -8 - k % 3;
+  Pool *pool = ep_pool_open(1);
+  bool sound = pool != NULL;
+  for (int kind = EP_CONV; sound && kind <= EP_DEPTHWISE; kind++) {
+    EpLayer layer = {.kind = kind,
+                     .batch = 1,
+                     .in_h = SIDE,
+                     .in_w = SIDE,
+                     .in_c = CHANNELS,
+                     .out_h = SIDE,
+                     .out_w = SIDE,
+                     .out_c = CHANNELS,
+                     .kernel_h = SIDE,
+                     .kernel_w = SIDE,
+                     .stride_h = 1,
+                     .stride_w = 1,
+                     .dilation_h = 1,
+                     .dilation_w = 1,
+                     .pad_top = 1,
+                     .pad_left = 1,
+                     .depth_multiplier = 1,
+                     .input_zero = -5,
+                     .act_min = -128,
+                     .act_max = 127,
+                     .filter = data,
+                     .bias = bias,
+                     .multiplier = multiplier,
+                     .shift = shift};
+    Packed *packed = ep_pack(kernels, &layer);
+    if ((sound = packed && ep_pool_reserve(pool, packed->scratch_bytes))) {
+      ep_reference(&layer, data, expected);
+      ep_run_fast(packed, pool, data, found);
+      sound = !memcmp(expected, found, VALUES);
+    }
+    ep_unpack(packed);
+  }
+  if (pool) ep_pool_close(pool);
+  return sound;
+}
+
+Engine *ep_engine_open(const char *const *keys, const char *const *values, size_t count, char *error) {
+  Engine *engine = calloc(1, sizeof *engine);
+  const char **others = calloc(2 * count + 1, sizeof *others);
+  int failed = !engine || !others ? ep_fail(error, "Out of memory.") : 0;
+  if (engine) pthread_mutex_init(&engine->lock, NULL), engine->kernels = ep_kernels();
+  failed = failed || configure(engine, keys, values, count, others, error);
+  if (!failed && engine->kernels && !kernels_are_sound(engine->kernels))
+    failed = ep_fail(error, "The %s kernels fail their self-check. Use kernels=scalar, or another compiler.",
+                     engine->kernels->name);
+  free(others);
+  if (failed && engine) ep_engine_close(engine);
+  return failed ? NULL : engine;
+}
+
+void ep_engine_close(Engine *engine) {
+  if (engine->opened && engine->backend->close) engine->backend->close(engine->self);
+  if (engine->pool) ep_pool_close(engine->pool);
+  if (engine->library) dlclose(engine->library);
+  pthread_mutex_destroy(&engine->lock);
+  free(engine);
+}
+
+bool ep_engine_declines(Engine *engine, const EpLayer *layer) {
+  pthread_mutex_lock(&engine->lock);
+  bool declines = engine->backend && engine->backend->declines && engine->backend->declines(engine->self, layer);
+  pthread_mutex_unlock(&engine->lock);
+  return declines;
+}
+
+static int fail_in(const EpLayer *layer, const char *cause, char *error) {
+  return ep_fail(error, "Layer %d (operator %d, %s): %.440s", layer->number, layer->op_index, ep_kind_name(layer),
+                 *cause ? cause : "the back end failed, and gave no reason.");
+}
+
+static int prepare(Engine *engine, Prepared *prepared, int threads, char *cause) {
+  const EpLayer *layer = prepared->layer;
+  const EpBackend *backend = engine->backend;
+  const char *problem = ep_layer_problem(layer);
+  if (problem) return ep_fail(cause, "%s.", problem);
+  if (engine->check && !(prepared->expected = malloc(ep_output_size(layer)))) return ep_fail(cause, "out of memory.");
+  if (engine->kernels && (!backend || engine->check)) {
+    threads = engine->threads ? engine->threads : threads < 1 ? 1 : threads > MOST_THREADS ? MOST_THREADS : threads;
+    if (!engine->pool && !(engine->pool = ep_pool_open(threads)))
+      return ep_fail(cause, "its threads cannot be started.");
+    prepared->packed = ep_pack(engine->kernels, layer);
+    if (prepared->packed && !ep_pool_reserve(engine->pool, prepared->packed->scratch_bytes))
+      return ep_fail(cause, "out of memory.");
+  }
+  if (backend && backend->prepare && backend->prepare(engine->self, layer, &prepared->theirs, cause)) return 1;
+  prepared->has_theirs = backend && backend->prepare;
+  return 0;
+}
+
+Prepared *ep_engine_prepare(Engine *engine, const EpLayer *layer, int threads, char *error) {
+  char cause[EP_ERROR_SIZE] = "";
+  Prepared *prepared = calloc(1, sizeof *prepared);
+  if (!prepared) return fail_in(layer, "out of memory.", error), NULL;
+  prepared->layer = layer;
+  pthread_mutex_lock(&engine->lock);
+  int failed = prepare(engine, prepared, threads, cause);
+  pthread_mutex_unlock(&engine->lock);
+  if (!failed) return prepared;
+  ep_engine_release(engine, prepared);
+  return fail_in(layer, cause, error), NULL;
+}
+
+void ep_engine_release(Engine *engine, Prepared *prepared) {
+  if (!prepared) return;
+  pthread_mutex_lock(&engine->lock);
+  if (prepared->has_theirs && engine->backend->release) engine->backend->release(engine->self, prepared->theirs);
+  pthread_mutex_unlock(&engine->lock);
+  ep_unpack(prepared->packed);
+  free(prepared->expected);
+  free(prepared);
+}
+
+static void run_ours(Engine *engine, const Prepared *prepared, const void *input, void *output) {
+  if (prepared->packed)
+    ep_run_fast(prepared->packed, engine->pool, input, output);
+  else
+    ep_reference(prepared->layer, input, output);
+}
+
+static int compare(const EpLayer *l, const uint8_t *expected, const uint8_t *found, char *cause) {
+  size_t size = ep_output_size(l), first = 0, count = 0;
+  for (size_t k = size; k--;)
+    if (expected[k] != found[k]) first = k, count++;
+  size_t pixel = first / l->out_c, row = pixel / l->out_w;
+  return count && ep_fail(cause,
+                          "its output differs from the reference first at [%zu, %zu, %zu, %zu]: %d, not %d. %zu of %zu "
+                          "values differ.",
+                          row / l->out_h, row % l->out_h, pixel % l->out_w, first % l->out_c, ep_value(l, found, first),
+                          ep_value(l, expected, first), count, size);
+}
+
+static int64_t now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * (int64_t)1000000000 + time.tv_nsec;
+}
+
+static int run(Engine *engine, Prepared *prepared, const void *input, uint8_t *output, char *cause) {
+  const EpLayer *layer = prepared->layer;
+  if (engine->check) {
+    /* Our fast kernels are held to the specification, and any other back end to the fast kernels. */
+    if (engine->backend)
+      run_ours(engine, prepared, input, prepared->expected);
+    else
+      ep_reference(layer, input, prepared->expected);
+    /* So that a value which is never written cannot be right by chance. */
+    for (size_t k = 0, size = ep_output_size(layer); k < size; k++) output[k] = (uint8_t)~prepared->expected[k];
+  }
+  int64_t started = engine->observer ? now() : 0;
+  if (!engine->backend)
+    run_ours(engine, prepared, input, output);
+  else if (engine->backend->run(engine->self, layer, prepared->theirs, input, output, cause))
+    return 1;
+  if (engine->observer) engine->observer(layer, input, output, now() - started);
+  if (!engine->check || !compare(layer, prepared->expected, output, cause)) return 0;
+  if (!*engine->mismatch) fail_in(layer, cause, engine->mismatch);
+  return engine->check == CHECK_FAILS;
+}
+
+int ep_engine_run(Engine *engine, Prepared *prepared, const void *input, void *output, char *error) {
+  char cause[EP_ERROR_SIZE];
+  cause[0] = 0;
+  pthread_mutex_lock(&engine->lock);
+  int failed = run(engine, prepared, input, output, cause);
+  pthread_mutex_unlock(&engine->lock);
+  return failed && fail_in(prepared->layer, cause, error);
+}
+
+int32_t ep_engine_rounding(const Engine *engine) { return engine->rounding; }
+const EpBackend *ep_engine_backend(const Engine *engine) { return engine->backend; }
+const char *ep_engine_kernels(const Engine *engine) { return engine->kernels ? engine->kernels->name : "scalar"; }
+const char *ep_engine_mismatch(const Engine *engine) { return engine->mismatch; }

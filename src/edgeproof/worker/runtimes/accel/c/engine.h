@@ -1,0 +1,26 @@
+/* A back end with its options and its lockstep. The delegate runs layers through it, and so does a replay. */
+#ifndef EDGEPROOF_ENGINE_H
+#define EDGEPROOF_ENGINE_H
+
+#include "layer.h"
+
+typedef struct Engine Engine;
+typedef struct Prepared Prepared;
+/* Sees each layer after it ran. */
+typedef void (*Observer)(const EpLayer *layer, const void *input, const void *output, int64_t nanoseconds);
+
+/* All give NULL or nonzero for a failure, whose cause is then in `error`. */
+EP_EXPORT Engine *ep_engine_open(const char *const *keys, const char *const *values, size_t count, char *error);
+EP_EXPORT void ep_engine_close(Engine *engine);
+EP_EXPORT bool ep_engine_declines(Engine *engine, const EpLayer *layer);
+/* `threads` counts only without the option, and only the first time. */
+EP_EXPORT Prepared *ep_engine_prepare(Engine *engine, const EpLayer *layer, int threads, char *error);
+EP_EXPORT int ep_engine_run(Engine *engine, Prepared *prepared, const void *input, void *output, char *error);
+EP_EXPORT void ep_engine_release(Engine *engine, Prepared *prepared);
+EP_EXPORT int32_t ep_engine_rounding(const Engine *engine);
+EP_EXPORT const EpBackend *ep_engine_backend(const Engine *engine);
+EP_EXPORT const char *ep_engine_kernels(const Engine *engine);
+/* With check=note, the first difference that lockstep found, or "". */
+EP_EXPORT const char *ep_engine_mismatch(const Engine *engine);
+
+#endif

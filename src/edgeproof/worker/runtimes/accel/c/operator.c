@@ -1,0 +1,172 @@
+#include "operator.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+Shape ep_shape_of(const TflTensor *tensor) {
+  Shape shape = {tensor->dims && tensor->dims->size <= MOST_AXES ? tensor->dims->size : -1, {0}};
+  for (int k = 0; k < shape.rank; k++) shape.sizes[k] = tensor->dims->data[k];
+  return shape;
+}
+
+static double count_of(Shape shape) {
+  double count = 1;
+  for (int k = 0; k < shape.rank; k++) count *= shape.sizes[k];
+  return count;
+}
+
+static bool is_dense_constant(const TflTensor *tensor, int type, double bytes) {
+  return tensor->type == type && tensor->allocation_type == TFL_CONSTANT && !tensor->sparsity && tensor->data &&
+         (double)tensor->bytes == bytes;
+}
+
+/* The tensor's scales, if it has one or `channels` along this axis, and all are usable. */
+static const TflAffine *scales_of(const TflTensor *tensor, int channels, int axis) {
+  const TflAffine *affine = tensor->quantization.type == TFL_AFFINE ? tensor->quantization.params : NULL;
+  if (!affine || !affine->scale || !affine->zero_point || affine->zero_point->size < 1) return NULL;
+  if (affine->scale->size != 1 && (affine->scale->size != channels || affine->axis != axis)) return NULL;
+  for (int k = 0; k < affine->scale->size; k++)
+    if (!(affine->scale->data[k] >= 0 && isfinite(affine->scale->data[k]))) return NULL;
+  return affine;
+}
+
+static bool read_options(const TflNode *node, Operator *op, int *activation) {
+  EpLayer *l = &op->layer;
+  TflConvOptions options = {TFL_VALID, 1, 1, 0, 1, 1};
+  if (l->kind == EP_CONV) {
+    options = *(const TflConvOptions *)node->builtin_data;
+  } else if (l->kind == EP_DEPTHWISE) {
+    const TflDepthwiseOptions *o = node->builtin_data;
+    options = (TflConvOptions){o->padding, o->stride_w, o->stride_h, o->activation, o->dilation_w, o->dilation_h};
+  } else {
+    const TflFullyConnectedOptions *o = node->builtin_data;
+    if (o->weights_format) return false;
+    options.activation = o->activation, op->keeps_axes = o->keep_num_dims;
+  }
+  l->stride_h = options.stride_h, l->stride_w = options.stride_w;
+  l->dilation_h = options.dilation_h, l->dilation_w = options.dilation_w;
+  op->padding = options.padding, *activation = options.activation;
+  bool positive = l->stride_h > 0 && l->stride_w > 0 && l->dilation_h > 0 && l->dilation_w > 0;
+  return positive && (op->padding == TFL_SAME || op->padding == TFL_VALID) && *activation >= 0 &&
+         *activation <= TFL_RELU6;
+}
+
+static int32_t level(const EpLayer *layer, float value, float scale) {
+  float lowest = layer->is_unsigned ? 0 : -128;
+  return (int32_t)fminf(fmaxf(roundf(value / scale) + (float)layer->output_zero, lowest), lowest + 255);
+}
+
+static void split_scale(double scale, int32_t *multiplier, int32_t *shift) {
+  int exponent;
+  int64_t fraction = llround(ldexp(frexp(scale, &exponent), 31));
+  if (fraction == (int64_t)1 << 31) fraction /= 2, exponent++;
+  *multiplier = exponent < -31 ? 0 : (int32_t)fraction;
+  *shift = exponent < -31 ? 0 : exponent;
+}
+
+static bool fill_tables(Operator *op, float in, const TflFloats *weights, float out, const TflTensor *bias) {
+  EpLayer *l = &op->layer;
+  double *scales = op->tables = calloc(l->out_c, sizeof(double) + 3 * sizeof(int32_t));
+  if (!scales) return false;
+  int32_t *biases = (int32_t *)(scales + l->out_c), *multipliers = biases + l->out_c, *shifts = multipliers + l->out_c;
+  if (bias) memcpy(biases, bias->data, bias->bytes);
+  /* Each rule has its own way to the scale, and the last bit of that can decide a rounding. */
+  bool in_float = l->rounding == EP_ROUND_FLOAT || l->rounding == EP_ROUND_TRUNCATE16;
+  /* As in TensorFlow Lite 2.14, which multiplies in float32 in these layers; LiteRT 2.4 never does. */
+  bool float_product =
+      l->rounding == EP_ROUND_DOUBLE && (l->is_unsigned || (l->kind == EP_FULLY_CONNECTED && weights->size == 1));
+  for (int32_t c = 0; c < l->out_c; c++) {
+    float weight = weights->data[weights->size > 1 ? c : 0], product = in * weight;
+    scales[c] = in_float ? product / out : (double)in * weight / out;
+    if (!(scales[c] < 1 << 29)) return false;
+    split_scale(float_product ? (double)product / out : scales[c], &multipliers[c], &shifts[c]);
+  }
+  l->scale = scales, l->bias = biases, l->multiplier = multipliers, l->shift = shifts;
+  return true;
+}
+
+static bool read_filter(const TflTensor *filter, const TflTensor *input, EpLayer *l) {
+  Shape shape = ep_shape_of(filter), given = ep_shape_of(input);
+  bool flat = l->kind == EP_FULLY_CONNECTED, depthwise = l->kind == EP_DEPTHWISE;
+  if (shape.rank != (flat ? 2 : 4) || count_of(shape) < 1 || !is_dense_constant(filter, input->type, count_of(shape)))
+    return false;
+  l->filter = filter->data;
+  l->kernel_h = flat ? 1 : shape.sizes[1], l->kernel_w = flat ? 1 : shape.sizes[2];
+  l->out_c = shape.sizes[depthwise ? 3 : 0], l->in_c = shape.sizes[shape.rank - 1];
+  /* A convolution whose filter has fewer channels than its input is a grouped one. */
+  return depthwise ? shape.sizes[0] == 1 : flat || given.rank != 4 || given.sizes[3] == l->in_c;
+}
+
+bool ep_read_operator(TflContext *context, int index, int rounding, Operator *op) {
+  TflNode *node;
+  TflRegistration *registration;
+  *op = (Operator){.layer = {.op_index = index, .rounding = rounding, .depth_multiplier = 1}};
+  if (context->get_node(context, index, &node, &registration) != TFL_OK) return false;
+  EpLayer *l = &op->layer;
+  int code = registration->builtin_code, activation;
+  l->kind = code == TFL_CONV_2D             ? EP_CONV
+            : code == TFL_DEPTHWISE_CONV_2D ? EP_DEPTHWISE
+            : code == TFL_FULLY_CONNECTED   ? EP_FULLY_CONNECTED
+                                            : -1;
+  if (l->kind < 0 || node->inputs->size < 2 || node->outputs->size != 1 || !node->builtin_data) return false;
+  op->input = node->inputs->data[0], op->output = node->outputs->data[0];
+  if (op->input < 0 || op->output < 0 || node->inputs->data[1] < 0 || !read_options(node, op, &activation))
+    return false;
+
+  const TflTensor *input = &context->tensors[op->input], *output = &context->tensors[op->output];
+  const TflTensor *filter = &context->tensors[node->inputs->data[1]];
+  const TflTensor *bias =
+      node->inputs->size > 2 && node->inputs->data[2] >= 0 ? &context->tensors[node->inputs->data[2]] : NULL;
+  if ((input->type != TFL_INT8 && input->type != TFL_UINT8) || output->type != input->type || input->sparsity)
+    return false;
+  if (!read_filter(filter, input, l) || (bias && !is_dense_constant(bias, TFL_INT32, 4.0 * l->out_c))) return false;
+  l->is_unsigned = input->type == TFL_UINT8;
+
+  const TflAffine *in = scales_of(input, 1, 0), *out = scales_of(output, 1, 0);
+  const TflAffine *weights = scales_of(filter, l->is_unsigned ? 1 : l->out_c, l->kind == EP_DEPTHWISE ? 3 : 0);
+  if (!in || !out || !weights || in->scale->data[0] == 0 || out->scale->data[0] == 0) return false;
+  /* Of LiteRT's int8 kernels, only the fully connected one with a single scale heeds a filter's zero point. */
+  bool symmetric = !l->is_unsigned && (l->kind != EP_FULLY_CONNECTED || weights->scale->size > 1);
+  for (int k = 0; symmetric && k < weights->zero_point->size; k++)
+    if (weights->zero_point->data[k]) return false;
+  l->input_zero = in->zero_point->data[0], l->filter_zero = weights->zero_point->data[0],
+  l->output_zero = out->zero_point->data[0];
+
+  const float lows[] = {-INFINITY, 0, -1, 0}, highs[] = {INFINITY, INFINITY, 1, 6}, scale = out->scale->data[0];
+  l->act_min = level(l, lows[activation], scale), l->act_max = level(l, highs[activation], scale);
+  return fill_tables(op, in->scale->data[0], weights->scale, scale, bias);
+}
+
+static void fit_side(int padding, int64_t size, int64_t kernel, int64_t stride, int64_t dilation, int32_t *out,
+                     int32_t *pad) {
+  int64_t span = (kernel - 1) * dilation + 1,
+          count = (padding == TFL_SAME ? size + stride - 1 : size + stride - span) / stride;
+  int64_t missing = (count - 1) * stride + span - size;
+  *out = count < 1 ? 0 : (int32_t)count;
+  *pad = missing <= 0 ? 0 : missing > INT32_MAX ? -1 : (int32_t)(missing / 2);
+}
+
+const char *ep_fit_operator(Operator *op, Shape input) {
+  EpLayer *l = &op->layer;
+  if (input.rank < 1 || count_of(input) < 1 || count_of(input) > INT32_MAX) return "its input is empty or too large";
+  if (l->kind == EP_FULLY_CONNECTED) {
+    int32_t count = (int32_t)count_of(input);
+    if (count % l->in_c || (op->keeps_axes && input.sizes[input.rank - 1] != l->in_c))
+      return "its input does not fit its weights";
+    l->batch = count / l->in_c, l->in_h = l->in_w = l->out_h = l->out_w = 1;
+    op->output_shape = op->keeps_axes ? input : (Shape){2, {l->batch}};
+    op->output_shape.sizes[op->output_shape.rank - 1] = l->out_c;
+    return ep_layer_problem(l);
+  }
+  if (input.rank != 4 || (l->kind == EP_CONV ? input.sizes[3] != l->in_c : l->out_c % input.sizes[3]))
+    return "its input does not fit its filter";
+  l->batch = input.sizes[0], l->in_h = input.sizes[1], l->in_w = input.sizes[2], l->in_c = input.sizes[3];
+  l->depth_multiplier = l->kind == EP_DEPTHWISE ? l->out_c / l->in_c : 1;
+  fit_side(op->padding, l->in_h, l->kernel_h, l->stride_h, l->dilation_h, &l->out_h, &l->pad_top);
+  fit_side(op->padding, l->in_w, l->kernel_w, l->stride_w, l->dilation_w, &l->out_w, &l->pad_left);
+  op->output_shape = (Shape){4, {l->batch, l->out_h, l->out_w, l->out_c}};
+  return l->out_h && l->out_w ? ep_layer_problem(l) : "its input is smaller than its kernel";
+}
+
+void ep_free_operator(Operator *op) { free(op->tables), op->tables = NULL; }

@@ -1,0 +1,123 @@
+"""A model in LiteRT's interpreter, with our delegate."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any, Callable
+
+import numpy as np
+
+from ..base import Array, Fields, Unavailable, kernel
+from ..litert import interpreter, plans
+from . import binding, engine
+from .layer import KINDS, from_c, view
+
+RESTS = {"reference": "reference", "builtin": "builtin", "xnnpack": "cpu"}
+
+
+def _address(watch: Callable[..., None]) -> tuple[Any, str]:
+    """The observer, which must be kept, and the option's value."""
+    observer = binding.Observer(watch)
+    return observer, str(ctypes.cast(observer, ctypes.c_void_p).value)
+
+
+class WithDelegate(interpreter.InterpreterSession):
+    def __init__(self, spec: dict[str, Any], **more: str) -> None:
+        self.more = more
+        if spec["options"].get("check") == "1" and spec["checking"]:  # Never while it is timed.
+            self.more["check"] = "note"
+        self.unverified = spec["options"].get("verify") == "1"
+        try:
+            super().__init__(dict(spec, kernels=RESTS[spec["options"].get("rest", "reference")]))
+        except RuntimeError as error:
+            # The reference kernels lack some custom operators, such as a detector's last.
+            if "rest" in spec["options"] or self.unverified or "unresolved custom op" not in str(error):
+                raise
+            super().__init__(dict(spec, kernels="builtin"))
+
+    def new_delegate(self) -> tuple[Any, Fields]:
+        library = binding.library()
+        try:
+            delegate = interpreter.library()[0].load_delegate(
+                library._name, {**engine.options_of(self.spec), **self.more}
+            )
+        except ValueError as error:
+            raise Unavailable(str(error).partition("\n")[2].strip()) from None
+        made = library.ep_delegate_engine(delegate._get_native_delegate_pointer())
+        backend = library.ep_engine_backend(made)
+        name = (backend[0].name or b"custom").decode("utf-8", "replace") if backend else "exact"
+        how = self.spec["device"] if backend else library.ep_engine_kernels(made).decode()
+        rest = self.spec["kernels"].replace("cpu", "XNNPACK")
+        return delegate, {
+            "device": name,
+            "api": f"edgeproof's delegate ({how}), the rest on {rest} kernels",
+            "software": bool(backend) and not backend[0].is_hardware,
+        }
+
+    def faults(self) -> dict[str, str]:
+        library = binding.library()
+        found = library.ep_engine_mismatch(library.ep_delegate_engine(self.delegates[0]._get_native_delegate_pointer()))
+        return {"lockstep-mismatch": found.decode("utf-8", "replace")} if found else {}
+
+    def verify(self, inputs: list[Array], outputs: list[Array]) -> None:
+        """As the stand-in for LiteRT's reference kernels, it has to give their very bits on its first call."""
+        if self.unverified:
+            self.unverified = False
+            plain = interpreter.open_plain(dict(self.spec, device="reference", kernels="reference"))
+            plain.submit(inputs)
+            if not all(ours.tobytes() == theirs.tobytes() for ours, theirs in zip(outputs, plain.read())):
+                raise RuntimeError("The delegate does not equal this version's reference kernels.")
+
+    def placement(self, inputs: list[Array]) -> Fields:
+        placement = super().placement(inputs)
+        taken = sum(step["partition"] is not None for step in placement["steps"])
+        return dict(placement, kernels={"int8": taken})
+
+    def layers(self, inputs: list[Array], numbers: list[int] | None) -> Fields:
+        """Each wanted layer of one call, with its input and output; and how many layers there were."""
+        found: dict[int, Fields] = {}
+        seen: set[int] = set()
+
+        def watch(c_layer: Any, source: int, target: int, nanoseconds: int) -> None:
+            seen.add(c_layer[0].number)
+            if numbers is None or c_layer[0].number in numbers:
+                layer = from_c(c_layer[0])
+                sides = {"input": (source, layer.input_shape), "output": (target, layer.output_shape)}
+                values = {side: np.array(view(at, layer.filter.dtype, shape)) for side, (at, shape) in sides.items()}
+                found.setdefault(layer.number, dict(values, layer=vars(layer)))
+
+        observer, address = _address(watch)
+        type(self)(self.spec, observer_address=address).submit(inputs)
+        del observer
+        return {"layers": [found[number] for number in sorted(found)], "count": len(seen)}
+
+    def profile(self, inputs: list[Array], calls: int) -> list[list[Fields]]:
+        """LiteRT sees whole partitions, so the delegate's own times for its layers take their place."""
+        times: list[Fields] = []
+
+        def watch(c_layer: Any, source: int, target: int, nanoseconds: int) -> None:
+            layer = c_layer[0]
+            code = f"layer {layer.number}, {layer.kernel_h}x{layer.kernel_w}, {layer.in_c} to {layer.out_c} channels"
+            times.append(kernel(KINDS[layer.kind], code, True, nanoseconds / 1000, layer.op_index))
+
+        self.observer, self.more["observer_address"] = _address(watch)
+        copy = self.copy(profiled=True)
+        runs = plans.profile(copy, inputs, calls)
+        sizes = [len(node.operators) for node in copy.plan if node.delegate == "edgeproof"]
+        if copy.body_plans:
+            return runs
+        own = iter(times[sum(sizes) :])  # After the call that warms up.
+        merged = []
+        for run in runs:
+            left = iter(sizes)
+            parts = [[next(own) for _ in range(next(left))] if each["on_device"] else [each] for each in run]
+            merged.append([each for part in parts for each in part])
+        return merged
+
+
+class MainGraph(WithDelegate, interpreter.MainGraph):
+    pass
+
+
+class OtherSignature(WithDelegate, interpreter.OtherSignature):
+    pass
