@@ -125,7 +125,8 @@ def web(web_cache, in_scratch_folder, monkeypatch):
 def accel_cache(tmp_path_factory):
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
-    return tmp_path_factory.mktemp("accel-cache")
+    base = tmp_path_factory.getbasetemp()
+    return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "accel-cache"
 
 
 @pytest.fixture
@@ -133,6 +134,12 @@ def delegate(accel_cache, in_scratch_folder, monkeypatch):
     """Our delegate's path, with one build for all tests."""
     monkeypatch.setenv("EDGEPROOF_CACHE", str(accel_cache))
     return edgeproof.accel_library()
+
+
+@pytest.fixture
+def verilator(delegate):
+    if not shutil.which("verilator") or not shutil.which("g++"):
+        pytest.skip("needs verilator and g++")
 
 
 @pytest.fixture(scope="session")

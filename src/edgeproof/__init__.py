@@ -7,7 +7,7 @@ from edgeproof.errors import Refusal
 from edgeproof.version import __version__
 
 if TYPE_CHECKING:
-    from edgeproof.accel.api import accel_dump, accel_library, accel_replay
+    from edgeproof.accel.api import accel_dump, accel_library, accel_replay, accel_synth
     from edgeproof.api import Interrupted, demo, doctor, export, inspect, read_compiler_log, report, run
     from edgeproof.models.description import Model
     from edgeproof.result import Health, Result, Row
@@ -24,6 +24,7 @@ __all__ = [
     "accel_dump",
     "accel_library",
     "accel_replay",
+    "accel_synth",
     "demo",
     "doctor",
     "export",
@@ -35,7 +36,7 @@ __all__ = [
 ]
 
 _HOMES = {"Model": "models.description", "Health": "result", "Result": "result", "Row": "result", "serve": "web.serve"}
-_HOMES |= dict.fromkeys(("accel_dump", "accel_library", "accel_replay"), "accel.api")
+_HOMES |= dict.fromkeys(("accel_dump", "accel_library", "accel_replay", "accel_synth"), "accel.api")
 
 if not TYPE_CHECKING:
     # Imported on first use, so that `edgeproof --help` does not wait for NumPy.

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from edgeproof.plan import Plan, Route
-from edgeproof.result import Divergence, Machine, Note, Placement, Status
+from edgeproof.result import Divergence, EngineLayer, Machine, Note, Placement, Status
 
 RECORD_SCHEMA = "edgeproof.record/1"
 
@@ -193,6 +193,17 @@ class Compared(Tagged, frozen=True):
     observations: Observations
 
 
+class Counted(Tagged, frozen=True):
+    """An engine's counters, summed over some samples. A simulated one has a clock."""
+
+    row: int
+    samples: int
+    macs: int
+    clock_mhz: float | None
+    layers: list[EngineLayer]
+    declined: list[str]
+
+
 class Checked(Tagged, frozen=True):
     group: int
 
@@ -269,6 +280,7 @@ Event = (
     | Shown
     | Located
     | Compared
+    | Counted
     | Checked
     | Loaded
     | Block

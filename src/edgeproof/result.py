@@ -100,6 +100,7 @@ class Placement(Struct, frozen=True):
     stretches: list[Stretch] = []
     memory_before_mb: float | None = None
     memory_after_mb: float | None = None
+    simulated: bool = False
 
     @property
     def short_device(self) -> str:
@@ -228,6 +229,31 @@ class Divergence(Struct, frozen=True):
     layers: list[LayerError]
 
 
+class EngineLayer(Struct, frozen=True):
+    """`macs` are the useful ones. `computing` and the waits are cycles; the rest go to filling the pipeline."""
+
+    layer: int
+    operator: int
+    type: str
+    shape: str
+    macs: int
+    cycles: int
+    computing: int
+    load_wait: int
+    store_wait: int
+    bytes_read: int
+    bytes_written: int
+    utilization: float | None = None
+
+
+class Engine(Struct, frozen=True):
+    """`clock_mhz` is the one assumed for a simulated time."""
+
+    macs: int
+    clock_mhz: float | None
+    layers: list[EngineLayer]
+
+
 class Row(Struct, frozen=True):
     group: int
     variant: int | None
@@ -247,6 +273,13 @@ class Row(Struct, frozen=True):
     model_memory_mb: float | None = None
     calls: int = 0
     sets: int = 0
+    cycles: int | None = None
+    utilization: float | None = None
+    offloaded_macs: float | None = None
+    bytes_read: int | None = None
+    bytes_written: int | None = None
+    simulated_ms: float | None = None
+    engine: Engine | None = None
     speedup: Speedup = field(default_factory=Speedup)
     versus_cpu: VersusCpu | None = None
     accuracy: Accuracy | None = None

@@ -19,7 +19,7 @@ BUILT_IN = ("litert", "ort", "openvino", "web", "accel")
 OTHER_NAMES = {"tflite": "litert", "xnnpack": "litert", "onnx": "ort", "onnxruntime": "ort", "ov": "openvino"}
 OTHER_DEVICE_NAMES = {"webgpu": "gpu", "vulkan": "gpu", "trt": "tensorrt"}
 NOT_SLIPS = ("nvtensorrtrtx",)
-PATH_OPTIONS = ("python", "library", "compiler", "dispatch", "runtime", "tarball")
+PATH_OPTIONS = ("python", "library", "compiler", "dispatch", "runtime", "tarball", "rtl")
 MAX_THREADS = 1024
 
 
@@ -105,6 +105,8 @@ def parse_route(text: str, threads: Sequence[int] = (1,)) -> list[Route]:
         if declared.options.get(key) and value not in declared.options[key]:
             raise Refusal(f"In the route {head}, {key} cannot be {value!r}.", suggest(value, declared.options[key]))
         options[key] = _located(value) if key in PATH_OPTIONS and key in valid else value
+    if declared.simulated and not re.fullmatch(r"[1-9][0-9]{0,3}(\.[0-9]+)?", options.get("clock", "1")):
+        raise Refusal(f"In the route {head}, clock cannot be {options['clock']!r}.", "Give MHz, as in clock=100.")
     for key in declared.required:
         if key not in options:
             raise Refusal(

@@ -4,21 +4,21 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from edgeproof.accel import dump, replay
+from edgeproof.accel import dump, replay, synth
 from edgeproof.errors import Refusal
 from edgeproof.plan import Plan
 from edgeproof.planning.settings import group_plan, read_settings
 from edgeproof.progress import Progress, no_progress
-from edgeproof.worker.runtimes.accel import build
+from edgeproof.worker.runtimes.accel import build, hardware
 from edgeproof.worker.runtimes.base import Unavailable
 
 PathLike = str | os.PathLike[str]
 
 
-def accel_library(*, cc: str | None = None) -> Path:
-    """The delegate, for `load_delegate`; built if need be. `cc` is a compiler for another machine."""
+def accel_library(*, cc: str | None = None, fpga: bool = False) -> Path:
+    """The delegate for `load_delegate` or, with `fpga`, its back end for a board. `cc` compiles for another machine."""
     try:
-        return build.built(cc).absolute()
+        return hardware.board_driver(cc) if fpga else build.built(cc)
     except Unavailable as error:
         raise Refusal(str(error)) from None
 
@@ -55,8 +55,19 @@ def _require_known(preparation: Mapping[str, object]) -> None:
 
 
 def accel_replay(
-    *files: PathLike, on: str = "accel:exact", timeout: float = 120, progress: Progress | None = None
+    *files: PathLike,
+    on: str = "accel:exact",
+    timeout: float = 120,
+    waveform: PathLike | None = None,
+    progress: Progress | None = None,
 ) -> replay.Replay:
     """Run .npz or tdump files, or folders of them, on a back end of the delegate."""
     seconds = read_settings({"timeout": timeout})["timeout"]
-    return replay.replay([os.fspath(file) for file in files], on, seconds, progress or no_progress)
+    return replay.replay(
+        [os.fspath(file) for file in files], on, seconds, Path(waveform) if waveform else None, progress or no_progress
+    )
+
+
+def accel_synth(*, board: str, macs: int | None = None, rtl: PathLike | None = None) -> synth.Synthesis:
+    """yosys's count for the engine, or for the design in the folder `rtl`, against a board."""
+    return synth.synthesize(macs, board.lower().replace("-", ""), None if rtl is None else os.fspath(rtl))

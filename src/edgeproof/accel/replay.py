@@ -38,6 +38,7 @@ class Replayed(Struct, frozen=True):
     largest: int | None = None
     first: FirstMismatch | None = None
     message: str = ""
+    cycles: int | None = None
 
 
 class Replay(Struct, frozen=True, kw_only=True):
@@ -81,7 +82,7 @@ def _files(places: Sequence[str]) -> list[Path]:
     return found
 
 
-def replay(places: Sequence[str], on: str, timeout: float, progress: Progress) -> Replay:
+def replay(places: Sequence[str], on: str, timeout: float, waveform: Path | None, progress: Progress) -> Replay:
     (route,) = routes.parse_route(on)
     if route.runtime != "accel":
         raise Refusal(f"{on} cannot run a single layer.", "Give a back end of the delegate, such as accel:exact.")
@@ -89,6 +90,12 @@ def replay(places: Sequence[str], on: str, timeout: float, progress: Progress) -
     for file in files:  # All are read first, so that a bad one is refused before any work.
         read_vector(file)
     job = worker_job("replay", route, timeout)
+    if waveform:
+        if route.device != "rtl" or len(files) > 1:
+            raise Refusal("A waveform is of one layer in simulation.", "Give one file, and --on accel:rtl.")
+        if waveform.suffix.lower() != ".vcd" or not waveform.absolute().parent.is_dir():
+            raise Refusal(f"The waveform cannot be written to {waveform}.", "Name a .vcd file in a folder that exists.")
+        job["spec"]["options"] = {**route.options, "waveform": str(waveform.absolute())}
     with LocalHost() as host:
         for done, file in enumerate(files):
             progress("Replaying", done / len(files))
@@ -118,7 +125,7 @@ def _compared(file: str, vector: Vector, reply: Message) -> Replayed:
     gaps = np.abs(found.astype(np.int16) - expected)
     place = np.unravel_index(np.argmax(gaps > 0), gaps.shape)
     first = FirstMismatch(list(map(int, place)), int(found[place]), int(expected[place])) if gaps.any() else None
-    return Replayed(*about, "ok", int(np.count_nonzero(gaps)), int(gaps.max()), first)
+    return Replayed(*about, "ok", int(np.count_nonzero(gaps)), int(gaps.max()), first, cycles=reply["cycles"])
 
 
 def _notes(route: Route, rows: list[Replayed]) -> list[Note]:

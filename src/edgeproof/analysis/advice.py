@@ -21,6 +21,9 @@ def advise(rows: Mapping[int, Row], names: Mapping[int, str], compare: Callable[
     timed = {k: row for k, row in rows.items() if row.status == "ok" and row.speedup.value}
     if not timed:
         stopped = any(row.status == "interrupted" for row in rows.values())
+        simulated = [_simulated(names[k], row) for k, row in rows.items() if row.cycles and row.placement.simulated]
+        if simulated and not stopped:
+            return Advice(None, [], " ".join([*simulated, "A simulation is never recommended for use."]))
         return Advice(None, [], "The run was cut short, so there is no advice." if stopped else "Nothing ran.")
     ranked = sorted(timed, key=lambda k: -(timed[k].speedup.value or 0))
     passing = [k for k in ranked if timed[k].verdict == "pass" and timed[k].placement.proven]
@@ -59,6 +62,11 @@ def advise(rows: Mapping[int, Row], names: Mapping[int, str], compare: Callable[
             speed = "is faster" if compare(best, ahead[0]).verdict == "faster" else "looks as fast"
             sentences.append(f"{names[ahead[0]]} {speed}, but {_fault(timed[ahead[0]])}.")
     return Advice(best, tied, " ".join(sentences))
+
+
+def _simulated(name: str, row: Row) -> str:
+    outcome = "passes" if row.verdict == "pass" else _fault(row)
+    return f"{name} {outcome}, in {row.cycles:,} simulated cycles."
 
 
 def _fault(row: Row) -> str:

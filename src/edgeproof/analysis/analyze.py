@@ -6,7 +6,7 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from edgeproof.analysis import caveats, closeness, offload, profiles, speed, tradeoff
+from edgeproof.analysis import caveats, closeness, engine, offload, profiles, speed, tradeoff
 from edgeproof.analysis.advice import advise
 from edgeproof.analysis.ledger import Ledger
 from edgeproof.analysis.naming import variant_labels
@@ -14,6 +14,7 @@ from edgeproof.analysis.verdicts import judge_row
 from edgeproof.record import (
     Block,
     Conditions,
+    Counted,
     Failed,
     GroupEnded,
     Loaded,
@@ -82,7 +83,7 @@ def _group(ledger: Ledger, number: int, all_rows: dict[int, Row]) -> Group:
         few = f"{record.samples} sample{'s' * (record.samples > 1)}"
         notes.append(Note("thin-evidence", f"The checks rest on only {few}; other data may show faults."))
     # A row read on its own still carries what holds for its whole group.
-    all_rows |= {k: replace(row, notes=[*row.notes, *notes]) for k, row in rows.items() if row.calls}
+    all_rows |= {k: replace(row, notes=[*row.notes, *notes]) for k, row in rows.items() if row.calls or row.cycles}
     tasked = next(iter(ledger.all(Tasked, group=number)), None)
     return Group(
         name=record.name,
@@ -142,6 +143,7 @@ def _row(ledger: Ledger, number: int) -> Row:
         outputs=opened.outputs,
         notes=notes,
     )
+    row = engine.with_counters(row, ledger.all(Counted, row=number))
     return _with_times(
         row, ledger.all(Loaded, row=number), ledger.all(Block, row=number), ledger.all(Memory, row=number)
     )

@@ -26,7 +26,7 @@ from edgeproof.result import Machine, Note, Placement
 HIDDEN = "hidden"
 SAFE_NOTES = {
     *("empty-output", "expected-differs", "expected-partly", "first-divergence", "flags-unused", "hidden-state"),
-    "lockstep-mismatch",
+    *("lockstep-mismatch", "layer-declined", "simulated"),
     *("int8-saturation", "limits-unused", "non-finite", "normalization-guessed", "not-repeatable"),
     *("outputs-paired", "outputs-swapped", "outputs-unpaired", "signature", "weights-as-inputs"),
 }
@@ -41,7 +41,7 @@ LEFT_OUT = "The details are left out of an anonymous report."
 PRIVATE_OPTION = re.compile(
     r"lib|path|dir|file|cache|host|addr|url|user|key|token|secret|pass|serial|function|rtl", re.I
 )
-PATH_OPTIONS = ("browser", "runtime", "tarball", "compiler", "dispatch")
+PATH_OPTIONS = ("browser", "runtime", "tarball", "compiler", "dispatch", "uio", "buffer", "root")
 CPU_DEVICES = ("CPU", "XNNPACK", "builtin", "reference", "WebAssembly")
 
 

@@ -35,7 +35,7 @@ def on_conditions(spans: Sequence[Conditions], machine: Machine) -> Iterator[Not
 
 
 def on_timing(rows: Sequence[Row], sets: Sequence[SetEnded], timing: Timing) -> Iterator[Note]:
-    timed = [row for row in rows if row.status == "ok"]
+    timed = [row for row in rows if row.status == "ok" and not row.placement.simulated]
     if len(timed) > 1 and len(sets) < MIN_SETS:
         fix = "Raise --budget." if timing.runs is None or timing.runs >= 10 * MIN_SETS else "Use --runs 60 or more."
         yield Note("no-interval", f"An interval needs {MIN_SETS} sets of fresh processes, not {len(sets)}. {fix}")
@@ -53,7 +53,7 @@ def on_placement(route: Route, placement: Placement, stored: str, machine: Machi
     if route.runtime == "web" and route.options.get("browser") == "link":
         message = f"It ran in the browser that opened the link ({placement.browser}), which may be on another machine."
         yield Note("linked-browser", message)
-    if placement.software:
+    if placement.software and not placement.simulated:
         message = f"{placement.short_device} is software on the CPU. Its answers count, but its time is no device's."
         yield Note("software-device", message)
     if placement.accelerator and placement.evidence != "observed":

@@ -8,18 +8,34 @@ from rich.text import Text
 from edgeproof.accel import api
 from edgeproof.accel.dump import Dump
 from edgeproof.accel.replay import Replay, Replayed
+from edgeproof.accel.synth import Synthesis
 from edgeproof.cli import output
 from edgeproof.render.layout import columns, paragraph
 from edgeproof.store import to_json
 from edgeproof.worker.runtimes.accel.build import HEADER
+from edgeproof.worker.runtimes.accel.hardware import HOME
 
 
 def library(flags: Namespace) -> int:
     if flags.json:
-        output.show_document(to_json({"library": str(api.accel_library(cc=flags.cc)), "header": str(HEADER)}).decode())
+        found = api.accel_library(cc=flags.cc, fpga=flags.fpga)
+        output.show_document(to_json({"library": str(found), "header": str(HEADER)}).decode())
     else:
-        print(HEADER if flags.header else api.accel_library(cc=flags.cc))
+        print(HEADER if flags.header else api.accel_library(cc=flags.cc, fpga=flags.fpga))
     return 0
+
+
+def sources(flags: Namespace) -> int:
+    output.show_document(to_json({"sources": str(HOME)}).decode() if flags.json else f"{HOME}\n")
+    return 0
+
+
+def synth(flags: Namespace) -> int:
+    with output.progress() as progress:
+        progress("Synthesizing, which takes about a minute", 0)
+        found = api.accel_synth(board=flags.board, macs=flags.macs, rtl=flags.rtl)
+    output.show(found, _synth_lines, flags.json)
+    return int(not found.fits)
 
 
 def dump(flags: Namespace) -> int:
@@ -32,7 +48,9 @@ def dump(flags: Namespace) -> int:
 
 def replay(flags: Namespace) -> int:
     with output.progress() as progress:
-        replayed = api.accel_replay(*flags.files, on=flags.on, timeout=flags.timeout, progress=progress)
+        replayed = api.accel_replay(
+            *flags.files, on=flags.on, timeout=flags.timeout, waveform=flags.waveform, progress=progress
+        )
     output.show(replayed, _replay_lines, flags.json)
     return int(bool(replayed.mismatches or replayed.failed))
 
@@ -52,9 +70,21 @@ def _outcome(row: Replayed) -> tuple[str, str]:
     if row.status != "ok":
         return row.status, row.message
     if row.first is None:
-        return "pass", f"{row.values:,} values"
+        return "pass", f"{row.values:,} values" + (f", {row.cycles:,} cycles" if row.cycles else "")
     first = f"first at {row.first.place}: {row.first.found}, not {row.first.expected}"
     return "FAIL", f"{row.mismatches:,} of {row.values:,} differ, by up to {row.largest}; {first}"
+
+
+def _synth_lines(found: Synthesis) -> Iterator[Text]:
+    design = f"The engine with {found.macs} MACs" if found.macs else "The design"
+    outcome = {True: "fits", False: "does not fit", None: "may or may not fit"}[found.fits]
+    yield from paragraph(f"{design} {outcome} the {found.board}, by the count of {found.tool}.", "bold")
+    lines = [
+        (name, f"{r.used:,.10g}", f"{r.available:,}", f"{r.used / r.available:.0%}")
+        for name, r in found.resources.items()
+    ]
+    yield from columns([("resource", "used", "available", "share"), *lines], right=(1, 2, 3), indent=2, headings=1)
+    yield from columns([(note.message,) for note in found.notes])
 
 
 def _replay_lines(replayed: Replay) -> Iterator[Text]:

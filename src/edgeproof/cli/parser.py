@@ -139,6 +139,7 @@ def _serve(parser: Parser) -> None:
 
 def _accel_library(parser: Parser) -> None:
     parser.add_argument("--cc", metavar="COMMAND", help="a compiler for another machine, such as aarch64-linux-gnu-gcc")
+    parser.add_argument("--fpga", action="store_true", help="the engine's driver for a board, as the option `backend`")
     parser.add_argument("--header", action="store_true", help="print the path of the header for your own back end")
 
 
@@ -158,6 +159,14 @@ def _accel_replay(parser: Parser) -> None:
     add("files", nargs="+", metavar="FILE", help=".npz or tdump files, or folders of them")
     add("--on", default="accel:exact", metavar="ROUTE", help="the back end (default: accel:exact)")
     add("--timeout", default=120, metavar="SECONDS", help="for one layer (default: 120)")
+    add("--waveform", metavar="FILE.vcd", help="write the signals of one layer on accel:rtl")
+
+
+def _accel_synth(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--board", required=True, metavar="BOARD", help="ultra96v2 or kv260")
+    add("--macs", type=int, metavar="N", help="64, 128 or 256 (default)")
+    add("--rtl", metavar="DIR", help="your own design, whose top module is `engine`")
 
 
 COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
@@ -173,6 +182,8 @@ COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "accel library": ("build the int8 delegate for LiteRT, and print its path", _accel_library),
     "accel dump": ("write a model's layers as test vectors", _accel_dump),
     "accel replay": ("run test vectors on a back end of the delegate", _accel_replay),
+    "accel synth": ("count the engine's LUTs, DSPs and BRAMs with yosys, against a board", _accel_synth),
+    "accel sources": ("print the folder of the engine's RTL and Vivado script", lambda parser: None),
 }
 
 

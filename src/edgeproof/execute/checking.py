@@ -13,6 +13,7 @@ from edgeproof.execute.answers import AnswerLog
 from edgeproof.execute.batch import Batch
 from edgeproof.execute.comparing import Comparer
 from edgeproof.execute.context import Context
+from edgeproof.execute.counting import counted, declined_in
 from edgeproof.execute.gallery import Gallery
 from edgeproof.execute.placing import placement_of, runtime_of, why_idle
 from edgeproof.execute.references import References
@@ -71,8 +72,8 @@ class CheckPass:
             self._queue_reference(variant, batch)
         for row, candidate in alive.items():
             job = batch.queue(str(row), candidate.variant, candidate.route, self._inputs(candidate.variant, batch))
-            if batch.first:  # The first sample twice more: after a reset, and then without one.
-                job["placement"] = True
+            job["placement"] = batch.first
+            if self._repeats(row, batch):  # The first sample twice more: after a reset, and then without one.
                 job["calls"] += [
                     {"inputs": batch.inputs(candidate.variant)[0], "reset": reset} for reset in (True, False)
                 ]
@@ -98,6 +99,9 @@ class CheckPass:
                 self.probes[variant].record(batch, route, trusted[variant][-count:], compared)
         return batch.next_size()
 
+    def _repeats(self, row: int, batch: Batch) -> bool:
+        return batch.first and not routes.device_of(self.group.candidates[row].route).simulated
+
     def _add(self, kind: Literal["runtime", "precision", "overall"], subject: int, seen: Observations) -> None:
         self.context.writer.add(Compared(self.group.number, kind, subject, seen))
 
@@ -108,12 +112,14 @@ class CheckPass:
         if found is None:
             self.context.fail(row, reply["status"], reply["message"])
             return None
-        found, again = (found[:-2], found[-2:]) if batch.first else (found, [])
+        found, again = (found[:-2], found[-2:]) if self._repeats(row, batch) else (found, [])
         own = found[-len(batch.samples) :]
-        if batch.first:
-            if not self._open(row, reply, own):
-                return None
+        if batch.first and not self._open(row, reply, own):
+            return None
+        if again:
             self._note_state(row, own[0], *again)
+        if calls := reply["counted"][: len(found)][-len(own) :]:
+            self.context.writer.add(counted(row, self.group.candidates[row].route, calls))
         seen = self.comparer.same_file(variant, batch, expected, found)
         if reply["faults"] and row not in self._faulted:  # The first says it all.
             self._faulted.add(row)
@@ -134,7 +140,8 @@ class CheckPass:
         candidate = self.group.candidates[row]
         placement = self.context.placements[row] = placement_of(self.group, candidate.variant, candidate.route, reply)
         if idle := why_idle(candidate.route, placement):
-            self.context.fail(row, "unsupported", idle)
+            reasons = [text for call in reply["counted"][:1] for text in declined_in(call)[:1]]
+            self.context.fail(row, "unsupported", " ".join([idle, *reasons]))
             return False
         self.context.peak_bytes[row] = reply["peak_bytes"]
         place = self.context.writer.add_outputs(row, outputs)

@@ -7,6 +7,7 @@ from edgeproof.hosts.local import LocalHost
 from edgeproof.progress import Progress
 from edgeproof.record import Candidate, Failed, Noted
 from edgeproof.result import Note, Placement, Status
+from edgeproof.routes import device_of
 from edgeproof.store import RunWriter
 
 
@@ -23,6 +24,11 @@ class Context:
     @property
     def alive(self) -> dict[int, Candidate]:
         return {row: candidate for row, candidate in self.group.candidates.items() if row not in self.failed}
+
+    @property
+    def timed(self) -> dict[int, Candidate]:
+        """How long a simulation takes is of no interest."""
+        return {row: each for row, each in self.alive.items() if not device_of(each.route).simulated}
 
     def fail(self, row: int, status: Status, message: str) -> None:
         self.failed.add(row)

@@ -17,7 +17,7 @@ FEWEST_CALLS, MOST_CALLS = 3, 40
 
 
 def profile_group(context: Context, timed: Ledger) -> None:
-    group, alive = context.group, context.alive
+    group, alive = context.group, context.timed
     inputs = group.feed.sample(0)
     for done, (row, candidate) in enumerate(alive.items()):
         context.progress(f"Profiling {group.name}", done / len(alive))

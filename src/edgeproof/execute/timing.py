@@ -76,10 +76,10 @@ class Schedule:
 
 
 def time_group(context: Context) -> None:
-    if not context.alive:
+    if not context.timed:
         return
     group, timing = context.group, context.group.plan.timing
-    schedule = Schedule(timing, len(context.alive))
+    schedule = Schedule(timing, len(context.timed))
     inputs = group.feed.sample(0)
     cores = context.host.ask("rank_cores")["cores"]
     rounds: dict[int, dict[int, dict[int, float]]] = defaultdict(dict)
@@ -90,7 +90,7 @@ def time_group(context: Context) -> None:
         jobs = [
             group.job(str(row), c.variant, c.route)
             | {"inputs": inputs[c.variant], "peak_bytes": context.peak_bytes[row]}
-            for row, c in context.alive.items()
+            for row, c in context.timed.items()
         ]
         replies = context.host.request(
             "run_set",
@@ -103,12 +103,12 @@ def time_group(context: Context) -> None:
             limit=timing.budget and timing.budget - spent,
         )
         events = [event for reply in replies for event in _record(context, number, reply["events"])]
-        for row in context.alive:
+        for row in context.timed:
             rounds[row] |= speed.round_medians(e for e in events if isinstance(e, Block) and e.row == row)
         last = time.monotonic() - started - spent
         overhead = last - sum(event.seconds for event in events if isinstance(event, Conditions))
-        narrow = speed.narrow_enough([rounds[row] for row in context.alive])
-        if not context.alive or not schedule.goes_on(number + 1, spent + last, last, narrow):
+        narrow = speed.narrow_enough([rounds[row] for row in context.timed])
+        if not context.timed or not schedule.goes_on(number + 1, spent + last, last, narrow):
             break
 
 

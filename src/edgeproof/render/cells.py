@@ -75,7 +75,7 @@ def placement(value: Placement) -> str:
             None,
             [
                 value.short_device,
-                "(software)" * value.software,
+                "(simulated)" if value.simulated else "(software)" * value.software,
                 share,
                 precision and precision.replace("-weights", "w"),
             ],

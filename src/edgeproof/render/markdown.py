@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from edgeproof.render import cells, devices
+from edgeproof.render import cells, devices, engine
 from edgeproof.result import Group, Result
 
 MOST_CHANGES = 50
@@ -42,6 +42,10 @@ def _group(result: Result, group: Group) -> Iterator[str]:
     if named := devices.device_lines(result, group):
         yield from ("", "### Devices", "", *(f"- Row {number}: {escaped(text)}" for number, text in named))
         yield from _table(devices.accelerator_table(result, group))
+    if engines := engine.engines(result, group):
+        yield from ("", f"### {engine.TITLE}", *_table(engine.summary_table(result, group)))
+    for number, each in engines.items():
+        yield from ("", f"Where row {number}'s cycles go:", *_table(engine.layer_table(each)))
     yield from ("", escaped(cells.task_line(group)))
     for title, checks in cells.check_lines(result, group).items():
         yield from ("", f"### {escaped(title)}", "")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from edgeproof.render import cells, devices
+from edgeproof.render import cells, devices, engine
 from edgeproof.render.layout import WIDTH, columns, paragraph
 from edgeproof.result import Group, Health, Profile, Result
 from edgeproof.store import REPORT, TRACE, shown_folder
@@ -14,6 +14,7 @@ SHRINK = ((ROUTE, 17), (PLACEMENT, 13), (ROUTE, 13), (PLACEMENT, 9), (VARIANT, 6
 MOST_CHANGES = 10
 MOST_OPERATORS = 12
 PROFILES_ACROSS = 7
+MOST_LAYERS = 72
 
 
 def result_text(result: Result) -> str:
@@ -64,6 +65,7 @@ def _group_lines(result: Result, group: Group) -> Iterator[Text]:
         yield Text("Devices")
         yield from columns(named, indent=2)
         yield from columns(devices.accelerator_table(result, group), indent=2, headings=1)
+    yield from _engine_lines(result, group)
     yield from paragraph(cells.task_line(group)) if group.task else ()
     for title, checks in cells.check_lines(result, group).items():
         yield from paragraph(title)
@@ -82,6 +84,17 @@ def _group_lines(result: Result, group: Group) -> Iterator[Text]:
     if notes := cells.note_lines(result, group):
         yield Text("Notes")
         yield from columns([(rows, note.message) for rows, note in notes], indent=2)
+
+
+def _engine_lines(result: Result, group: Group) -> Iterator[Text]:
+    engines = engine.engines(result, group)
+    if engines:
+        yield Text(engine.TITLE)
+        yield from columns(engine.summary_table(result, group), right=range(1, 7), indent=2, headings=1)
+    for number, each in engines.items():
+        most = MOST_LAYERS if len(engines) == 1 else MOST_OPERATORS
+        yield Text(f"Where row {number}'s cycles go" + f": the {most} slowest layers" * (len(each.layers) > most))
+        yield from columns(engine.layer_table(each, most), right=engine.LAYER_FIGURES, indent=2, headings=1)
 
 
 def _profile_lines(shown: dict[int, Profile]) -> Iterator[Text]:

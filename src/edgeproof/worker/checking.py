@@ -94,6 +94,7 @@ class Checker:
             worker.ask("load", spec=dict(job["spec"], checking=True), inputs=job["calls"][0]["inputs"], cores=[])
         replies = [worker.ask("infer", **call) for call in job["calls"]]
         event["outputs"] = [reply["outputs"] for reply in replies]
+        event["counted"] = [reply["counted"] for reply in replies if reply["counted"]]
         event["faults"] = {code: text for reply in reversed(replies) for code, text in reply["faults"].items()}
         event.update(worker.ask("memory"))
         if job.get("placement"):

@@ -54,7 +54,7 @@ class Worker:
         outputs = list(map(as_array, self.session.read(), self.keys))
         if hasattr(self.session, "verify"):
             self.session.verify(inputs, outputs)
-        return {"outputs": outputs, "faults": getattr(self.session, "faults", dict)()}
+        return {"outputs": outputs, **{name: getattr(self.session, name, dict)() for name in ("faults", "counted")}}
 
     def use(self, method: str, arguments: Message) -> Message:
         """What only some runtimes have: a method of the session or, before a load, a function of the module."""

@@ -14,7 +14,7 @@ from edgeproof import store
 from edgeproof.analysis import offload
 from edgeproof.analysis.ledger import Ledger
 from edgeproof.record import Block, Labelled, Mark, Record, Shown
-from edgeproof.render import cells, devices
+from edgeproof.render import cells, devices, engine
 from edgeproof.render.html import charts
 from edgeproof.render.html.axis import LogAxis, short
 from edgeproof.result import Result, Row
@@ -48,7 +48,9 @@ def _template() -> jinja2.Template:
         # Control characters, such as those that turn the direction of writing, are shown and not obeyed.
         finalize=lambda value: cells.printable(value) if type(value) is str and not value.isprintable() else value,
     )
-    environment.globals.update(cells=cells, devices=devices, charts=charts, offload=offload, short=short, limbs=_limbs)
+    environment.globals.update(
+        cells=cells, devices=devices, engine=engine, charts=charts, offload=offload, short=short, limbs=_limbs
+    )
     return environment.get_template("report.html")
 
 

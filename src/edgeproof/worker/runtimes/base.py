@@ -56,6 +56,8 @@ class Device(NamedTuple):
     # The aim for one turn of the timing, and the least time of warming up.
     turn_ms: float = 3
     warm_ms: float = 0
+    # Whether it counts cycles in place of being timed, and runs each sample only once.
+    simulated: bool = False
 
 
 class Unavailable(Exception):
@@ -94,6 +96,10 @@ class Session:
     def faults(self) -> dict[str, str]:
         """What it found wrong with its own calls so far, by a note's code."""
         return {}
+
+    def counted(self) -> Fields | None:
+        """The counters of the last call, on a device that has any."""
+        return None
 
     def placement(self, inputs: list[Array]) -> Fields:
         """Where the operators ran: what `observed` gives, or the fields of a row's `placement`."""

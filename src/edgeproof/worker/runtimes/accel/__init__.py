@@ -9,12 +9,22 @@ from ..litert import interpreter
 
 ROUNDINGS = ("reference", "double", "single", "float", "truncate16")
 SHARED = {"rounding": ROUNDINGS, "check": SWITCH, "rest": ("reference", "builtin", "xnnpack")}
+MACS = ("64", "128", "256")
+# The last three are faults, for trying a design.
+SIMULATION = ("rtl", "clock", "latency", "port", "stalls", "seed", "reset_at", "read_error_at", "write_error_at")
 
 FORMATS = ("tflite",)
 DEVICES = {
     "exact": Device({**SHARED, "kernels": ("fast", "scalar")}, accelerator=True, pinned=True),
     "python": Device({**SHARED, "function": ()}, required=("function",), accelerator=True, pinned=True),
     "custom": Device({**SHARED, "library": ()}, required=("library",), passes_options=True, accelerator=True),
+    "rtl": Device(
+        {**SHARED, "macs": MACS, "duplex": SWITCH, **dict.fromkeys(SIMULATION, ())},
+        accelerator=True,
+        on_request=True,
+        simulated=True,
+    ),
+    "fpga": Device({**SHARED, "uio": (), "buffer": (), "root": ()}, accelerator=True, on_request=True, exclusive=True),
 }
 LIBRARY = interpreter.PACKAGES[0]
 INSTALL = interpreter.INSTALL
@@ -37,4 +47,4 @@ def replay(spec: dict[str, Any], layer: Fields, value: Any) -> Fields:
     """One layer on the route's back end, without a model."""
     from . import engine
 
-    return {"output": engine.run_alone(spec, layer, value)}
+    return engine.run_alone(spec, layer, value)

@@ -34,7 +34,7 @@ class CBackend(ctypes.Structure):
         ("name", c_char_p),
         *((name, c_void_p) for name in ("open", "declines", "prepare")),
         ("run", Run),
-        *((name, c_void_p) for name in ("release", "close")),
+        *((name, c_void_p) for name in ("release", "close", "allocate", "deallocate")),
     )
 
 
@@ -48,6 +48,7 @@ SIGNATURES = {
     "ep_engine_prepare": (c_void_p, c_void_p, POINTER(CLayer), c_int, c_char_p),
     "ep_engine_run": (c_int, c_void_p, c_void_p, c_void_p, c_void_p, c_char_p),
     "ep_engine_release": (None, c_void_p, c_void_p),
+    "ep_engine_self": (c_void_p, c_void_p),
     "ep_engine_backend": (POINTER(CBackend), c_void_p),
     "ep_engine_kernels": (c_char_p, c_void_p),
     "ep_engine_mismatch": (c_char_p, c_void_p),

@@ -1,16 +1,18 @@
-"""Builds the delegate with the system's compiler, once for each version of its sources."""
+"""Builds the delegate, and other libraries, with the system's compiler, once for each version of their sources."""
 
 from __future__ import annotations
 
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Callable
 
 from ... import system
 from ..base import Unavailable
@@ -27,45 +29,61 @@ def _digest(*parts: bytes) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:12]
 
 
-def _folder(compiler: str | None) -> Path:
+def folder_for(compiler: str | None, *sources: bytes) -> Path:
     target = compiler or " ".join([sys.platform, platform.machine(), *platform.libc_ver()])
-    sources = (file.read_bytes() for file in sorted(SOURCES.glob("*.[ch]")))
-    return Path(system.cache_folder(), "accel", _digest(target.encode(), " ".join(FLAGS).encode(), *sources))
+    return Path(system.cache_folder(), "accel", _digest(target.encode(), " ".join(FLAGS).encode(), *sources)).absolute()
 
 
-def cached(compiler: str | None = None) -> Path | None:
+def _own_folder(compiler: str | None) -> Path:
+    return folder_for(compiler, *(file.read_bytes() for file in sorted(SOURCES.glob("*.[ch]"))))
+
+
+def _whole_one_in(folder: Path) -> Path | None:
     """A library is named after its content, so a damaged one is passed over."""
-    files = sorted(_folder(compiler).glob(f"{NAME}-*.so"))
-    return next((file for file in files if file.stem.endswith(_digest(file.read_bytes()))), None)
+    return next((file for file in sorted(folder.glob("*.so")) if file.stem.endswith(_digest(file.read_bytes()))), None)
 
 
-def find_compiler(named: str | None = None) -> list[str] | None:
+def cached() -> Path | None:
+    return _whole_one_in(_own_folder(None))
+
+
+def compiler_for(named: str | None) -> list[str]:
+    if os.name != "posix":
+        raise Unavailable("The delegate builds on Linux and macOS. On Windows, use WSL.")
     named = named or os.environ.get("CC")
-    commands = [shlex.split(named)] if named else [["cc"], ["gcc"], ["clang"]]
-    return next((command for command in commands if command and shutil.which(command[0])), None)
+    for command in [shlex.split(named)] if named else [["cc"], ["gcc"], ["clang"]]:
+        if command and shutil.which(command[0]):
+            return command
+    raise Unavailable(
+        f"The delegate is built on first use, and no C compiler ({named or 'cc'}) was found. "
+        "Install one (apt install gcc libc6-dev, or xcode-select --install), or name it with CC."
+    )
 
 
 def built(compiler: str | None = None) -> Path:
-    """`compiler` is a command, for another machine than this."""
-    found = cached(compiler)
+    """The delegate. `compiler` is a command, for another machine than this."""
+
+    def make(target: Path) -> None:
+        sources = sorted(file.name for file in SOURCES.glob("*.c"))
+        words = [*compiler_for(compiler), *FLAGS, "-shared", "-o", str(target), *sources, *LIBRARIES]
+        run(words, SOURCES, "the delegate", " It needs GCC 8 or Clang, with the C library's headers.")
+
+    return made_once(NAME, _own_folder(compiler), make)
+
+
+def made_once(name: str, folder: Path, make: Callable[[Path], None]) -> Path:
+    found = _whole_one_in(folder)
     if found:
         return found
-    if os.name != "posix":
-        raise Unavailable("The delegate builds on Linux and macOS. On Windows, use WSL.")
-    command = find_compiler(compiler)
-    if command is None:
-        wanted = compiler or os.environ.get("CC") or "cc"
-        raise Unavailable(
-            f"The delegate is built on first use, and no C compiler ({wanted}) was found. "
-            "Install one (apt install gcc libc6-dev, or xcode-select --install), or name it with CC."
-        )
-    folder = _folder(compiler)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Each builder works apart and renames its result, so that several at once do no harm.
         with tempfile.TemporaryDirectory(dir=str(folder), prefix=".partial-") as scratch:
-            made = _compile(command, Path(scratch, f"{NAME}.so"))
-            place = folder / f"{NAME}-{_digest(made.read_bytes())}.so"
+            made = Path(scratch, f"{name}.so")
+            make(made)
+            if not made.exists():
+                raise Unavailable(f"The compiler wrote no {made.name}. Name another with CC.")
+            place = folder / f"{name}-{_digest(made.read_bytes())}.so"
             made.replace(place)
     except OSError as error:
         raise Unavailable(
@@ -74,13 +92,11 @@ def built(compiler: str | None = None) -> Path:
     return place
 
 
-def _compile(command: list[str], target: Path) -> Path:
-    sources = sorted(file.name for file in SOURCES.glob("*.c"))
-    words = [*command, *FLAGS, "-shared", "-o", str(target), *sources, *LIBRARIES]
-    done = subprocess.run(words, cwd=str(SOURCES), stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    if done.returncode or not target.exists():
-        said = " ".join(done.stderr.decode("utf-8", "replace").split())[:250]
+def run(words: list[str], folder: Path, what: str, hint: str = "") -> None:
+    done = subprocess.run(words, cwd=str(folder), stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if done.returncode:
+        text = done.stderr.decode("utf-8", "replace")
+        said = re.search(r".*(%Error|error:).*", text)
         raise Unavailable(
-            f"{command[0]} could not build the delegate: {said} It needs GCC 8 or Clang, with the C library's headers."
+            f"{words[0]} could not build {what}: {' '.join((said[0] if said else text).split())[:250]}{hint}"
         )
-    return target

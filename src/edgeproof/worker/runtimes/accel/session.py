@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 from typing import Any, Callable
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from ..base import Array, Fields, Unavailable, kernel
 from ..litert import interpreter, plans
 from . import binding, engine
+from .hardware import counters
 from .layer import KINDS, from_c, view
 
 RESTS = {"reference": "reference", "builtin": "builtin", "xnnpack": "cpu"}
@@ -33,30 +35,40 @@ class WithDelegate(interpreter.InterpreterSession):
             # The reference kernels lack some custom operators, such as a detector's last.
             if "rest" in spec["options"] or self.unverified or "unresolved custom op" not in str(error):
                 raise
-            super().__init__(dict(spec, kernels="builtin"))
+        else:
+            return
+        super().__init__(dict(spec, kernels="builtin"))  # Only now is the first delegate let go.
 
     def new_delegate(self) -> tuple[Any, Fields]:
-        library = binding.library()
+        library, options, device = binding.library(), engine.options_of(self.spec), self.spec["device"]
+        self.backend = options.get("backend", "")
+        if device == "fpga":  # It has one owner at a time.
+            self.delegates, self.interpreter = [], None
+            gc.collect()
         try:
-            delegate = interpreter.library()[0].load_delegate(
-                library._name, {**engine.options_of(self.spec), **self.more}
-            )
+            delegate = interpreter.library()[0].load_delegate(library._name, {**options, **self.more})
         except ValueError as error:
             raise Unavailable(str(error).partition("\n")[2].strip()) from None
         made = library.ep_delegate_engine(delegate._get_native_delegate_pointer())
         backend = library.ep_engine_backend(made)
         name = (backend[0].name or b"custom").decode("utf-8", "replace") if backend else "exact"
-        how = self.spec["device"] if backend else library.ep_engine_kernels(made).decode()
+        how = device if backend else library.ep_engine_kernels(made).decode()
         rest = self.spec["kernels"].replace("cpu", "XNNPACK")
         return delegate, {
             "device": name,
             "api": f"edgeproof's delegate ({how}), the rest on {rest} kernels",
             "software": bool(backend) and not backend[0].is_hardware,
+            "simulated": device == "rtl",
         }
 
+    def _engine(self) -> int:
+        return int(binding.library().ep_delegate_engine(self.delegates[0]._get_native_delegate_pointer()))
+
+    def counted(self) -> Fields | None:
+        return counters.take(self.backend, self._engine()) if self.spec["device"] in engine.ENGINES else None
+
     def faults(self) -> dict[str, str]:
-        library = binding.library()
-        found = library.ep_engine_mismatch(library.ep_delegate_engine(self.delegates[0]._get_native_delegate_pointer()))
+        found = binding.library().ep_engine_mismatch(self._engine())
         return {"lockstep-mismatch": found.decode("utf-8", "replace")} if found else {}
 
     def verify(self, inputs: list[Array], outputs: list[Array]) -> None:

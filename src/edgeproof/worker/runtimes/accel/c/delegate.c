@@ -20,6 +20,7 @@ typedef struct {
   int buffer;   /* the step whose memory holds its output, or -1 for the runtime's tensor */
   size_t bytes;
   void *memory;
+  bool on_device;
 } Step;
 
 typedef struct {
@@ -58,13 +59,20 @@ static void plan_buffers(Partition *partition, const TflInts *outputs) {
   }
 }
 
+static void free_memory(Engine *engine, Step *step) {
+  if (step->on_device)
+    ep_engine_deallocate(engine, step->memory);
+  else
+    free(step->memory);
+}
+
 static void free_partition(TflContext *context, void *data) {
   (void)context;
   Partition *partition = data;
   for (int k = 0; partition && k < partition->count; k++) {
     ep_engine_release(partition->engine, partition->steps[k].prepared);
     ep_free_operator(&partition->steps[k].op);
-    free(partition->steps[k].memory);
+    free_memory(partition->engine, &partition->steps[k]);
   }
   free(partition);
 }
@@ -91,8 +99,10 @@ static int place_output(TflContext *context, Partition *partition, Step *step) {
     Step *owner = &partition->steps[step->buffer];
     size_t bytes = ep_output_size(&step->op.layer);
     if (bytes > owner->bytes) {
-      free(owner->memory);
-      owner->bytes = (owner->memory = malloc(bytes)) ? bytes : 0;
+      free_memory(partition->engine, owner);
+      owner->on_device = (owner->memory = ep_engine_allocate(partition->engine, bytes)) != NULL;
+      if (!owner->on_device) owner->memory = malloc(bytes);
+      owner->bytes = owner->memory ? bytes : 0;
     }
     return owner->memory ? TFL_OK : report(context, "Out of memory.");
   }

@@ -53,6 +53,10 @@ typedef struct {
   int (*run)(void *self, const EpLayer *layer, void *prepared, const void *input, void *output, char *error);
   void (*release)(void *self, void *prepared);
   void (*close)(void *self);
+  /* Both or neither: device memory for a tensor that only your layers write and read, which `run` is then given. For
+   * NULL, and in lockstep, it is kept in the host's memory. */
+  void *(*allocate)(void *self, size_t bytes);
+  void (*deallocate)(void *self, void *memory);
 } EpBackend;
 
 __attribute__((visibility("default"))) const EpBackend *edgeproof_backend(void);

@@ -279,6 +279,21 @@ int ep_engine_run(Engine *engine, Prepared *prepared, const void *input, void *o
   return failed && fail_in(prepared->layer, cause, error);
 }
 
+void *ep_engine_allocate(Engine *engine, size_t bytes) {
+  if (!engine->backend || !engine->backend->allocate || engine->check) return NULL;
+  pthread_mutex_lock(&engine->lock);
+  void *memory = engine->backend->allocate(engine->self, bytes);
+  pthread_mutex_unlock(&engine->lock);
+  return memory;
+}
+
+void ep_engine_deallocate(Engine *engine, void *memory) {
+  pthread_mutex_lock(&engine->lock);
+  engine->backend->deallocate(engine->self, memory);
+  pthread_mutex_unlock(&engine->lock);
+}
+
+void *ep_engine_self(const Engine *engine) { return engine->self; }
 int32_t ep_engine_rounding(const Engine *engine) { return engine->rounding; }
 const EpBackend *ep_engine_backend(const Engine *engine) { return engine->backend; }
 const char *ep_engine_kernels(const Engine *engine) { return engine->kernels ? engine->kernels->name : "scalar"; }

@@ -17,6 +17,10 @@ EP_EXPORT bool ep_engine_declines(Engine *engine, const EpLayer *layer);
 EP_EXPORT Prepared *ep_engine_prepare(Engine *engine, const EpLayer *layer, int threads, char *error);
 EP_EXPORT int ep_engine_run(Engine *engine, Prepared *prepared, const void *input, void *output, char *error);
 EP_EXPORT void ep_engine_release(Engine *engine, Prepared *prepared);
+/* The back end's own memory for a tensor between two of its layers, or NULL. */
+void *ep_engine_allocate(Engine *engine, size_t bytes);
+void ep_engine_deallocate(Engine *engine, void *memory);
+EP_EXPORT void *ep_engine_self(const Engine *engine);
 EP_EXPORT int32_t ep_engine_rounding(const Engine *engine);
 EP_EXPORT const EpBackend *ep_engine_backend(const Engine *engine);
 EP_EXPORT const char *ep_engine_kernels(const Engine *engine);

@@ -1,0 +1,113 @@
+"""yosys's count of what an engine needs, against what a board has."""
+
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from msgspec import Struct
+
+from edgeproof.errors import Refusal, suggest
+from edgeproof.result import Note
+from edgeproof.worker.runtimes.accel import MACS, hardware
+from edgeproof.worker.runtimes.base import Unavailable
+
+# From AMD's data sheets DS891 and DS987. A BRAM has 36 Kib.
+BOARDS = {
+    "ultra96v2": {"LUT": 70_560, "LUTRAM": 28_800, "FF": 141_120, "DSP": 360, "BRAM": 216},
+    "kv260": {"LUT": 117_120, "LUTRAM": 57_600, "FF": 234_240, "DSP": 1248, "BRAM": 144},
+}
+# What each kind of cell takes. A LUT that serves as memory counts as a LUT too.
+CELLS: dict[str, dict[str, float]] = {
+    r"LUT\d|INV": {"LUT": 1},
+    r"SRL16E|SRLC32E|RAM(32|64)X1S": {"LUT": 1, "LUTRAM": 1},
+    r"RAM(32|64)X1D|RAM128X1S": {"LUT": 2, "LUTRAM": 2},
+    r"RAM(32|64)M|RAM128X1D|RAM256X1S": {"LUT": 4, "LUTRAM": 4},
+    r"RAM32M16|RAM64M8|RAM256X1D|RAM512X1S|RAM64X8SW|RAM32X16DR8": {"LUT": 8, "LUTRAM": 8},
+    r"FD[RSCP]E(_1)?|LD[CP]E": {"FF": 1},
+    r"DSP48E2": {"DSP": 1},
+    r"RAMB36E2": {"BRAM": 1},
+    r"RAMB18E2": {"BRAM": 0.5},
+    r"CARRY\d|MUXF\d|BUFG|GND|VCC|\$scopeinfo": {},
+}
+TIGHT = 0.8
+ESTIMATE = (
+    "This is yosys's count, an estimate: Vivado's will differ, and adds the interconnect. It says nothing of the clock."
+)
+
+
+class Resource(Struct, frozen=True):
+    used: float
+    available: int
+
+
+class Synthesis(Struct, frozen=True, kw_only=True):
+    """`fits` is None if a cell is of an unknown kind. `macs` is None for a design left at its own size."""
+
+    schema: str = "edgeproof.synth/1"
+    board: str
+    macs: int | None
+    tool: str
+    fits: bool | None
+    resources: dict[str, Resource]
+    cells: dict[str, int]
+    notes: list[Note]
+
+
+def synthesize(macs: int | None, board: str, rtl: str | None) -> Synthesis:
+    if board not in BOARDS:
+        raise Refusal(f"There is no board {board!r}.", suggest(board, BOARDS))
+    if macs is not None and str(macs) not in MACS:
+        raise Refusal(f"The engine cannot have {macs} MACs.", f"Choose from {', '.join(MACS)}.")
+    if not shutil.which("yosys"):
+        raise Refusal("Synthesis needs yosys, which was not found.", "Install it: apt install yosys")
+    macs = macs or (None if rtl else int(hardware.DEFAULT_MACS))
+    try:
+        cells = _cells(hardware.design(rtl), macs)
+    except Unavailable as error:
+        raise Refusal(str(error)) from None
+    tool = subprocess.run(["yosys", "-V"], capture_output=True, text=True, check=False).stdout.split(" (")[0]
+    return against_board(cells, board, macs, tool.strip())
+
+
+def _cells(files: dict[str, bytes], macs: int | None) -> dict[str, int]:
+    script = f"chparam -set MACS {macs} engine; " * bool(macs)
+    script += "synth_xilinx -family xcup -top engine -noiopad; flatten; tee -o cells.txt stat"
+    with tempfile.TemporaryDirectory() as scratch:
+        hardware.write_out(files, Path(scratch))
+        words = ["yosys", "-q", "-f", "verilog -sv", "-p", script, *hardware.top_files(files)]
+        done = subprocess.run(
+            words, cwd=scratch, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", check=False
+        )
+        if done.returncode:
+            said = re.search(r".*ERROR.*", done.stderr + done.stdout)
+            raise Refusal(f"yosys failed: {said[0] if said else done.returncode}", "The top module must be `engine`.")
+        return cells_in(Path(scratch, "cells.txt").read_text())
+
+
+def cells_in(statistics: str) -> dict[str, int]:
+    """Older versions put the count after the name, and newer ones before it."""
+    listed = re.split(r"Number of cells:.*|\d+ cells\n", statistics)[-1]
+    pairs = re.findall(r"^ +(\S+) +(\S+) *$", listed, re.M)
+    cells = {a: int(b) for a, b in pairs if b.isdigit()} | {b: int(a) for a, b in pairs if a.isdigit()}
+    if not cells:
+        raise Refusal(
+            "yosys listed no cells.", "Check that the design drives its outputs; yosys 0.23 is known to work."
+        )
+    return cells
+
+
+def against_board(cells: dict[str, int], board: str, macs: int | None, tool: str) -> Synthesis:
+    takes = {cell: next((each for kind, each in CELLS.items() if re.fullmatch(kind, cell)), None) for cell in cells}
+    resources = {
+        name: Resource(sum(count * (takes[cell] or {}).get(name, 0) for cell, count in cells.items()), available)
+        for name, available in BOARDS[board].items()
+    }
+    notes, fullest = [Note("estimate", ESTIMATE)], max(each.used / each.available for each in resources.values())
+    if unknown := [cell for cell, each in takes.items() if each is None]:
+        notes.append(Note("unknown-cells", f"These cells are not counted: {', '.join(unknown)}."))
+    if TIGHT < fullest <= 1:
+        notes.append(Note("tight-fit", f"A resource is over {TIGHT:.0%} full, so Vivado may fail to place the design."))
+    fits = False if fullest > 1 else None if unknown else True
+    return Synthesis(board=board, macs=macs, tool=tool, fits=fits, resources=resources, cells=cells, notes=notes)
