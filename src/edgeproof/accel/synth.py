@@ -13,7 +13,7 @@ from edgeproof.result import Note
 from edgeproof.worker.runtimes.accel import MACS, hardware
 from edgeproof.worker.runtimes.base import Unavailable
 
-# From AMD's data sheets DS891 and DS987. A BRAM has 36 Kib.
+# Their chips are the XCZU3EG and the XCK26. A BRAM has 36 Kib.
 BOARDS = {
     "ultra96v2": {"LUT": 70_560, "LUTRAM": 28_800, "FF": 141_120, "DSP": 360, "BRAM": 216},
     "kv260": {"LUT": 117_120, "LUTRAM": 57_600, "FF": 234_240, "DSP": 1248, "BRAM": 144},

@@ -64,7 +64,6 @@ set hertz [get_property CONFIG.FREQ_HZ [get_bd_pins ps/pl_clk0]]
 
 add_files [make_wrapper -files [get_files system.bd] -top]
 set_property top system_wrapper [current_fileset]
-set_property STEPS.WRITE_BITSTREAM.ARGS.BIN_FILE true [get_runs impl_1]
 launch_runs impl_1 -to_step write_bitstream -jobs 4
 wait_on_run impl_1
 open_run impl_1
@@ -75,7 +74,13 @@ foreach kind {-setup -hold} {
   if {$slack < 0} {error "Timing fails by $slack ns at $hertz Hz, so the answers could be wrong. Lower the clock."}
 }
 
-file copy -force $out/system/system.runs/impl_1/system_wrapper.bin $out/edgeproof-engine.bit.bin
+# Linux's FPGA manager takes the bitstream as bootgen writes it.
+cd $out
+file copy -force system/system.runs/impl_1/system_wrapper.bit edgeproof-engine.bit
+set image [open image.bif w]
+puts $image {all: { [destination_device = pl] edgeproof-engine.bit }}
+close $image
+exec bootgen -image image.bif -arch zynqmp -w -o edgeproof-engine.bit.bin
 set source [open $here/edgeproof-engine.dts]
 set overlay [open $out/edgeproof-engine.dts w]
 puts -nonewline $overlay [string map [list <100000000> <$hertz>] [read $source]]
