@@ -45,7 +45,9 @@ def examine(named: Sequence[str], progress: Progress) -> Health:
         message = "This CPU has no VNNI, so ONNX Runtime and OpenVINO can give wrong int8 answers. `run` checks for it."
         notes.append(Note("int8-saturation", message))
     if not named:
-        notes.append(Note("not-tried", "These are tried only when named with --on: web:wasm, web:webgpu, accel:rtl, accel:fpga."))
+        notes.append(
+            Note("not-tried", "These are tried only when named with --on: web:wasm, web:webgpu, accel:rtl, accel:fpga.")
+        )
     health = [_judge(group, route, replies[key], labels) for key, route in enumerate(tried)]
     return Health(version=__version__, machine=machine, routes=health, notes=notes)
 
