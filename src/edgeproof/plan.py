@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-Format = Literal["tflite", "onnx", "openvino"]
+Format = Literal["tflite", "onnx", "openvino", "xmodel"]
 
 
 class Route(Struct, frozen=True):

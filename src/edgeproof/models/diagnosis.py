@@ -13,8 +13,9 @@ SUFFIXES: dict[str, Format] = {
     ".tfl": "tflite",
     ".onnx": "onnx",
     ".xml": "openvino",
+    ".xmodel": "xmodel",
 }
-FORMAT_NAMES: dict[Format, str] = {"tflite": "TFLite", "onnx": "ONNX", "openvino": "OpenVINO IR"}
+FORMAT_NAMES: dict[Format, str] = {"tflite": "TFLite", "onnx": "ONNX", "openvino": "OpenVINO IR", "xmodel": "XIR"}
 AGAIN = "Download or export it again."
 EXPORT_TORCH = "Export it to ONNX first, with torch.onnx.export(). It was not opened, as loading one can run code."
 EXPORT_KERAS = "Convert it to TFLite first, with tf.lite.TFLiteConverter."
@@ -38,6 +39,7 @@ SIGNATURES = [
 COMPILED_FIXES = {
     "Edge TPU": "Give the model that edgetpu_compiler was run on, usually the same name without _edgetpu.",
     "Ethos-U": "Give the model that Arm's Vela compiler was run on, usually the same name without _vela.",
+    "AMD DPU": "Give the float model that it was made from, as ONNX or TFLite.",
 }
 
 
@@ -50,8 +52,8 @@ def identify(path: Path) -> Format:
         return found
     if found is None:
         _refuse_known_content(path, head)
-    # ONNX has no magic number, and protobuf's fields may come in any order.
-    if found is None and claimed == "onnx":
+    # ONNX and XIR have no magic number, and protobuf's fields may come in any order.
+    if found is None and claimed in ("onnx", "xmodel"):
         return claimed
     if found is not None:
         suffix = next(suffix for suffix, name in SUFFIXES.items() if name == found)
@@ -65,7 +67,9 @@ def identify(path: Path) -> Format:
         raise Refusal(f"{path} holds only an OpenVINO model's weights.", f"Give {path.with_suffix('.xml')}.")
     if path.suffix.lower() == ".pb":
         raise Refusal(f"{path} looks like a TensorFlow graph.", EXPORT_KERAS)
-    raise Refusal(f"{path} is not a model that edgeproof reads.", "Give a .tflite, .onnx or OpenVINO .xml file.")
+    raise Refusal(
+        f"{path} is not a model that edgeproof reads.", "Give a .tflite, .onnx, .xmodel or OpenVINO .xml file."
+    )
 
 
 def damaged(path: Path, model_format: Format, detail: str) -> Refusal:

@@ -14,7 +14,7 @@ from edgeproof.result import Note
 # Operators that hand their first input's values on unchanged. Formats differ in case and underscores only.
 PASSES_VALUES = re.compile(
     r"(cast|convert|reshape|squeeze|unsqueeze|expanddims|expand|identity|flatten|transpose|slice|stridedslice"
-    r"|tile|result|(de)?quantize(linear)?)$"
+    r"|tile|result|upload|download|fix|reshapefix|(de)?quantize(linear)?)$"
 )
 
 
@@ -31,7 +31,7 @@ class Node:
 
     @property
     def passes_values(self) -> bool:
-        return bool(PASSES_VALUES.match(self.type.lower().replace("_", "")))
+        return bool(PASSES_VALUES.match(self.type.lower().replace("_", "").replace("-", "")))
 
 
 @dataclass

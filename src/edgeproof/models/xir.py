@@ -91,6 +91,10 @@ class Xmodel:
     subgraphs: list[Subgraph]
 
     @property
+    def compiled(self) -> bool:
+        return any(each.device for each in self.subgraphs)
+
+    @property
     def on_dpu(self) -> list[Subgraph]:
         return [each for each in self.subgraphs if each.device == "DPU"]
 
