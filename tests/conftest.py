@@ -40,6 +40,11 @@ def corpus():
 
 
 @pytest.fixture(scope="session")
+def dpu_data(corpus):
+    return corpus.parent / "dpu"
+
+
+@pytest.fixture(scope="session")
 def old_python():
     python = ROOT / ".venv-old/bin/python"
     if not python.exists():
