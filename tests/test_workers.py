@@ -64,6 +64,13 @@ def test_an_idle_worker_does_nothing_while_another_is_timed(faulty):
     assert not [spin for start, end in calls for spin in spins if start + 0.005 < spin < end]
 
 
+def test_a_worker_that_is_timed_is_never_a_fork(monkeypatch):
+    Path("sitecustomize.py").write_text("import sys\nprint(sys.argv[-1], file=open('started', 'a'), flush=True)\n")
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
+    quick(builders.double(), on=["ort:cpu"] * 2)
+    assert Path("started").read_text().split() == ["agent", "serve", "serve"]
+
+
 def test_an_interpreter_that_cannot_work_gives_an_unavailable_row():
     result = quick(builders.double(), on=["ort:cpu,python=/no/such/python", "ort:cpu,python=false", "litert:cpu"])
     assert verdicts(result) == ["unavailable", "unavailable", "unsupported"]
@@ -133,14 +140,14 @@ def running(processes):
 
 @pytest.fixture
 def long_run(faulty):
-    """A command in the middle of timing, and its agent and two workers."""
+    """A command in the middle of timing, and its agent, forker and two workers."""
     words = ["run", builders.double(), *["--on", "faulty:cpu,ms=1"] * 2, "--runs", "600000", "--out", "run", "--json"]
     with subprocess.Popen([*COMMAND, *words], stdout=subprocess.PIPE, start_new_session=True) as command:
         events = Path("run/events.jsonl")
         try:
             wait_for(lambda: events.exists() and b'"block"' in events.read_bytes(), "a timed call")
             family = psutil.Process(command.pid).children(recursive=True)
-            assert len(family) == 3
+            assert len(family) == 4
             wait_for(lambda: any(each.status() == psutil.STATUS_STOPPED for each in family), "a paused worker")
             yield command, family
         finally:
@@ -161,6 +168,17 @@ def test_workers_die_with_their_agent(long_run):
     family[0].kill()
     wait_for(lambda: not running(family), "all workers end")
     assert [row["status"] for row in json.loads(command.communicate()[0])["rows"]] == ["crashed"] * 2
+
+
+def test_checks_go_on_without_the_forker():
+    def kill_it(doing, share):
+        for agent in psutil.Process().children():
+            if doing.startswith("Checking") and agent.cmdline()[-1:] == ["agent"] and not killed:
+                killed.extend(agent.children())
+                killed[0].kill()
+
+    killed = []
+    assert verdicts(quick(builders.double(), on="ort:cpu", progress=kill_it)) == ["pass"] and len(killed) == 1
 
 
 def test_ctrl_c_keeps_what_was_measured(long_run):

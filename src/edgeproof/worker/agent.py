@@ -5,28 +5,32 @@ from __future__ import annotations
 import contextlib
 import os
 import queue
+import sys
 import threading
 import traceback
 from typing import IO, Any, Callable, Iterable, NoReturn
 
 from . import machine, process, protocol, system
 from .checking import Checker
+from .forker import Forker
 from .protocol import Message
 from .timing import run_set
 
 
-def _leave(code: int) -> NoReturn:
+def _leave(code: int, forker: Forker | None) -> NoReturn:
     process.kill_all_for_good()
+    if forker:
+        forker.close()
     os._exit(code)
 
 
-def _listen(incoming: IO[bytes], requests: queue.Queue[Message]) -> None:
+def _listen(incoming: IO[bytes], requests: queue.Queue[Message], forker: Forker | None) -> None:
     """Always reading, so that the parent's death is noticed in the middle of a request too."""
     try:
         while True:
             requests.put(protocol.receive(incoming))
     finally:
-        _leave(0)
+        _leave(0, forker)
 
 
 def _accelerators(job: Message) -> Iterable[Message]:
@@ -42,11 +46,12 @@ def _accelerators(job: Message) -> Iterable[Message]:
 
 
 def main() -> None:
+    forker = Forker() if sys.platform == "linux" else None
     incoming, outgoing = protocol.take_standard_streams()
     requests: queue.Queue[Message] = queue.Queue()
-    threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
+    threading.Thread(target=_listen, args=(incoming, requests, forker), daemon=True).start()
     threading.Thread(target=process.enforce_deadlines, daemon=True).start()
-    checker = Checker()
+    checker = Checker(forker)
 
     def time_set(**arguments: Any) -> Iterable[Message]:
         checker.release()  # No worker of an earlier pass may sit beside those that are timed.
@@ -68,7 +73,7 @@ def main() -> None:
                 protocol.send(outgoing, reply)
             protocol.send(outgoing, {"done": True})
     except protocol.Closed:
-        _leave(0)
+        _leave(0, forker)
     except BaseException:
         traceback.print_exc()
-        _leave(1)
+        _leave(1, forker)

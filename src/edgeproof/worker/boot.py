@@ -3,6 +3,7 @@
 The package is loaded by its path, so that nothing else of this installation leaks into that interpreter.
 """
 
+import gc
 import importlib
 import importlib.util
 import os
@@ -24,6 +25,7 @@ def main() -> None:
     if sys.version_info[:2] < (3, 7):  # noqa: UP036
         sys.exit("edgeproof's worker needs Python 3.7 or newer")
     os.environ.update(ENVIRONMENT)
+    gc.disable()  # Imports make many objects and next to no garbage.
     folder = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(folder)]
     try:
@@ -35,7 +37,10 @@ def main() -> None:
     )
     assert spec is not None
     sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
-    importlib.import_module(PACKAGE + "." + sys.argv[1]).main()
+    module = importlib.import_module(PACKAGE + "." + sys.argv[1])
+    gc.freeze()
+    gc.enable()
+    module.main()
 
 
 if __name__ == "__main__":

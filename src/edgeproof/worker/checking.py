@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Collection, Iterator
 
 from . import system
+from .forker import Forker
 from .process import Failure, WorkerProcess
 from .protocol import Message
 
@@ -15,7 +16,8 @@ ASSUMED_COPIES = 8
 
 
 class Checker:
-    def __init__(self) -> None:
+    def __init__(self, forker: Forker | None = None) -> None:
+        self.forker = forker
         self.resident: dict[str, WorkerProcess] = {}
         # Never shut down: Linux would take a thread's end for the death of its workers' parent.
         self.pool = ThreadPoolExecutor(min(4, len(system.usable_cores())))
@@ -88,7 +90,8 @@ class Checker:
         watched = job.get("placement") and job["accelerator"]
         before: dict[str, int] = {}
         if worker is None:
-            worker = WorkerProcess(job)
+            # A device's driver gets a process that is like a user's own from its start.
+            worker = WorkerProcess(job, None if job["accelerator"] else self.forker)
             event.update(worker.ready())
             before = worker.ask("device_memory", spec=job["spec"])["bytes"] if watched else {}
             worker.ask("load", spec=dict(job["spec"], checking=True), inputs=job["calls"][0]["inputs"], cores=[])

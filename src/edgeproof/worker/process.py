@@ -15,6 +15,7 @@ import time
 from typing import Any
 
 from . import protocol
+from .forker import Forked, Forker
 from .protocol import Message
 
 BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot.py")
@@ -40,7 +41,7 @@ class Failure(Exception):
 class WorkerProcess:
     """Starts importing the runtime at once; `ready` waits for that."""
 
-    def __init__(self, job: Message) -> None:
+    def __init__(self, job: Message, forker: Forker | None = None) -> None:
         self.python = job.get("python") or sys.executable
         self.timeout: float = job["timeout"]
         self.on_crash: str = job.get("on_crash", "")
@@ -51,20 +52,27 @@ class WorkerProcess:
             # A worker is always killed, so what it leaves in its temporary folder is ours to remove.
             self.scratch = tempfile.mkdtemp(prefix="edgeproof-")
             try:
-                # In a group of its own, so that signals also reach what a wrapper script starts.
-                self.process = subprocess.Popen(
-                    [self.python, BOOT, "serve"],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=self.log,
-                    env={**os.environ, **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), self.scratch)},
-                    preexec_fn=os.setpgrp if POSIX else None,
-                )
+                self.process = self._start(None if job.get("python") else forker)
             except OSError as error:
                 os.rmdir(self.scratch)
                 raise Failure("unavailable", f"Cannot start {self.python}: {error.strerror}.") from None
             _alive.add(self)
         self._send({"request": "start", "module": job["module"], "device": job["spec"]["device"]})
+
+    def _start(self, forker: Forker | None) -> subprocess.Popen[bytes] | Forked:
+        environment = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), self.scratch)
+        if forker:
+            with contextlib.suppress(OSError):
+                return Forked(forker, self.log, environment)
+        # In a group of its own, so that signals also reach what a wrapper script starts.
+        return subprocess.Popen(
+            [self.python, BOOT, "serve"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+            env={**os.environ, **environment},
+            preexec_fn=os.setpgrp if POSIX else None,
+        )
 
     def ready(self) -> Message:
         # Importing is not the model's doing, so a short time-out does not apply to it.
