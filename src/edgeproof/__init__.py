@@ -9,6 +9,7 @@ from edgeproof.version import __version__
 if TYPE_CHECKING:
     from edgeproof.accel.api import accel_dump, accel_library, accel_replay, accel_synth
     from edgeproof.api import Interrupted, demo, doctor, export, inspect, read_compiler_log, report, run
+    from edgeproof.dpu.api import dpu_check, dpu_config, dpu_fingerprint, dpu_load, dpu_package
     from edgeproof.models.description import Model
     from edgeproof.result import Health, Result, Row
     from edgeproof.web.serve import serve
@@ -27,6 +28,11 @@ __all__ = [
     "accel_synth",
     "demo",
     "doctor",
+    "dpu_check",
+    "dpu_config",
+    "dpu_fingerprint",
+    "dpu_load",
+    "dpu_package",
     "export",
     "inspect",
     "read_compiler_log",
@@ -37,6 +43,7 @@ __all__ = [
 
 _HOMES = {"Model": "models.description", "Health": "result", "Result": "result", "Row": "result", "serve": "web.serve"}
 _HOMES |= dict.fromkeys(("accel_dump", "accel_library", "accel_replay", "accel_synth"), "accel.api")
+_HOMES |= dict.fromkeys(("dpu_check", "dpu_config", "dpu_fingerprint", "dpu_load", "dpu_package"), "dpu.api")
 
 if not TYPE_CHECKING:
     # Imported on first use, so that `edgeproof --help` does not wait for NumPy.

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from edgeproof.cli.dpu_flags import DPU_COMMANDS
 from edgeproof.errors import Refusal, suggest
 from edgeproof.version import __version__
 
@@ -72,7 +73,7 @@ def _run(parser: Parser) -> None:
     add = parser.add_argument_group("timing").add_argument
     _several(add, "--threads", "N", "thread counts to sweep, such as 1,2 (default: 1)")
     _budget(add)
-    add("--runs", metavar="N", help="time exactly this many calls a candidate")
+    add("--runs", metavar="N", help="time exactly this many calls a candidate; 0 only checks")
     add("--warmup", metavar="N", help="warm up each process with exactly this many calls")
     add("--profile", action="store_true", default=None, help="also time each operator, in a pass of its own")
     add("--timeout", metavar="SECONDS", help="for a load or a call (default: 120)")
@@ -184,11 +185,12 @@ COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "accel replay": ("run test vectors on a back end of the delegate", _accel_replay),
     "accel synth": ("count the engine's LUTs, DSPs and BRAMs with yosys, against a board", _accel_synth),
     "accel sources": ("print the folder of the engine's RTL and Vivado script", lambda parser: None),
+    **DPU_COMMANDS,
 }
 
 
 def overview(family: str = "") -> str:
-    commands = "\n".join(f"  {name:<15}{text}" for name, (text, _) in COMMANDS.items() if name.startswith(family))
+    commands = "\n".join(f"  {name:<17}{text}" for name, (text, _) in COMMANDS.items() if name.startswith(family))
     return (
         f"usage: edgeproof COMMAND ...\n\n{PURPOSE}\n\ncommands:\n{commands}\n\n"
         "`edgeproof COMMAND --help` lists a command's flags; --version prints the version."
@@ -209,7 +211,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace | str:
     if name not in COMMANDS:
         fix = (
             f"To measure it: edgeproof run {name}"
-            if "." in name and not name.startswith("accel ")
+            if "." in name and not name.startswith(("accel ", "dpu "))
             else suggest(name, COMMANDS)
         )
         raise Refusal(f"There is no command {name!r}.", fix)

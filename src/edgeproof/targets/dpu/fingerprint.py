@@ -1,10 +1,11 @@
 """The 64-bit number that says which options a DPU has. A compiled model runs only where it is the same."""
 
+import re
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from edgeproof.targets.dpu.core import ALU_WIDTHS, SIZES, Core, default_core
+from edgeproof.targets.dpu.core import ALU_WIDTHS, SIZES, Core, Release, default_core
 
 FAMILY = "DPUCZDX8G"
 OTHER_FAMILIES = ("DPUCAHX8H", "DPUCAHX8L", "DPUCZDI4G", "DPUCVDX8H", "DPUCVDX8G", "DPUCADF8H", "IPU_PHX", "DPUCV2DX8G")
@@ -48,6 +49,8 @@ OPTIONS = {
         "alu_write_parallel": Option("write parallelism of the ALU", 34, 2),
     },
 }
+# Without the size and, for MAX, without the parallelism of pooling and depthwise convolution, which follows it.
+ISA0_PRESETS = {"MIN": 0x100002022010100, "MAX": 0x1000020F7010000, "MAX_BG2": 0x1000020F6010000}
 LOGARITHMS = ("load_parallel", "conv_write_parallel", "alu_write_parallel")
 
 
@@ -124,11 +127,24 @@ def core_of(value: int) -> Core | None:
     )
 
 
+def of_name(name: str, release: Release) -> int | None:
+    """For a name that the compiler knows, or a bare size."""
+    if spelled := re.fullmatch(r"(?:DPU|IPU)\w+_([0-9A-F]{16})", name.upper()):
+        return int(spelled[1], 16)
+    stock = re.fullmatch(rf"(?:{FAMILY}_ISA1_)?(B[0-9]+)|{FAMILY}_ISA0_(B[0-9]+)_(MIN|MAX|MAX_BG2)", name.upper())
+    if not stock or (stock[1] or stock[2]) not in SIZES:
+        return None
+    if stock[1]:
+        return encode(default_core(stock[1], release))
+    size = SIZES[stock[2]]
+    return ISA0_PRESETS[stock[3]] | size.code | (0 if stock[3] == "MIN" else size.pixels // 2 * 0x1100)
+
+
 def shown(value: Value | None) -> str:
     return ("on" if value else "off") if isinstance(value, bool) else "unknown" if value is None else str(value)
 
 
-def differences(model: int, device: int) -> list[str]:
+def differences(model: int, device: int, whose: str = "for the model") -> list[str]:
     """A sentence for each option that differs. There is at least one unless the two are equal."""
     ours, theirs = decode(model), decode(device)
     pairs: list[tuple[str, Value | None, Value | None]] = [("family", ours.family, theirs.family)]
@@ -138,7 +154,7 @@ def differences(model: int, device: int) -> list[str]:
             pairs += [(OPTIONS[ours.isa][key].words, each, theirs.options[key]) for key, each in ours.options.items()]
             pairs.append(("the value of bits that we cannot name", ours.unknown_bits or 0, theirs.unknown_bits or 0))
     found = [
-        f"{words[0].upper()}{words[1:]} is {shown(left)} for the model and {shown(right)} on the DPU."
+        f"{words[0].upper()}{words[1:]} is {shown(left)} {whose} and {shown(right)} on the DPU."
         for words, left, right in pairs
         if left != right
     ]

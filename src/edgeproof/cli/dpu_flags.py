@@ -1,0 +1,76 @@
+"""The flags of the `edgeproof dpu` commands that lead from a configuration to a running board."""
+
+from argparse import ArgumentParser, BooleanOptionalAction
+from collections.abc import Callable
+
+SOURCES = "dpu_conf.vh, arch.json, an .xmodel, or the saved output of `xdputil query` or `show_dpu`"
+HOST = "[USER@]NAME[:PORT]"
+
+
+def _release(parser: ArgumentParser) -> None:
+    text = "2.5 or 3.0, where a DPU is given by a name, which has a different fingerprint in each"
+    parser.add_argument("--vitis-ai", metavar="RELEASE", help=text)
+
+
+def _config(parser: ArgumentParser) -> None:
+    parser.epilog = "Files that exist are edited in place, and what no flag names keeps its value."
+    add = parser.add_argument
+    add("--board", metavar="BOARD", help="kv260, kr260, ultra96v2, zcu104, zcu102 or a board file")
+    add("--arch", metavar="SIZE", help="B512, B800, B1024, B1152, B1600, B2304, B3136 or B4096")
+    add("--cores", type=int, metavar="N", help="1 (default) to 4")
+    add("--mhz", type=float, metavar="MHZ", help="the main clock; the second runs twice as fast (default: 300)")
+    add("--ram-usage", metavar="low|high", help="high has half as many image banks again (default: low)")
+    add("--dsp-usage", metavar="low|high", help="low accumulates in LUTs (default: high)")
+    add("--alu", type=int, metavar="N", help="the ALU's width: 1, 2, 4 or 8 (default: half the pixel parallelism)")
+    add("--uram-banks", metavar="IMG,WGT,BIAS", help="a core's banks in URAM (default: a split that fits the board)")
+    add("--softmax", action=BooleanOptionalAction, help="with the softmax core (default: without)")
+    add("--vitis-ai", metavar="RELEASE", help="2.5 or 3.0 (default)")
+    add("--out", default=".", metavar="DIR", help="the folder of dpu_conf.vh, such as prj/Vitis (default: this one)")
+    add("--link", metavar="FILE", help="the v++ link configuration (default: the one found in DIR, or prj_config)")
+
+
+def _fingerprint(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="VALUE|FILE", help=f"a number such as 0x101000056010407, {SOURCES}")
+    _release(parser)
+
+
+def _check(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL.xmodel", help="a compiled model")
+    add("--against", metavar="VALUE|FILE", help=f"the DPU: a fingerprint, {SOURCES}")
+    add("--host", metavar=HOST, help="ask this board, through ssh (default: this machine)")
+    _release(parser)
+
+
+def _package(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE", help="the overlay (.dtbo), with the .xclbin, the bitstream or both")
+    add("--name", metavar="APP", help="default: the name of --out, or else of the bitstream that the overlay asks for")
+    add("--out", metavar="DIR", help="the firmware folder, new or empty (default: APP)")
+    add("--layout", default="amd", metavar="LAYOUT", help="amd (default), or three-file: the xclbin as APP.bit.bin")
+    add("--board", metavar="BOARD", help="refuse a bitstream for another board's FPGA")
+    add(
+        "--expect", metavar="VALUE|FILE", help="the fingerprint for `dpu load` to verify, such as the build's arch.json"
+    )
+    _release(parser)
+
+
+def _load(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("app", metavar="APP", help="a firmware folder to install, or the name of an app that the board has")
+    add("--host", metavar=HOST, help="the board, through ssh (default: this machine)")
+    add("--name", metavar="NAME", help="install the folder under this name (default: its own)")
+    add("--expect", metavar="VALUE|FILE", help="the fingerprint to verify (default: that of the folder's arch.json)")
+    add("--cores", type=int, metavar="N", help="the number of cores to verify (default: that of the folder's xclbin)")
+    add("--firmware-dir", metavar="DIR", help="where the board keeps its apps (default: /lib/firmware/xilinx)")
+    add("--dry-run", action="store_true", help="print the steps, and change nothing")
+    _release(parser)
+
+
+DPU_COMMANDS: dict[str, tuple[str, Callable[[ArgumentParser], None]]] = {
+    "dpu config": ("write or edit dpu_conf.vh, the link configuration and arch.json", _config),
+    "dpu fingerprint": ("decode a DPU's fingerprint, or derive it from a file", _fingerprint),
+    "dpu check": ("say whether an .xmodel will run on a DPU, and what differs", _check),
+    "dpu package": ("validate a build, and write the firmware folder for a Kria board", _package),
+    "dpu load": ("install and load an app, verify its DPU, and go back if that fails", _load),
+}

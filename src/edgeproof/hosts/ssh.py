@@ -1,0 +1,68 @@
+"""A board, through the system's OpenSSH, so that the user's configuration, keys and known hosts apply."""
+
+import os
+import re
+import secrets
+import shlex
+import shutil
+from collections.abc import Sequence
+
+from edgeproof.errors import Refusal
+from edgeproof.hosts.commands import Finished, run_bounded
+
+SSH_SETTING = "EDGEPROOF_SSH"
+ADDRESS = re.compile(
+    r"(?:(?P<user>\w[\w.-]*)@)?(?:(?P<name>\w[\w.-]*)|\[(?P<ipv6>[0-9a-fA-F:.]+(?:%\w+)?)\])(?::(?P<port>[0-9]{1,5}))?",
+    re.ASCII,
+)
+# ssh takes the first value of an option, so those of EDGEPROOF_SSH win. There is no prompt: one task is many logins.
+OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=15", "RemoteCommand=none")
+# The marks tell the program's output from a login's banners, and its exit code from that of ssh.
+FRAME = 'mark=$1; shift; echo "$mark"; echo "$mark" >&2; "$@"; echo "$mark $?"'
+FIXES = {
+    "Host key verification failed": "Log in once with `{login}`, and check the key that it shows.",
+    "Permission denied": "Check the user's name, and give the board your key with ssh-copy-id.",
+}
+
+
+class SshShell:
+    def __init__(self, address: str) -> None:
+        parts = ADDRESS.fullmatch(address.strip())
+        if not parts or not 0 < int(parts["port"] or 22) < 2**16:
+            raise Refusal(f"{address!r} is not a host.", "Write [USER@]NAME[:PORT], such as ubuntu@kria or root@[::1].")
+        self.name = parts[0]
+        self._port = ["-p", parts["port"]] if parts["port"] else []
+        self._target = "@".join(filter(None, (parts["user"], parts["name"] or parts["ipv6"])))
+        self._ssh = _ssh_command()
+
+    def command(self, words: Sequence[str]) -> list[str]:
+        """The command line, on this machine, that runs `words` on the host."""
+        options = [word for option in OPTIONS for word in ("-o", option)]
+        return [*self._ssh, "-T", *options, *self._port, "--", self._target, shlex.join(words)]
+
+    def run(self, words: Sequence[str], stdin: bytes = b"", seconds: float = 60) -> Finished:
+        mark = secrets.token_hex(8)
+        ssh = run_bounded(self.command(["sh", "-c", FRAME, "sh", mark, *words]), stdin, seconds)
+        _, begun, rest = ssh.output.partition(f"{mark}\n")
+        output, _, after = rest.partition(f"{mark} ")
+        errors = ssh.errors.split(f"{mark}\n")[-1]
+        if code := re.match("[0-9]{1,3}", after):
+            return Finished(int(code[0]), output, errors)
+        if begun and ssh.code != 255:  # We ended it, for its time or its output.
+            return Finished(ssh.code or 1, output, errors)
+        fix = next((fix for sign, fix in FIXES.items() if sign in ssh.errors), "See whether `{login}` works.")
+        cause = Finished(ssh.code, "", errors).last_line.rstrip(".") or "it ran no command"
+        raise Refusal(
+            f"{'Lost the connection to' if begun else 'Cannot reach'} {self.name}: {cause}.",
+            fix.format(login=shlex.join(["ssh", *self._port, self._target])),
+        )
+
+
+def _ssh_command() -> list[str]:
+    try:
+        words = shlex.split(os.environ.get(SSH_SETTING, ""), posix=os.name != "nt") or ["ssh"]
+    except ValueError:
+        raise Refusal(f"{SSH_SETTING} has an open quote.", "Set it to a command, such as: ssh -i KEY") from None
+    if not shutil.which(words[0]):
+        raise Refusal(f"There is no program {words[0]}.", f"Install OpenSSH's client, or set {SSH_SETTING}.")
+    return words
