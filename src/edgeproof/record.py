@@ -226,6 +226,8 @@ class Block(Tagged, frozen=True):
     cpu_ns: int | None
     # The part of each call before the read-back, where that is a step of its own.
     submit_ns: list[int] = []
+    # How many threads were each making such calls.
+    at_once: int = 1
 
 
 class Memory(Tagged, frozen=True):

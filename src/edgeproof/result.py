@@ -101,6 +101,8 @@ class Placement(Struct, frozen=True):
     memory_before_mb: float | None = None
     memory_after_mb: float | None = None
     simulated: bool = False
+    # The operators, of those left over, that the time leaves out.
+    untimed: dict[str, int] = {}
 
     @property
     def short_device(self) -> str:

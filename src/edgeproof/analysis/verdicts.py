@@ -10,7 +10,7 @@ from edgeproof.analysis.agreement import Comparison, is_stale, worst
 from edgeproof.analysis.ledger import Ledger
 from edgeproof.analysis.offload import check_offload
 from edgeproof.analysis.tasks import TASKS
-from edgeproof.record import Answered, Checked, Labelled, Opened, Referenced, Tasked
+from edgeproof.record import Answered, Checked, Labelled, Noted, Opened, Referenced, Tasked
 from edgeproof.result import Accuracy, ChangedAnswer, Check, Checks, Note, Verdict
 
 
@@ -42,8 +42,10 @@ class _Judge:
 
     def judge(self) -> Judgement:
         found = self.found
-        runtime = self._runtime()
+        runtime: Check | None = self._runtime()
         precision = self._precision() if self.variant else None
+        if self.record.variants[self.variant].format == "xmodel":
+            runtime, precision = self._on_dpu(runtime, precision)
         comparison = self._comparison("overall", self.row, 0, self._baseline_name())
         overall = comparison.overall() if self.checking.limits and comparison.seen.outputs else None
         found.checks = Checks(
@@ -52,6 +54,22 @@ class _Judge:
         found.verdict = worst(check.verdict for check in found.checks.made.values())
         found.notes = list(dict.fromkeys(found.notes))
         return found
+
+    def _on_dpu(self, runtime: Check | None, precision: Check | None) -> tuple[Check | None, Check | None]:
+        """No trusted kernels run an .xmodel, so one comparison, with the baseline, has to stand for both."""
+        if runtime and (runtime.samples or runtime.verdict == "fail"):
+            return runtime, precision
+        if precision and precision.samples:
+            return None, precision
+        if any(event.note.code == "cpu-part-unchecked" for event in self.ledger.all(Noted, row=self.row)):
+            return Check("unchecked", "nothing", 0, "its CPU subgraphs could not be computed"), None
+        if self.record.variants[0].format == "xmodel":
+            message = (
+                "An .xmodel is checked against the float model that it was made from. Give that first, as in "
+                "`edgeproof run float.onnx model.xmodel`, or give all of its outputs with --expected."
+            )
+            self.found.notes.append(Note("twin-missing", message))
+        return Check("unchecked", "nothing", 0, "no float model gave outputs to compare with"), None
 
     def _comparison(self, kind: str, subject: int, variant: int, against: str) -> Comparison:
         tasked = self.ledger.last(Tasked, group=self.group, variant=variant) or Tasked(self.group, variant, "tensor")
@@ -69,7 +87,7 @@ class _Judge:
         comparison = self._comparison("runtime", self.row, self.variant, against)
         seen, route = comparison.seen, self.candidate.route
         self.found.notes += seen.faults
-        if not given and (reference is None or reference.route is None):
+        if not (given and seen.outputs) and (reference is None or reference.route is None):
             return Check("fail" if seen.faults else "unchecked", "nothing", 0, "no reference could run this file")
         # Narrow float weights are widened exactly, so they do not loosen the limit.
         stored = self.record.variants[self.variant].precision
@@ -97,6 +115,9 @@ class _Judge:
 
     def _precision(self) -> Check:
         comparison = self._comparison("precision", self.variant, 0, self._baseline_name())
+        if self.record.variants[self.variant].format == "xmodel":  # Each row answers for its own outputs.
+            own = self._comparison("overall", self.row, 0, comparison.against)
+            comparison = own if own.seen.samples else comparison
         self.found.notes += comparison.seen.faults
         if not comparison.seen.faults and len(comparison.seen.samples) < self.record.samples:
             return Check("unchecked", comparison.against, 0, "no reference could run both files")

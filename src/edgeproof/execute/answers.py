@@ -27,5 +27,7 @@ class AnswerLog:
         if row is None:
             self._baseline = answers
         before = self._baseline
-        changed = {s: group.feed.name(s) for s, top in answers.items() if top and before[s] and top[0] != before[s][0]}
+        changed = {
+            s: group.feed.name(s) for s, top in answers.items() if top and before.get(s) and top[0] != before[s][0]
+        }
         self._context.writer.add(Answered(group.number, row, answers, changed))

@@ -79,10 +79,13 @@ class CheckPass:
                 ]
         self._send(batch)
         trusted = {variant: found for variant in variants if (found := self._settle_reference(variant, batch))}
-        expected = trusted | self._given_outputs(batch, trusted.get(0))
+        from_dpu = self._dpu_outputs(batch)
+        expected = trusted | self._given_outputs(batch, trusted.get(0), from_dpu.get(0))
         own = {variant: outputs[-count:] for variant, outputs in expected.items()}
+        # No other kernels run an .xmodel, so the DPU's own outputs are what is held against the baseline's.
+        shown = dict(sorted(({k: outputs[-count:] for k, outputs in from_dpu.items()} | own).items()))
         if batch.first:
-            self.comparer.meet(own)
+            self.comparer.meet(shown)
             task = self.comparer.tasks.get(0)
             self.answers = AnswerLog(self.context, task) if isinstance(task, Classification) else None
             self.gallery = Gallery(self.context, task) if task else None
@@ -93,11 +96,20 @@ class CheckPass:
             compared = [
                 seen for row in rows if (seen := self._compare_row(row, batch, expected.get(variant), own.get(0)))
             ]
-            if variant and variant in own and 0 in own:
-                self._add("precision", variant, self.comparer.against_baseline(variant, batch, own[0], own[variant]))
+            if variant and variant in shown and 0 in own:
+                self._add("precision", variant, self.comparer.against_baseline(variant, batch, own[0], shown[variant]))
             if variant in trusted and (route := self.references.route(variant)):
                 self.probes[variant].record(batch, route, trusted[variant][-count:], compared)
         return batch.next_size()
+
+    def _dpu_outputs(self, batch: Batch) -> dict[int, list[Outputs]]:
+        """For each .xmodel that can be computed to its end, those of a row that ran."""
+        found = {}
+        for row, candidate in reversed(self.context.alive.items()):
+            program = self.group.programs.get(candidate.variant)
+            if program and not program.unknown and (outputs := batch.outputs(str(row))):
+                found[candidate.variant] = outputs[:-2] if self._repeats(row, batch) else outputs
+        return found
 
     def _repeats(self, row: int, batch: Batch) -> bool:
         return batch.first and not routes.device_of(self.group.candidates[row].route).simulated
@@ -110,7 +122,8 @@ class CheckPass:
     ) -> Observations | None:
         reply, found, variant = batch.replies[str(row)], batch.outputs(str(row)), self.group.candidates[row].variant
         if found is None:
-            self.context.fail(row, reply["status"], reply["message"])
+            mismatch = variant in self.group.programs and self.group.programs[variant].mismatch(reply["message"])
+            self.context.fail(row, "unsupported" if mismatch else reply["status"], mismatch or reply["message"])
             return None
         found, again = (found[:-2], found[-2:]) if self._repeats(row, batch) else (found, [])
         own = found[-len(batch.samples) :]
@@ -126,7 +139,7 @@ class CheckPass:
             seen = replace(seen, faults=[*seen.faults, *(Note(*fault) for fault in reply["faults"].items())])
         self._add("runtime", row, seen)
         aligned = self.comparer.as_baseline(variant, own)
-        if baseline and aligned and self.answers:
+        if aligned and self.answers:
             self.answers.add(row, batch.samples, aligned)
         if baseline and aligned and self.gallery:
             self.gallery.add(row, batch.samples, baseline, aligned)
@@ -143,6 +156,8 @@ class CheckPass:
             reasons = [text for call in reply["counted"][:1] for text in declined_in(call)[:1]]
             self.context.fail(row, "unsupported", " ".join([idle, *reasons]))
             return False
+        if (program := self.group.programs.get(candidate.variant)) and program.unknown:
+            self.context.note(row, Note("cpu-part-unchecked", program.why_unchecked()))
         self.context.peak_bytes[row] = reply["peak_bytes"]
         place = self.context.writer.add_outputs(row, outputs)
         self.context.writer.add(Opened(row, runtime_of(reply), reply["python"], placement, place))
@@ -190,17 +205,20 @@ class CheckPass:
             self.references.record(variant)
         return outputs
 
-    def _given_outputs(self, batch: Batch, trusted: list[Outputs] | None) -> dict[int, list[Outputs]]:
-        """The user's expected outputs take the place of the baseline's reference."""
-        if not self.group.feed.expected or trusted is None:
+    def _given_outputs(
+        self, batch: Batch, trusted: list[Outputs] | None, from_dpu: list[Outputs] | None
+    ) -> dict[int, list[Outputs]]:
+        """The user's expected outputs take the place of the baseline's reference. A DPU's lend only their shapes."""
+        made = trusted or (None if self.group.feed.expected.lacking else from_dpu)
+        if not self.group.feed.expected or made is None:
             return {}
-        decoys, computed = trusted[: -len(batch.samples)], trusted[-len(batch.samples) :]
+        decoys, computed = made[: -len(batch.samples)], made[-len(batch.samples) :]
         given: list[Outputs] = [
             self.group.feed.expected.outputs(s, c) for s, c in zip(batch.samples, computed, strict=True)
         ]
         gaps = differences(given, computed, self.comparer.tolerances(0)).values()
         snr = min((closeness.snr_db(gap) for gap in gaps if not all(gap.close)), default=SAME_PRECISION_DB)
-        if batch.first and snr < SAME_PRECISION_DB:
+        if batch.first and trusted and snr < SAME_PRECISION_DB:
             message = (
                 f"The expected outputs are the reference, but trusted kernels do not give them (SNR {snr:.1f} dB). "
                 "They may come from another model, or from a CPU with int8 saturation."

@@ -37,7 +37,7 @@ def is_edge_tpu(route: Route) -> bool:
 
 def default_routes(plan: GroupPlan, model: Model, survey: Survey, notes: list[Note]) -> list[Route]:
     """The tuned routes, and then the real accelerators. A software device runs only when it is named."""
-    if model.compiled_for:
+    if model.compiled_for and model.format == "tflite":
         return routes.parse_route(EDGE_TPU, plan.threads)
     tuned = routes.tuned_routes(model.format)
     # With none installed they all stay, and their rows say how to get them.

@@ -9,7 +9,7 @@ from edgeproof import example, routes
 from edgeproof.execute.browsers import Browsers
 from edgeproof.execute.choosing import is_edge_tpu
 from edgeproof.execute.placing import placement_of, runtime_of, why_idle
-from edgeproof.execute.prepare import Preparation, PreparedGroup
+from edgeproof.execute.prepare import Preparation, PreparedGroup, worker_job
 from edgeproof.hosts.local import LocalHost
 from edgeproof.plan import GroupPlan, Inputs, Plan, Route, Timing
 from edgeproof.progress import Progress
@@ -28,8 +28,10 @@ def examine(named: Sequence[str], progress: Progress) -> Health:
         plan = Plan((GroupPlan(files, inputs=inputs, timing=Timing(timeout=60)),))
         (group,) = Preparation(plan, {}, progress, lambda runtime: {}, browsers).groups
         samples = [group.feed.sample(index) for index in range(PICTURES)]
-        jobs = []
+        jobs, dpus = [], {key: _ask_dpu(host, route) for key, route in enumerate(tried) if route.runtime == "vart"}
         for key, route in enumerate(tried):
+            if key in dpus:
+                continue
             variant = _variant(route)
             calls = [{"inputs": sample[variant], "reset": True} for sample in samples]
             job = group.job(str(key), variant, route)
@@ -48,8 +50,21 @@ def examine(named: Sequence[str], progress: Progress) -> Health:
         notes.append(
             Note("not-tried", "These are tried only when named with --on: web:wasm, web:webgpu, accel:rtl, accel:fpga.")
         )
-    health = [_judge(group, route, replies[key], labels) for key, route in enumerate(tried)]
+    health = [dpus.get(key) or _judge(group, route, replies[key], labels) for key, route in enumerate(tried)]
     return Health(version=__version__, machine=machine, routes=health, notes=notes)
+
+
+def _ask_dpu(host: LocalHost, route: Route) -> RouteHealth:
+    """It runs only what was compiled for its own fingerprint, so we have nothing for it to compute."""
+    (reply,) = host.request("use", job=worker_job("dpu", route, 60), method="describe", calls=[{}])
+    if reply.get("event") == "failed":
+        return RouteHealth(_name(route), reply["status"], None, reply["message"])
+    message = f"VART is here, for an {reply['device']}. It runs only compiled files: try `edgeproof run MODEL.xmodel`."
+    return RouteHealth(_name(route), "unsupported", reply["runtime"], message)
+
+
+def _name(route: Route) -> str:
+    return str(route).replace(",threads=1", "", route.threads == 1)
 
 
 def _variant(route: Route) -> int:
@@ -59,7 +74,7 @@ def _variant(route: Route) -> int:
 
 
 def _judge(group: PreparedGroup, route: Route, reply: Message, labels: list[int]) -> RouteHealth:
-    name = str(route).replace(",threads=1", "", route.threads == 1)
+    name = _name(route)
     if reply["event"] == "failed":
         return RouteHealth(name, reply["status"], None, reply["message"])
     placement = placement_of(group, _variant(route), route, reply)

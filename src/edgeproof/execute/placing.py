@@ -3,6 +3,7 @@
 from functools import cache
 
 import msgspec
+from msgspec.structs import replace
 
 from edgeproof import routes
 from edgeproof.analysis.placement import Step, summarize, with_merged
@@ -30,6 +31,8 @@ def placement_of(group: PreparedGroup, variant: int, route: Route, reply: Messag
         **({"memory_before_mb": before, "memory_after_mb": after} if after else {}),
     }
     base = msgspec.convert(fields, Placement)
+    if variant in group.programs:
+        return replace(group.programs[variant].placement(base), precision=group.models[variant].precision)
     if "steps" not in fields:
         return base
 

@@ -29,6 +29,7 @@ from edgeproof.result import Note
 from edgeproof.sources.address import beside
 from edgeproof.sources.download import Absent, Fetched, Unreachable, fetch, fetch_model
 from edgeproof.targets import twins
+from edgeproof.targets.dpu.program import Program, program_of
 from edgeproof.worker.protocol import Message
 
 
@@ -51,6 +52,8 @@ class PreparedGroup:
     saved_inputs: list[Path] = field(default_factory=list)
     # By variant, the plain model that stands in for a compiled file on routes that cannot run that.
     plain: dict[int, Model] = field(default_factory=dict)
+    # By variant, what a DPU is to do with an .xmodel.
+    programs: dict[int, Program] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -92,6 +95,7 @@ class PreparedGroup:
             "subgraph": model.subgraph,
             "stateful": model.stateful,
             "web": self.browsers.needs(route, model) if route.runtime == "web" else None,
+            "dpu": self.programs[variant].spec() if variant in self.programs else None,
             "inputs": inputs,
             "outputs": [{"name": t.name, "tensor": t.tensor, "dtype": t.dtype, "keys": t.keys} for t in model.outputs],
         }
@@ -193,7 +197,9 @@ class Preparation:
             fetched = fetch_model(source, self.progress, plan.hashes.get(source))
             model = read_model(fetched.path, plan.signature)
             runnable = {"Edge TPU", *(target for route in named for target in routes.device_of(route).compiled)}
-            if model.compiled_for and model.compiled_for not in runnable:
+            if model.format == "xmodel":
+                program_of(source, model)  # Where it is refused, only this variant is skipped.
+            elif model.compiled_for and model.compiled_for not in runnable:
                 raise compiled_elsewhere(source, model.compiled_for)
         except Refusal as refusal:
             return self._excuse(refusal)
@@ -209,9 +215,12 @@ class Preparation:
         metric: UserFunction | None,
     ) -> PreparedGroup:
         require_signature(models, plan.signature)
-        plain = {}
+        plain, programs = {}, {}
         for k, model in enumerate(models):
-            if model.compiled_for and (found := twins.plain_model(sources[k][0], model, models, self.progress)):
+            if model.format == "xmodel":
+                programs[k] = program_of(sources[k][0], model)
+                models[k] = programs[k].model
+            elif model.compiled_for and (found := twins.plain_model(sources[k][0], model, models, self.progress)):
                 models[k] = twins.informed(model, found)
                 plain[k] = replace(found, inputs=models[k].inputs, outputs=models[k].outputs)
         checking = plan.checking
@@ -241,6 +250,7 @@ class Preparation:
             self.browsers,
             notes=list(feed.notes),
             plain=plain,
+            programs=programs,
         )
         if feed.expected and feed.expected.lacking:
             message = f"No expected values were given for {listing(feed.expected.lacking)}; trusted kernels stand in."

@@ -27,6 +27,8 @@ def choices(model: Model) -> list[tuple[Route, str]]:
             (Route("litert", "cpu"), "XNNPACK"),
             OPENVINO_F32,
         ]
+    if model.format == "xmodel":
+        return []
     if model.format == "openvino":
         return [OPENVINO_F32]
     plain = Route("ort", "cpu", options={"optimize": "none"}), "ONNX Runtime unoptimized"
@@ -54,7 +56,7 @@ class References:
         for variant, model in enumerate(context.group.models):
             if _is_worth_speeding_up(context, context.group.plain.get(variant, model)):
                 self._choices[variant].insert(0, SPED_UP)
-            if model.compiled_for and variant not in context.group.plain:
+            if model.compiled_for and self._choices[variant] and variant not in context.group.plain:
                 self._choices[variant].clear()
                 self._first_failure[variant] = (
                     "A compiled file is checked against the plain model that it was made from. "

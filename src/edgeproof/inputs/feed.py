@@ -148,9 +148,11 @@ class Feed:
         if self._made_up:
             names = listing(self.slots[k].name for k in self._made_up)
             notes.append(Note("generated-data", f"No data was given for {names}, so it was generated."))
-        if any(a.normalization and a.normalization.source == normalization.GUESS.source for a in adapters):
+        chosen = [adapter.normalization for adapter in adapters if adapter.normalization]
+        if guess := next((each for each in chosen if each.source == normalization.GUESS.source), None):
+            low, high = normalization.value_range(guess)
             message = (
-                "The model does not say what pixel values it expects, so it got 0..1. "
+                f"The model does not say what pixel values it expects, so it got {low:.3g}..{high:.3g}. "
                 "If that is wrong, set --normalize, or --mean and --std."
             )
             notes.append(Note("normalization-guessed", message))

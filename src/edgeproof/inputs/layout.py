@@ -27,7 +27,7 @@ def picture_layout(shape: Shape | None, model_format: str = "tflite") -> Layout 
         return Layout("NHW")
     batch = "N" * (len(shape) - 3)
     choices = [(shape[-1], batch + "HWC"), (shape[-3], batch + "CHW")]
-    if model_format != "tflite":
+    if model_format not in ("tflite", "xmodel"):
         choices.reverse()
     return next((Layout(axes) for count in CHANNELS for size, axes in choices if size == count), None)
 

@@ -86,7 +86,7 @@ def _shared(slot: Slot, port: Port) -> Normalization | None:
     )
     scaled = (found for other in slot.ports if (found := _from_scale(other, port)))
     shared = next(described, None) or next(scaled, None)
-    if shared is None or port.tensor.real_range is None:
+    if shared is None or port.tensor.real_range is None or port.model.format == "xmodel":
         return shared
     (low, high), (own_low, own_high) = value_range(shared), port.tensor.real_range
     overlap = min(high, own_high) - max(low, own_low)
@@ -99,9 +99,19 @@ def _from_scale(quantized: Port, port: Port) -> Normalization | None:
     if quantized.tensor.real_range is None:
         return None
     low, high = quantized.tensor.real_range
+    if quantized.model.format == "xmodel":
+        return _from_fix_point(-low)
     std = 255 / (high - low)
     source = "its input scale" if quantized is port else f"the input scale of {Path(quantized.model.path).name}"
     return Normalization((-low * std,), (std,), source)
+
+
+def _from_fix_point(reach: float) -> Normalization:
+    """A power of two around zero tells only roughly how large the values are."""
+    if 1 <= reach <= 4:
+        return GUESS
+    mean, std = PRESETS["raw"] if reach > 255 else ((128.0,), (128 / reach,))
+    return replace(GUESS, mean=mean, std=std)
 
 
 def value_range(normalization: Normalization) -> tuple[float, float]:

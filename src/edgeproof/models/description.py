@@ -36,6 +36,8 @@ class Tensor(Struct, frozen=True):
     made_by: str | None = None
     # For an output that is a map, its keys in the model's order.
     keys: tuple[str | int, ...] = ()
+    # In an .xmodel, the scale is 2 ** -fix_point.
+    fix_point: int | None = None
 
     @property
     def shape_text(self) -> str:
@@ -74,6 +76,41 @@ class EdgeTpuPackage(Struct, frozen=True):
     runtime_version: int
     compiler: str
     caching_token: str | None
+
+
+class XirSubgraph(Struct, frozen=True, kw_only=True):
+    """`device` is USER (the inputs), DPU or CPU. `ops` counts constants too."""
+
+    name: str
+    device: str
+    ops: int
+    operators: dict[str, int]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    fingerprint: str | None
+    dpu_name: str | None
+    workload: int
+    workload_on_arch: int
+    weight_bytes: int
+    reg_id_to_size: dict[str, int]
+
+
+class XirGraph(Struct, frozen=True, kw_only=True):
+    """A workload counts a MAC as two operations; `workload_on_arch` includes the padding to the DPU's size."""
+
+    name: str
+    compiled: bool
+    fingerprint: str | None = None
+    dpu_name: str | None = None
+    family: str | None = None
+    isa: int | None = None
+    arch: str | None = None
+    options: dict[str, bool | int | str] = {}
+    workload: int | None = None
+    workload_on_arch: int | None = None
+    weight_bytes: int | None = None
+    cpu_operators: dict[str, int] = {}
+    subgraphs: list[XirSubgraph] = []
 
 
 class LoggedOperator(Struct, frozen=True):
@@ -115,5 +152,6 @@ class Model(Struct, frozen=True, kw_only=True):
     placement: Placement | None = None
     refused: list[Refused] = []
     edgetpu: EdgeTpuPackage | None = None
+    xmodel: XirGraph | None = None
     compiler_log: CompilerLog | None = None
     notes: list[Note] = []

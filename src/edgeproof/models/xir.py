@@ -16,19 +16,27 @@ MESSAGES: dict[str, dict[int, tuple[str, str]]] = {
     "Graph": {1: ("name", "string"), 5: ("ops", "Op*"), 10: ("root", "Subgraph")},
     "Subgraph": {1: ("name", "string"), 3: ("ops", "string*"), 5: ("attributes", "Entry*"), 10: ("parts", "Subgraph*")},
     "Op": {
-        **{1: ("name", "string"), 2: ("type", "string"), 3: ("attributes", "Entry*")},
-        **{4: ("arguments", "Argument*"), 5: ("output", "Tensor")},
+        1: ("name", "string"),
+        2: ("type", "string"),
+        3: ("attributes", "Entry*"),
+        4: ("arguments", "Argument*"),
+        5: ("output", "Tensor"),
     },
     "Argument": {1: ("name", "string"), 2: ("ops", "string*")},
     "Tensor": {
-        **{1: ("name", "string"), 2: ("shape", "uint32*"), 5: ("type", "int32"), 6: ("bits", "int32")},
+        1: ("name", "string"),
+        2: ("shape", "uint32*"),
+        5: ("type", "int32"),
+        6: ("bits", "int32"),
         10: ("attributes", "Entry*"),
     },
     "Entry": {1: ("key", "string"), 2: ("value", "Value")},
     "Value": {
         **{4 + k: (f"one_{kind}", kind) for k, kind in enumerate(SCALARS)},
         **{13 + k: (f"list_{kind}", f"List_{kind}") for k, kind in enumerate(SCALARS)},
-        **{12: ("data", "Data"), 22: ("map_int32", "Map_int32"), 26: ("map_string", "Map_string")},
+        12: ("data", "Data"),
+        22: ("map_int32", "Map_int32"),
+        26: ("map_string", "Map_string"),
     },
     "Data": {1: ("value", "bytes")},
     **{f"List_{kind}": {1: ("value", f"{kind}*")} for kind in SCALARS},
@@ -36,6 +44,8 @@ MESSAGES: dict[str, dict[int, tuple[str, str]]] = {
     **{f"Pair_{kind}": {1: ("key", "string"), 2: ("value", kind)} for kind in ("int32", "string")},
 }
 TYPES = {0: "int", 1: "uint", 2: "int", 3: "uint", 4: "float", 5: "bfloat"}
+LARGEST_PROTOBUF = 2**31
+MOST_AXES = 16
 
 
 @dataclass(frozen=True)
@@ -101,12 +111,14 @@ class Xmodel:
 
 def parse(path: Path) -> Xmodel:
     """Raises ValueError, with the cause, for a damaged file."""
+    if path.stat().st_size >= LARGEST_PROTOBUF:
+        raise ValueError("it is larger than any protobuf can be")
     try:
         graph = _graph_class().FromString(path.read_bytes())
     except DecodeError:
         raise ValueError("its protobuf cannot be parsed") from None
     if not graph.ops or not graph.HasField("root"):
-        raise ValueError("it ends before its operators and subgraphs")
+        raise ValueError("its operators or its subgraphs are missing")
     ops = {each.name: _op(each) for each in graph.ops}
     root = _subgraph(graph.root)
     if {*root.ops, *(name for op in ops.values() for name in op.sources)} - ops.keys():
@@ -129,6 +141,8 @@ def _text(value: str | bytes) -> str:
 
 def _op(op: Any) -> Op:
     tensor = op.output
+    if not op.HasField("output") or len(tensor.shape) > MOST_AXES:
+        raise ValueError("an operator in it has no proper output")
     return Op(
         name=_text(op.name),
         type=_text(op.type),

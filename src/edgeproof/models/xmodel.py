@@ -45,7 +45,8 @@ def outputs_of(xmodel: Xmodel) -> list[Op]:
 def tensor_of(op: Op, is_input: bool = False) -> Tensor:
     scale = None if op.fix_point is None or "float" in op.dtype else 2.0**-op.fix_point
     held = quantized_range(op.dtype, scale, 0) if scale and is_input else None
-    return Tensor(op.tensor, op.tensor, op.dtype, op.shape, scale=scale, real_range=held)
+    fix_point = op.fix_point if scale else None
+    return Tensor(op.tensor, op.tensor, op.dtype, op.shape, scale=scale, real_range=held, fix_point=fix_point)
 
 
 def _by_name(ops: Mapping[str, Op]) -> list[Op]:

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from edgeproof.analysis.offload import counted, describe
-from edgeproof.models.description import CompilerLog, EdgeTpuPackage, Model, Tensor
+from edgeproof.models.description import CompilerLog, EdgeTpuPackage, Model, Tensor, XirGraph
 from edgeproof.models.diagnosis import FORMAT_NAMES
 from edgeproof.render import cells
 from edgeproof.render.layout import columns, paragraph
+from edgeproof.targets.dpu.fingerprint import OPTIONS, shown
 
 
 def model_lines(model: Model) -> Iterator[Text]:
@@ -25,6 +26,8 @@ def model_lines(model: Model) -> Iterator[Text]:
         facts.append(("state", "kept between calls"))
     if model.compiled_for:
         facts.append(("compiled for", f"an {model.compiled_for}"))
+    elif model.xmodel:
+        facts.append(("compiled", "no"))
     yield from columns(facts, indent=2)
     for title, tensors in (("Inputs", model.inputs), ("Outputs", model.outputs)):
         yield Text(title, "bold")
@@ -62,7 +65,9 @@ def _why_no_macs(model: Model) -> str:
 
 def _details(tensor: Tensor) -> str:
     words = []
-    if tensor.scale:
+    if tensor.fix_point is not None:
+        words.append(f"fix point {tensor.fix_point}, scale {tensor.scale:.5g}")
+    elif tensor.scale:
         words.append(f"scale {tensor.scale:.5g}, zero point {tensor.zero_point}")
     if tensor.valid_range:
         words.append("values {}..{}".format(*tensor.valid_range))
@@ -80,6 +85,9 @@ def _target_lines(model: Model) -> Iterator[Text]:
     yield from columns([(describe(placement, "would take" if predicted else "takes", most_types=100),)], indent=2)
     if model.edgetpu:
         yield from columns(_package_facts(model.edgetpu), indent=2)
+    if model.xmodel and model.xmodel.compiled:
+        yield from columns(_dpu_facts(model.xmodel), indent=2)
+        yield from _subgraph_lines(model.xmodel)
     if model.refused:
         yield Text("Left to the CPU", "bold")
         reasons: dict[tuple[str, str], dict[str, int]] = {}
@@ -100,6 +108,37 @@ def _package_facts(package: EdgeTpuPackage) -> list[tuple[str, str]]:
         ("instructions each call", f"{package.instruction_bytes:,} bytes"),
         ("needs runtime version", str(package.runtime_version)),
     ]
+
+
+def _dpu_facts(graph: XirGraph) -> list[tuple[str, str]]:
+    facts = [("fingerprint", graph.fingerprint or "none"), ("target", graph.dpu_name or "unnamed")]
+    if graph.fingerprint:
+        words = [graph.family or "an unknown family", graph.arch, f"instruction set {graph.isa}"]
+        facts.append(("DPU", ", ".join(filter(None, words))))
+    if graph.options:
+        options = OPTIONS[graph.isa or 0]
+        facts.append(("options", ", ".join(f"{options[key].words} {shown(v)}" for key, v in graph.options.items())))
+    if graph.workload:
+        padded = graph.workload_on_arch and f"; {graph.workload_on_arch:,} when padded to this DPU's size"
+        facts.append(("workload", f"{graph.workload:,} operations{padded or ''}"))
+    return [*facts, ("weights", f"{graph.weight_bytes:,} bytes")]
+
+
+def _subgraph_lines(graph: XirGraph) -> Iterator[Text]:
+    yield Text(f"Subgraphs ({len(graph.subgraphs)}), in the order of running", "bold")
+    several = sum(each.device == "DPU" for each in graph.subgraphs) > 1
+    for each in graph.subgraphs:
+        yield from columns([(each.device.ljust(4), each.name)], indent=2)
+        facts = [("operators", counted(each.operators, 100))]
+        if each.device == "DPU" and several:
+            facts.append(("workload", f"{each.workload:,} operations, {each.weight_bytes:,} bytes of weights"))
+        if each.device == "DPU" and graph.cpu_operators:
+            facts += [
+                (side, f"{t.name} {t.shape_text}, {_details(t) or t.dtype}")
+                for side, tensors in (("input", each.inputs), ("output", each.outputs))
+                for t in tensors
+            ]
+        yield from columns(facts, indent=8)
 
 
 def _logged_operators(log: CompilerLog) -> Iterator[Text]:

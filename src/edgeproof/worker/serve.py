@@ -13,6 +13,7 @@ from statistics import median
 from typing import Any
 
 from . import protocol, system
+from .lanes import time_lanes
 from .protocol import Message
 from .runtimes.base import Array, Session, Unavailable, as_array
 
@@ -20,7 +21,7 @@ OUT_OF_MEMORY = re.compile(r"bad_alloc|out of memory|(failed|unable) to allocate
 
 
 class Worker:
-    """Each public method is one request. Only this class reads a clock."""
+    """Each public method is one request. It reads the clock, so that no runtime has to."""
 
     runtime: Any
     session: Session
@@ -64,6 +65,8 @@ class Worker:
         """Time single calls, each from handing over the input to having the output in host memory."""
         if hasattr(self.session, "time_block"):
             return dict(self.session.time_block(self.inputs, calls, rewarm))
+        if hasattr(self.session, "lanes"):
+            return time_lanes(self.session.lanes, calls, rewarm)
         submit, read, inputs = self.session.submit, self.session.read, self.inputs
         clock = time.perf_counter_ns
         times, submits = [0] * calls, [0] * calls if getattr(self.session, "reads_back", False) else []

@@ -1,0 +1,94 @@
+"""Runs an .xmodel's DPU subgraphs. The CPU's operators are computed for the checks, and never timed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ...devices import dpu
+from ..base import Array, Fields, Session
+from .operators import compute
+
+
+class Runner:
+    """One of VART's, for one subgraph. Only one thread may use it at a time."""
+
+    def __init__(self, subgraph: Any) -> None:
+        import vart
+
+        self._runner = vart.Runner.create_runner(subgraph, "run")
+        # In the runner's own order, by which it takes its arrays.
+        self.inputs = _buffers(self._runner.get_input_tensors())
+        self.outputs = _buffers(self._runner.get_output_tensors())
+        self._arrays = list(self.inputs.values()), list(self.outputs.values())
+
+    def call(self) -> None:
+        status = self._runner.wait(self._runner.execute_async(*self._arrays))
+        if status != 0:
+            raise RuntimeError(f"VART's runner gave the status {status}.")
+
+
+def _buffers(tensors: list[Any]) -> dict[str, Array]:
+    """VART takes only the address of an array, so it must be writable, in C order, and of the full size."""
+    return {tensor.name: np.zeros(tuple(tensor.dims), tensor.dtype.lstrip("x")) for tensor in tensors}
+
+
+class Lane:
+    """What one thread runs: a runner for each DPU subgraph."""
+
+    def __init__(self, subgraphs: dict[str, Any], steps: list[Fields]) -> None:
+        self._steps = steps
+        self.runners = {step["subgraph"]: Runner(subgraphs[step["subgraph"]]) for step in steps if "subgraph" in step}
+
+    def run(self, values: dict[str, Array], batch: int) -> dict[str, Array]:
+        """All that follows from these tensors. A subgraph behind an unknown operator is fed zeros."""
+        for step in self._steps:
+            if "subgraph" not in step:
+                values[step["tensor"]] = compute(step, values)
+                continue
+            runner = self.runners[step["subgraph"]]
+            for name in runner.inputs.keys() & values.keys():
+                np.copyto(runner.inputs[name], values[name], casting="no")
+            runner.call()
+            # A DPU that works on batches has repeated the sample.
+            values.update({name: array[:batch].copy() for name, array in runner.outputs.items()})
+        return values
+
+    def call(self) -> None:
+        """The DPU's part alone, on what its buffers hold. Its time does not depend on the values."""
+        for runner in self.runners.values():
+            runner.call()
+
+
+class VartSession(Session):
+    def __init__(self, spec: Fields) -> None:
+        import xir
+
+        self._spec = spec
+        # Runners point into the graph without keeping it alive.
+        self._graph = xir.Graph.deserialize(spec["path"])
+        subgraphs = {each.get_name(): each for each in self._graph.get_root_subgraph().toposort_child_subgraph()}
+        self._lanes = [Lane(subgraphs, spec["dpu"]["steps"]) for _ in range(spec["threads"])]
+        self.lanes = [lane.call for lane in self._lanes]
+        self._calls = 0
+
+    def submit(self, inputs: list[Array]) -> None:
+        """The lanes take turns, so that each runner, and so each core, is checked."""
+        lane = self._lanes[self._calls % len(self._lanes)]
+        self._calls += 1
+        given = {tensor["tensor"]: value for tensor, value in zip(self._spec["inputs"], inputs)}
+        self._values = lane.run(given, self._spec["dpu"]["batch"])
+
+    def read(self) -> list[Any]:
+        return [self._values[tensor["tensor"]] for tensor in self._spec["outputs"]]
+
+    def device(self) -> Fields:
+        runner = next(iter(self._lanes[0].runners.values()))
+        batch = len(next(iter(runner.outputs.values())))
+        api = "VART" + f", {batch} samples a call" * (batch != self._spec["dpu"]["batch"])
+        return dict(dpu.describe(), api=api)
+
+    def placement(self, inputs: list[Array]) -> Fields:
+        """A DPU runner has no fallback, so the file says the rest."""
+        return {"evidence": "observed"}
