@@ -1,8 +1,9 @@
 """Anyone's script: only the runtime and NumPy. It compares the delegate with that runtime's reference kernels.
 
-Usage: stock_script.py LIBRARY ROUNDING MODEL...
+Usage: [BACKEND=LIBRARY] stock_script.py LIBRARY ROUNDING MODEL...
 """
 
+import os
 import sys
 
 import numpy as np
@@ -24,8 +25,9 @@ def outputs(interpreter, shape, seed):
 
 
 library, rounding, *models = sys.argv[1:]
+backend = {"backend": os.environ["BACKEND"]} if "BACKEND" in os.environ else {}
 for number, model in enumerate(models):
-    delegate = litert.load_delegate(library, {"rounding": rounding, "threads": 1 + number % 2})
+    delegate = litert.load_delegate(library, {"rounding": rounding, "threads": 1 + number % 2, **backend})
     kernels = {"experimental_op_resolver_type": litert.OpResolverType.BUILTIN_REF}
     plain, ours = (litert.Interpreter(model, experimental_delegates=each, **kernels) for each in ([], [delegate]))
     assert "DELEGATE" in [op["op_name"] for op in ours._get_ops_details()], f"nothing of {model} was taken"
@@ -35,4 +37,6 @@ for number, model in enumerate(models):
     for seed, shape in enumerate(shapes[: 1 if (shapes[0] == shapes[1]).all() else 3]):
         for expected, found in zip(outputs(plain, shape, seed), outputs(ours, shape, seed), strict=True):
             assert np.array_equal(expected, found), f"{model} differs at {shape}"
+delegate.__del__()  # Before its interpreter, as the collector may have it.
+del ours
 print(len(models), "models equal")

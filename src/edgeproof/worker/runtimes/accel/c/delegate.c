@@ -1,4 +1,5 @@
 /* The external delegate, on TFLite's classic interface. It imports no symbol of the runtime. */
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -10,6 +11,8 @@ typedef struct {
   Engine *engine;
   /* While a graph is being taken over: each of its operators' number among the layers. */
   int *numbers, layers;
+  /* Its owner, and each partition: Python's collector may destroy a delegate before its interpreter. */
+  atomic_int holders;
 } Delegate;
 
 typedef struct {
@@ -24,6 +27,7 @@ typedef struct {
 } Step;
 
 typedef struct {
+  Delegate *delegate;
   Engine *engine;
   int count;
   Step steps[];
@@ -66,24 +70,33 @@ static void free_memory(Engine *engine, Step *step) {
     free(step->memory);
 }
 
+static void let_go(Delegate *delegate) {
+  if (--delegate->holders) return;
+  ep_engine_close(delegate->engine);
+  free(delegate);
+}
+
 static void free_partition(TflContext *context, void *data) {
   (void)context;
   Partition *partition = data;
-  for (int k = 0; partition && k < partition->count; k++) {
+  if (!partition) return;
+  for (int k = 0; k < partition->count; k++) {
     ep_engine_release(partition->engine, partition->steps[k].prepared);
     ep_free_operator(&partition->steps[k].op);
     free_memory(partition->engine, &partition->steps[k]);
   }
+  let_go(partition->delegate);
   free(partition);
 }
 
 static void *init_partition(TflContext *context, const char *buffer, size_t length) {
   (void)length;
   const TflPartition *given = (const TflPartition *)buffer;
-  const Delegate *delegate = given->delegate->data;
+  Delegate *delegate = given->delegate->data;
   Partition *partition = calloc(1, sizeof *partition + given->nodes->size * sizeof(Step));
   if (!partition) return NULL;
-  partition->engine = delegate->engine, partition->count = given->nodes->size;
+  delegate->holders++;
+  partition->delegate = delegate, partition->engine = delegate->engine, partition->count = given->nodes->size;
   for (int k = 0; k < partition->count; k++) {
     Operator *op = &partition->steps[k].op;
     if (!ep_read_operator(context, given->nodes->data[k], ep_engine_rounding(delegate->engine), op))
@@ -225,6 +238,7 @@ EP_EXPORT TflDelegate *tflite_plugin_create_delegate(const char *const *keys, co
   Delegate *delegate = calloc(1, sizeof *delegate);
   if (delegate && (delegate->engine = ep_engine_open(keys, values, count, error))) {
     delegate->base = (TflDelegate){.data = delegate, .prepare = take_over, .flags = TFL_ALLOWS_DYNAMIC_TENSORS};
+    delegate->holders = 1;
     return &delegate->base;
   }
   if (report_error) report_error(*error ? error : "The back end could not be opened, and gave no reason.");
@@ -233,9 +247,7 @@ EP_EXPORT TflDelegate *tflite_plugin_create_delegate(const char *const *keys, co
 }
 
 EP_EXPORT void tflite_plugin_destroy_delegate(TflDelegate *base) {
-  if (!base) return;
-  ep_engine_close(((Delegate *)base)->engine);
-  free(base);
+  if (base) let_go((Delegate *)base);
 }
 
 EP_EXPORT Engine *ep_delegate_engine(TflDelegate *base) { return ((Delegate *)base)->engine; }

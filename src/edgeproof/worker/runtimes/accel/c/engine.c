@@ -92,6 +92,8 @@ static int configure(Engine *engine, const char *const *keys, const char *const 
   const EpBackend *backend = engine->backend;
   if (backend && (backend->version != EP_BACKEND_VERSION || !backend->run))
     return ep_fail(error, "The back end must be of version %d, and have a run function.", EP_BACKEND_VERSION);
+  if (backend && backend->allocate && !backend->deallocate)
+    return ep_fail(error, "The back end has an allocate function, so it needs deallocate too.");
   if (passed && !(backend && backend->open))
     return ep_fail(error, "There is no option '%s'. Choose from backend, rounding, check, threads and kernels.",
                    others[0]);
