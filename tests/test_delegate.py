@@ -17,7 +17,7 @@ from helpers import COMMAND, cli, feed
 
 import edgeproof
 from edgeproof.models.exposed import expose
-from edgeproof.worker.runtimes.accel import build
+from edgeproof.worker.runtimes.accel import build, hardware
 
 HERE = Path(__file__).with_name("accel")
 SOURCES = sorted(build.SOURCES.glob("*.c"))
@@ -32,24 +32,43 @@ def run(*words, **arguments):
     return done.stdout.strip()
 
 
+def sanitizing():
+    preloaded = " ".join(run("cc", f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so.6"))
+    return os.environ | {"LD_PRELOAD": preloaded, "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0"}
+
+
 def stock_script(python, library, rounding, models, **arguments):
     assert (
         run(*python, HERE / "stock_script.py", library, rounding, *models, **arguments) == f"{len(models)} models equal"
     )
 
 
-def test_the_fast_kernels_equal_the_specification_under_sanitizers(accel_cache):
-    run("cc", *STRICT, *SANITIZED, "-o", "layers", HERE / "random_layers.c", *SOURCES, *build.LIBRARIES)
+@pytest.fixture(scope="module")
+def sanitized_objects(accel_cache, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sanitized")
+    run("cc", *STRICT, *SANITIZED, "-c", *SOURCES, cwd=folder)
+    return sorted(folder.glob("*.o"))
+
+
+def test_the_fast_kernels_equal_the_specification_under_sanitizers(sanitized_objects):
+    run("cc", *STRICT, *SANITIZED, "-o", "layers", HERE / "random_layers.c", *sanitized_objects, *build.LIBRARIES)
     assert re.fullmatch("2500 layers equal on (AVX2|NEON)", run("./layers", 1, 2500))
 
 
-def test_random_models_equal_the_reference_kernels_under_sanitizers(accel_cache):
-    run("cc", *STRICT, *SANITIZED, "-shared", "-o", "sanitized.so", *SOURCES, *build.LIBRARIES)
-    preloaded = " ".join(run("cc", f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so.6"))
-    environment = os.environ | {"LD_PRELOAD": preloaded, "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0"}
+def test_random_models_equal_the_reference_kernels_under_sanitizers(sanitized_objects):
+    run("cc", *STRICT, *SANITIZED, "-shared", "-o", "sanitized.so", *sanitized_objects, *build.LIBRARIES)
     models = [quantized.random_model(seed) for seed in range(300)]
     models += quantized.rounding_edges()
-    stock_script([sys.executable], "./sanitized.so", "reference", models, env=environment)
+    stock_script([sys.executable], "./sanitized.so", "reference", models, env=sanitizing())
+
+
+def test_the_engines_driver_under_sanitizers(delegate, verilator):
+    """Its own copy of the driver, on the board that the simulator exports."""
+    driver = [build.SOURCES / "layer.c", *(set(hardware.HOME.glob("driver/*.c")) - {hardware.HOME / "driver/uio.c"})]
+    words = [*STRICT, *SANITIZED, "-DBOARD_IS_HARDWARE=0", "-shared", "-Wl,-Bsymbolic", "-o", "driver.so"]
+    run("cc", *words, *driver, hardware.simulator("256"), "-lm")
+    models = [*map(quantized.random_model, range(30))]
+    stock_script([sys.executable], delegate, "reference", models, env=sanitizing() | {"BACKEND": "./driver.so"})
 
 
 def test_in_tflite_runtime_2_14_whose_dense_layers_round_twice(delegate, other_runtimes, corpus):
@@ -66,6 +85,13 @@ def test_on_aarch64(delegate, other_runtimes, corpus):
     stock_script(
         other_runtimes["aarch64"], cli("accel", "library", "--cc", compiler).stdout.strip(), "reference", models
     )
+
+
+def test_a_cross_compiler_in_cc_does_not_spoil_the_cache(other_runtimes, monkeypatch):
+    monkeypatch.setenv("CC", "aarch64-linux-gnu-gcc")
+    assert "builds for another processor" in cli("accel", "library", "--fpga").stderr
+    assert not list(Path("cache").rglob("*.so"))
+    assert "no closing quotation" in cli("accel", "library", "--cc", '"cc').stderr
 
 
 def without_its_custom_operator(file):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import platform
@@ -12,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Callable
+from typing import Callable, Iterator
 
 from ... import system
 from ..base import Unavailable
@@ -51,13 +52,35 @@ def compiler_for(named: str | None) -> list[str]:
     if os.name != "posix":
         raise Unavailable("The delegate builds on Linux and macOS. On Windows, use WSL.")
     named = named or os.environ.get("CC")
-    for command in [shlex.split(named)] if named else [["cc"], ["gcc"], ["clang"]]:
+    try:
+        commands = [shlex.split(named)] if named else [["cc"], ["gcc"], ["clang"]]
+    except ValueError as error:
+        raise Unavailable(f"The compiler {named} is no command: {str(error).lower()}. Mend its quotes.") from None
+    for command in commands:
         if command and shutil.which(command[0]):
             return command
     raise Unavailable(
         f"The delegate is built on first use, and no C compiler ({named or 'cc'}) was found. "
         "Install one (apt install gcc libc6-dev, or xcode-select --install), or name it with CC."
     )
+
+
+def _processor_of(program: Path) -> bytes | None:
+    """As an ELF header states it."""
+    with contextlib.suppress(OSError), program.open("rb") as file:
+        header = file.read(20)
+        return header[18:] if header.startswith(b"\x7fELF") else None
+    return None
+
+
+def require_native(library: Path) -> None:
+    """A board's SDK sets CC to a cross-compiler, whose work must not be kept as this machine's."""
+    made, ours = _processor_of(library), _processor_of(Path(sys.executable))
+    if made and ours and made != ours:
+        raise Unavailable(
+            f"The compiler ({' '.join(compiler_for(None))}) builds for another processor. Set CC to this machine's "
+            "own; for a board, use `edgeproof accel library --cc`."
+        )
 
 
 def built(compiler: str | None = None) -> Path:
@@ -67,8 +90,23 @@ def built(compiler: str | None = None) -> Path:
         sources = sorted(file.name for file in SOURCES.glob("*.c"))
         words = [*compiler_for(compiler), *FLAGS, "-shared", "-o", str(target), *sources, *LIBRARIES]
         run(words, SOURCES, "the delegate", " It needs GCC 8 or Clang, with the C library's headers.")
+        if not compiler:
+            require_native(target)
 
     return made_once(NAME, _own_folder(compiler), make)
+
+
+@contextlib.contextmanager
+def _in_turn(folder: Path) -> Iterator[None]:
+    """Waits for another builder of the same thing, where the file system has locks."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def made_once(name: str, folder: Path, make: Callable[[Path], None]) -> Path:
@@ -77,8 +115,11 @@ def made_once(name: str, folder: Path, make: Callable[[Path], None]) -> Path:
         return found
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        # Each builder works apart and renames its result, so that several at once do no harm.
-        with tempfile.TemporaryDirectory(dir=str(folder), prefix=".partial-") as scratch:
+        # Each builder works apart and renames its result, so that one that is killed does no harm.
+        with _in_turn(folder), tempfile.TemporaryDirectory(dir=str(folder), prefix=".partial-") as scratch:
+            found = _whole_one_in(folder)
+            if found:
+                return found
             made = Path(scratch, f"{name}.so")
             make(made)
             if not made.exists():

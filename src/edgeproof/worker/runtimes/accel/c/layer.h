@@ -6,6 +6,10 @@
 
 #include "edgeproof_backend.h"
 
+#ifdef __cplusplus
+extern "C" {
+#endif
+
 #define EP_EXPORT __attribute__((visibility("default")))
 
 static inline size_t ep_input_size(const EpLayer *l) { return (size_t)l->batch * l->in_h * l->in_w * l->in_c; }
@@ -30,4 +34,7 @@ int32_t ep_requantize(const EpLayer *layer, int32_t channel, int32_t sum);
 EP_EXPORT void ep_requantize_all(const EpLayer *layer, const int32_t *sums, uint8_t *output, size_t count);
 EP_EXPORT void ep_reference(const EpLayer *layer, const void *input, void *output);
 
+#ifdef __cplusplus
+}
+#endif
 #endif

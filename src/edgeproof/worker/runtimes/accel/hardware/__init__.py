@@ -15,7 +15,7 @@ HOME = Path(__file__).resolve().parent
 RTL = HOME / "rtl"
 DEFAULT_MACS = "256"
 DESIGN_FILES = (".sv", ".v")
-COMMON = ("driver.c", "rounding.c", "tiling.c", "weights.c")
+COMMON = ("driver.c", "layer.c", "rounding.c", "tiling.c", "weights.c")
 
 
 def design(folder: str | None) -> dict[str, bytes]:
@@ -39,7 +39,8 @@ def write_out(files: dict[str, bytes], folder: Path) -> None:
 
 
 def _sources(*folders: str) -> dict[str, bytes]:
-    files = [build.HEADER, *(file for folder in folders for file in sorted((HOME / folder).glob("*.[ch]*")))]
+    files = [build.HEADER, build.SOURCES / "layer.h", build.SOURCES / "layer.c"]
+    files += [file for folder in folders for file in sorted((HOME / folder).glob("*.[ch]*"))]
     return {file.name: file.read_bytes() for file in files}
 
 
@@ -50,6 +51,8 @@ def board_driver(compiler: str | None = None) -> Path:
         write_out(files, target.parent)
         words = [*build.compiler_for(compiler), *build.FLAGS, "-DBOARD_IS_HARDWARE=1", "-shared", "-Wl,-Bsymbolic"]
         build.run([*words, "-o", target.name, *COMMON, "uio.c", "-lm"], target.parent, "the driver")
+        if not compiler:
+            build.require_native(target)
 
     return build.made_once("libedgeproof_fpga", build.folder_for(compiler, *files.values()), make)
 
@@ -61,7 +64,8 @@ def simulator(macs: str | None, rtl: str | None = None, traced: bool = False) ->
         *("verilator", "--cc", "--exe", "--build", "-O3", "-Wno-fatal", "-Wno-lint", "-Wno-style", "--no-timing"),
         *("--x-assign", "unique", "--x-initial", "unique", "--top-module", "engine", "-Irtl", "--Mdir", "."),
         *("-CFLAGS", "-std=c++17 -fPIC", "-LDFLAGS", "-shared" + " -Wl,-Bsymbolic" * (os.uname().sysname == "Linux")),
-        *("-MAKEFLAGS", "OPT_FAST=-O1 OPT_GLOBAL=-O0", "-o", "made.so"),
+        # As one file, since reading Verilator's headers is most of the time that a small one takes.
+        *("-MAKEFLAGS", "OPT_FAST=-O1 OPT_GLOBAL=-O0 VM_PARALLEL_BUILDS=0", "-o", "made.so"),
         *[f"-GMACS={macs}"] * bool(macs),
         *["--trace"] * traced,
         *(*top_files(files), "board.cpp", *(name[:-1] + "o" for name in COMMON)),

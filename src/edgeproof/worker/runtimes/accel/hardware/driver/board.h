@@ -2,9 +2,7 @@
 #ifndef EDGEPROOF_BOARD_H
 #define EDGEPROOF_BOARD_H
 
-#include <stdbool.h>
-
-#include "edgeproof_backend.h"
+#include "layer.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -30,7 +28,6 @@ int board_invalidate(Board *board, uint64_t offset, uint64_t size, char *error);
 int board_wait(Board *board, uint64_t expected_cycles, char *error);
 
 #pragma GCC visibility pop
-int fail(char *error, const char *format, ...) __attribute__((format(printf, 2, 3)));
 #ifdef __cplusplus
 }
 #endif

@@ -1,6 +1,5 @@
 /* The engine as a back end of the delegate. The same code drives a board and the simulation. */
 #include <inttypes.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -34,14 +33,6 @@ typedef struct {
   Account *account;
 } Uploaded;
 
-int fail(char *error, const char *format, ...) {
-  va_list values;
-  va_start(values, format);
-  vsnprintf(error, EP_ERROR_SIZE, format, values);
-  va_end(values);
-  return 1;
-}
-
 static Account *open_account(Driver *d, const EpLayer *layer, const char *declined) {
   Account *account = calloc(1, sizeof *account);
   if (account) account->layer = *layer, account->declined = declined, *d->end = account, d->end = &account->next;
@@ -63,26 +54,26 @@ static bool abort_job(Driver *d) {
 static int meet_engine(Driver *d, char *error) {
   uint32_t id = board_read(d->board, R_ID), version = board_read(d->board, R_VERSION);
   if (id != ENGINE_ID)
-    return fail(error, "The device's id is 0x%08x, not the engine's 0x%08x. Load the engine's bitstream.", id,
-                ENGINE_ID);
+    return ep_fail(error, "The device's id is 0x%08x, not the engine's 0x%08x. Load the engine's bitstream.", id,
+                   ENGINE_ID);
   if (version != ENGINE_VERSION)
-    return fail(error, "The engine's registers are of version %u, and this driver's of %d. Build the engine again.",
-                version, ENGINE_VERSION);
+    return ep_fail(error, "The engine's registers are of version %u, and this driver's of %d. Build the engine again.",
+                   version, ENGINE_VERSION);
   Capacity c = {board_read(d->board, R_MACS), board_read(d->board, R_INPUT_BUFFER),
                 board_read(d->board, R_WEIGHT_BUFFER)};
   if ((c.macs != 64 && c.macs != 128 && c.macs != 256) || c.input_buffer < 256 || c.input_buffer > 1 << 20 ||
       c.weight_buffer > 1 << 23)
-    return fail(error, "The engine states %u MACs and buffers of %u and %u bytes, which this driver cannot use.",
-                c.macs, c.input_buffer, c.weight_buffer);
+    return ep_fail(error, "The engine states %u MACs and buffers of %u and %u bytes, which this driver cannot use.",
+                   c.macs, c.input_buffer, c.weight_buffer);
   d->capacity = c;
   uint64_t address = d->memory.address;
   if (address % BLOCK_STEP || address >> 40)
-    return fail(error, "The engine cannot reach memory at 0x%" PRIx64 ".", address);
+    return ep_fail(error, "The engine cannot reach memory at 0x%" PRIx64 ".", address);
   d->memory.size = smaller(d->memory.size, ((uint64_t)1 << 32) - (uint32_t)address);
   /* A program that was killed may have left a job running. */
   board_write(d->board, R_ACKNOWLEDGED, board_read(d->board, R_SUBMITTED) - 1);
   board_write(d->board, R_IRQ_ENABLE, 1);
-  return abort_job(d) ? 0 : fail(error, "The engine is stuck in an earlier job. Load its bitstream again.");
+  return abort_job(d) ? 0 : ep_fail(error, "The engine is stuck in an earlier job. Load its bitstream again.");
 }
 
 static void close_driver(void *self) {
@@ -96,7 +87,7 @@ static void close_driver(void *self) {
 
 static int open_driver(void **self, const char *const *keys, const char *const *values, size_t count, char *error) {
   Driver *d = calloc(1, sizeof *d);
-  if (!d) return fail(error, "Out of memory.");
+  if (!d) return ep_fail(error, "Out of memory.");
   d->end = &d->accounts;
   if (!(d->board = board_open(keys, values, count, &d->memory, error)) || meet_engine(d, error))
     return close_driver(d), 1;
@@ -119,8 +110,8 @@ static int declines(void *self, const EpLayer *layer) {
 static Block *take(Driver *d, uint64_t size, char *error) {
   Block *block = heap_take(&d->blocks, d->memory.size, size);
   if (!block)
-    fail(error, "the engine's memory of %.1f MiB has no room for %" PRIu64 " more bytes. Give it more.",
-         d->memory.size / 1048576.0, size);
+    ep_fail(error, "the engine's memory of %.1f MiB has no room for %" PRIu64 " more bytes. Give it more.",
+            d->memory.size / 1048576.0, size);
   return block;
 }
 
@@ -134,10 +125,10 @@ static int prepare(void *self, const EpLayer *layer, void **prepared, char *erro
   Driver *d = self;
   Program program;
   const char *problem = plan(d, layer, &program, false);
-  if (problem) return fail(error, "%s.", problem);
+  if (problem) return ep_fail(error, "%s.", problem);
   Uploaded *uploaded = calloc(1, sizeof *uploaded);
   if (!uploaded || !(uploaded->account = open_account(d, layer, NULL)))
-    return free(uploaded), fail(error, "out of memory.");
+    return free(uploaded), ep_fail(error, "out of memory.");
   Block *block = uploaded->block = take(d, program.tiles * sizeof(Tile) + program.groups * program.group_bytes, error);
   if (!block) return release(d, uploaded), 1;
   Tile *tiles = (Tile *)(d->memory.bytes + block->offset);
@@ -186,20 +177,20 @@ static int run_job(Driver *d, const Uploaded *uploaded, uint64_t input, uint64_t
                              job};
   for (int word = R_PROGRAM; word <= R_SUBMITTED; word++) board_write(board, word, values[word - R_PROGRAM]);
   if (board_wait(board, uploaded->cycles, error)) return d->stuck = true;
-  if (board_read(board, R_SUBMITTED) != job) return fail(error, "the engine was reset in the middle of the layer.");
+  if (board_read(board, R_SUBMITTED) != job) return ep_fail(error, "the engine was reset in the middle of the layer.");
   if (board_read(board, R_DONE) != job) {
     d->stuck = !abort_job(d);
-    return fail(error, "the engine did not finish in time, and %s.",
-                d->stuck ? "cannot be stopped. Reset it" : "was stopped");
+    return ep_fail(error, "the engine did not finish in time, and %s.",
+                   d->stuck ? "cannot be stopped. Reset it" : "was stopped");
   }
   board_write(board, R_ACKNOWLEDGED, job);
   uint32_t status = board_read(board, R_ERROR);
   if (status)
-    return fail(error, "the engine reports %s (status 0x%x).",
-                status & ERROR_READ    ? "a bus error on a read"
-                : status & ERROR_WRITE ? "a bus error on a write"
-                                       : "an error",
-                status);
+    return ep_fail(error, "the engine reports %s (status 0x%x).",
+                   status & ERROR_READ    ? "a bus error on a read"
+                   : status & ERROR_WRITE ? "a bus error on a write"
+                                          : "an error",
+                   status);
   uploaded->account->runs++;
   for (int k = 0; k < COUNTERS; k++) uploaded->account->counters[k] += board_read(board, R_CYCLES + k);
   return 0;
@@ -207,9 +198,8 @@ static int run_job(Driver *d, const Uploaded *uploaded, uint64_t input, uint64_t
 
 static int run(void *self, const EpLayer *l, void *prepared, const void *input, void *output, char *error) {
   Driver *d = self;
-  if (d->stuck) return fail(error, "the engine is stuck in an earlier job.");
-  uint64_t in_size = (uint64_t)l->batch * l->in_h * l->in_w * l->in_c,
-           out_size = (uint64_t)l->batch * l->out_h * l->out_w * l->out_c;
+  if (d->stuck) return ep_fail(error, "the engine is stuck in an earlier job.");
+  uint64_t in_size = ep_input_size(l), out_size = ep_output_size(l);
   int64_t from = offset_of(d, input, in_size, &d->staged_input, error),
           to = offset_of(d, output, out_size, &d->staged_output, error);
   if (from < 0 || to < 0) return 1;

@@ -2,10 +2,8 @@
 #ifndef EDGEPROOF_PROGRAM_H
 #define EDGEPROOF_PROGRAM_H
 
-#include <stdbool.h>
-
-#include "edgeproof_backend.h"
 #include "engine_map.h"
+#include "layer.h"
 
 typedef struct {
   uint32_t macs, input_buffer, weight_buffer;

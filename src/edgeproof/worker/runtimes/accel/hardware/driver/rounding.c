@@ -14,8 +14,8 @@ static int64_t reach_of(const EpLayer *l, int64_t channel) {
   bool depthwise = l->kind == EP_DEPTHWISE;
   int64_t reach = llabs(l->bias[channel]), count = (int64_t)l->kernel_h * l->kernel_w * (depthwise ? 1 : l->in_c);
   for (int64_t k = 0; k < count; k++) {
-    uint8_t byte = ((const uint8_t *)l->filter)[depthwise ? k * l->out_c + channel : channel * count + k];
-    reach += 255 * abs((l->is_unsigned ? byte : (int8_t)byte) - l->filter_zero);
+    int32_t weight = ep_value(l, l->filter, depthwise ? k * l->out_c + channel : channel * count + k);
+    reach += 255 * abs(weight - l->filter_zero);
   }
   return smaller(reach, (int64_t)1 << 31);
 }

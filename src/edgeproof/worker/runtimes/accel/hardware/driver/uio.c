@@ -36,8 +36,8 @@ static bool read_line(const char *path, char *line, int size) {
 static int open_file(const char *path, int flags, char *error) {
   int file = open(path, flags | O_CLOEXEC);
   if (file < 0)
-    fail(error, "%s cannot be opened: %s.%s", path, strerror(errno),
-         errno == EACCES ? " Allow it with a udev rule, or run as root." : "");
+    ep_fail(error, "%s cannot be opened: %s.%s", path, strerror(errno),
+            errno == EACCES ? " Allow it with a udev rule, or run as root." : "");
   return file;
 }
 
@@ -55,20 +55,21 @@ static int find_uio(const char *root, const char *name, char *device, char *erro
     if (!strcmp(line, name)) snprintf(device, PATH_SIZE, "%s/dev%s", root, strrchr(found.gl_pathv[k], '/'));
   }
   globfree(&found);
-  return *device ? 0
-                 : fail(error,
-                        "No UIO device is named %s. Load the engine's bitstream and overlay, and uio_pdrv_genirq with "
-                        "of_id=generic-uio.",
-                        name);
+  return *device
+             ? 0
+             : ep_fail(error,
+                       "No UIO device is named %s. Load the engine's bitstream and overlay, and uio_pdrv_genirq with "
+                       "of_id=generic-uio.",
+                       name);
 }
 
 static int open_registers(Board *b, const char *root, const char *name, char *error) {
   char path[PATH_SIZE];
   if (find_uio(root, name, path, error) || (b->uio = open_file(path, O_RDWR, error)) < 0) return 1;
   if (flock(b->uio, LOCK_EX | LOCK_NB))
-    return fail(error, "The engine (%s) is in use by another program. End that first.", path);
+    return ep_fail(error, "The engine (%s) is in use by another program. End that first.", path);
   void *mapped = mmap(NULL, REGISTER_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, b->uio, 0);
-  if (mapped == MAP_FAILED) return fail(error, "%s cannot be mapped: %s.", path, strerror(errno));
+  if (mapped == MAP_FAILED) return ep_fail(error, "%s cannot be mapped: %s.", path, strerror(errno));
   b->registers = mapped;
   return 0;
 }
@@ -82,7 +83,7 @@ static int open_memory(Board *b, const char *root, const char *name, char *error
   char path[PATH_SIZE], address[32], size[32];
   if (!read_line(attribute(path, root, name, "phys_addr"), address, sizeof address) ||
       !read_line(attribute(path, root, name, "size"), size, sizeof size))
-    return fail(error, "There is no u-dma-buf named %s. Load that module, and the engine's overlay.", name);
+    return ep_fail(error, "There is no u-dma-buf named %s. Load that module, and the engine's overlay.", name);
   b->memory.address = strtoull(address, NULL, 16), b->memory.size = strtoull(size, NULL, 10);
   if ((b->for_device = open_file(attribute(path, root, name, "sync_for_device"), O_WRONLY, error)) < 0) return 1;
   if ((b->for_cpu = open_file(attribute(path, root, name, "sync_for_cpu"), O_WRONLY, error)) < 0) return 1;
@@ -90,7 +91,7 @@ static int open_memory(Board *b, const char *root, const char *name, char *error
   int file = open_file(path, O_RDWR, error); /* Without O_SYNC, so that the CPU caches it. */
   if (file < 0) return 1;
   void *mapped = mmap(NULL, b->memory.size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  if (mapped == MAP_FAILED) fail(error, "%s cannot be mapped: %s.", path, strerror(errno));
+  if (mapped == MAP_FAILED) ep_fail(error, "%s cannot be mapped: %s.", path, strerror(errno));
   close(file);
   b->memory.bytes = mapped == MAP_FAILED ? NULL : mapped;
   return !b->memory.bytes;
@@ -103,11 +104,11 @@ Board *board_open(const char *const *keys, const char *const *values, size_t cou
                           : !strcmp(keys[k], "uio")    ? &uio
                           : !strcmp(keys[k], "buffer") ? &buffer
                                                        : NULL;
-    if (!option) return fail(error, "There is no option '%s'. A board has uio, buffer and root.", keys[k]), NULL;
+    if (!option) return ep_fail(error, "There is no option '%s'. A board has uio, buffer and root.", keys[k]), NULL;
     *option = values[k];
   }
   Board *b = malloc(sizeof *b);
-  if (!b) return fail(error, "Out of memory."), NULL;
+  if (!b) return ep_fail(error, "Out of memory."), NULL;
   *b = (Board){.uio = -1, .for_device = -1, .for_cpu = -1};
   if (open_registers(b, root, uio, error) || open_memory(b, root, buffer, error)) return board_close(b), NULL;
   *memory = b->memory;
@@ -133,7 +134,7 @@ static int synchronize(int file, uint64_t offset, uint64_t size, int direction, 
       snprintf(line, sizeof line, "0x%08" PRIX32 "%08" PRIX32, (uint32_t)offset, (uint32_t)size | direction << 2 | 1);
   return write(file, line, length) == length
              ? 0
-             : fail(error, "u-dma-buf could not synchronize the cache: %s.", strerror(errno));
+             : ep_fail(error, "u-dma-buf could not synchronize the cache: %s.", strerror(errno));
 }
 
 int board_flush(Board *b, uint64_t offset, uint64_t size, char *error) {
@@ -156,12 +157,12 @@ int board_wait(Board *b, uint64_t expected_cycles, char *error) {
     uint32_t unmask = 1, count;
     struct pollfd waiting = {b->uio, POLLIN, 0};
     if (write(b->uio, &unmask, sizeof unmask) < 0)
-      return fail(error, "the engine's interrupt cannot be enabled: %s. Name it in the overlay.", strerror(errno));
+      return ep_fail(error, "the engine's interrupt cannot be enabled: %s. Name it in the overlay.", strerror(errno));
     int ready = poll(&waiting, 1, (int)left);
     if ((ready < 0 || (ready && read(b->uio, &count, sizeof count) < 0)) && errno != EINTR)
-      return fail(error, "the engine's interrupt cannot be awaited: %s.", strerror(errno));
+      return ep_fail(error, "the engine's interrupt cannot be awaited: %s.", strerror(errno));
     if (!ready && board_read(b, R_DONE) == board_read(b, R_SUBMITTED) && board_read(b, R_DONE))
-      return fail(error, "the engine finished, but its interrupt never came. Check its number in the overlay.");
+      return ep_fail(error, "the engine finished, but its interrupt never came. Check its number in the overlay.");
   }
   return 0;
 }

@@ -54,14 +54,14 @@ struct Board {
 };
 
 static int set_option(Board &b, const std::string &key, const char *text, char *error) {
-  if (key == "waveform") return b.waveform = text, VM_TRACE ? 0 : fail(error, "This build writes no waveform.");
+  if (key == "waveform") return b.waveform = text, VM_TRACE ? 0 : ep_fail(error, "This build writes no waveform.");
   char *end;
   double value = strtod(text, &end);
   auto outside = [&](double low, double high, bool whole = true) {
     bool fits = *text && !*end && value >= low && value <= high && (!whole || value == (uint64_t)value);
     if (!fits)
-      fail(error, "%s must be a%s number from %.10g to %.10g, not '%s'.", key.c_str(), whole ? " whole" : "", low, high,
-           text),
+      ep_fail(error, "%s must be a%s number from %.10g to %.10g, not '%s'.", key.c_str(), whole ? " whole" : "", low,
+              high, text),
           value = low;
     return !fits;
   };
@@ -69,7 +69,7 @@ static int set_option(Board &b, const std::string &key, const char *text, char *
   if (key == "latency")
     failed = outside(1, 10000), b.memory.latency = value;
   else if (key == "port")
-    failed = outside(8, 128) || (128 % (int)value && fail(error, "port must be 8, 16, 32, 64 or 128.")),
+    failed = outside(8, 128) || (128 % (int)value && ep_fail(error, "port must be 8, 16, 32, 64 or 128.")),
     b.memory.cycles_a_beat = 128 / value;
   else if (key == "duplex")
     failed = outside(0, 1), b.memory.duplex = value;
@@ -82,8 +82,8 @@ static int set_option(Board &b, const std::string &key, const char *text, char *
                                 : key == "read_error_at" ? b.memory.read_error_at
                                                          : b.memory.write_error_at) = value;
   else
-    failed =
-        fail(error, "There is no option '%s'. The simulation has latency, port, duplex, stalls and seed.", key.c_str());
+    failed = ep_fail(error, "There is no option '%s'. The simulation has latency, port, duplex, stalls and seed.",
+                     key.c_str());
   return failed;
 }
 
@@ -98,11 +98,11 @@ Board *board_open(const char *const *keys, const char *const *values, size_t cou
 #if VM_TRACE
   if (!b->waveform.empty()) {
     b->engine->trace(&b->trace, 99), b->trace.open(b->waveform.c_str());
-    if (!b->trace.isOpen()) return fail(error, "%s cannot be written.", b->waveform.c_str()), nullptr;
+    if (!b->trace.isOpen()) return ep_fail(error, "%s cannot be written.", b->waveform.c_str()), nullptr;
   }
 #endif
   void *bytes = mmap(nullptr, MEMORY_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (bytes == MAP_FAILED) return fail(error, "Out of memory."), nullptr;
+  if (bytes == MAP_FAILED) return ep_fail(error, "Out of memory."), nullptr;
   *shared = b->memory.shared = {(uint8_t *)bytes, MEMORY_ADDRESS, MEMORY_BYTES};
   b->reset();
   return b.release();
@@ -156,7 +156,7 @@ int board_wait(Board *b, uint64_t expected_cycles, char *error) {
     b->tick([] {});
   }
   if (b->engine->irq && !memory.quiet()) memory.violation = "the job ended while a burst was under way";
-  return memory.violation ? fail(error, "the engine broke the AXI protocol by cycle %llu: %s.",
-                                 (unsigned long long)b->now, memory.violation)
+  return memory.violation ? ep_fail(error, "the engine broke the AXI protocol by cycle %llu: %s.",
+                                    (unsigned long long)b->now, memory.violation)
                           : 0;
 }
