@@ -65,7 +65,10 @@ def dump(
     plan: Plan, out: Path, kind: str, layers: str | None, rounding: str | None, samples: int, progress: Progress
 ) -> Dump:
     route, wanted = _route(kind, rounding), None if layers is None else layer_numbers(layers)
-    store.require_unused(out)
+    try:
+        store.require_unused(out)
+    except Refusal as refusal:  # Its advice is a run's, which can do without --out.
+        raise Refusal(refusal.problem, "Give --out a new or empty folder that you can write to.") from None
     (group,) = Preparation(plan, {}, progress, lambda runtime: {}, Browsers(progress)).groups
     model = group.models[0]
     if model.format != "tflite" or model.compiled_for:
@@ -73,7 +76,7 @@ def dump(
     if not 1 <= samples <= group.feed.count:
         raise Refusal(
             f"--samples must be from 1 to {group.feed.count}, the number of samples that there are.",
-            "Give more --inputs.",
+            "Change it, or give more --inputs.",
         )
     files: list[str] = []
     with store.writing(out):
