@@ -21,6 +21,11 @@ USUAL_PLACES = (
     r"%ProgramFiles%\Google\Chrome\Application\chrome.exe",
     r"%ProgramFiles(x86)%\Microsoft\Edge\Application\msedge.exe",
 )
+# Pages that Chromium loads ahead for its own window cost as much as the rest of its start.
+NO_PRELOADING = (
+    "--disable-features=PreloadTopChromeWebUI,WebUIOmniboxPopup,WebUIOmniboxAimPopup,WebUIOmniboxFullPopup,"
+    "InitialWebUI,WebUIReloadButton,SpareRendererForSitePerProcess"
+)
 FLAGS = (
     "--headless",
     "--no-first-run",
@@ -31,6 +36,7 @@ FLAGS = (
     "--disable-sync",
     "--disable-extensions",
     "--disable-breakpad",
+    NO_PRELOADING,
     # It is paused between its turns, which must not look like a hang.
     "--disable-gpu-watchdog",
     "--disable-hang-monitor",
