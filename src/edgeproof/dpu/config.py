@@ -59,6 +59,7 @@ class Configured(Struct, frozen=True, kw_only=True):
     resources: Resources
     files: dict[str, str]
     build: list[str]
+    link: str
     compile: list[str]
     notes: list[Note]
 
@@ -105,6 +106,8 @@ def configure(asked: Request, folder: Path, link_path: Path | None) -> Configure
         resources=of_design(core, cores, softmax),
         files={str(each.path): each.state for each in documents},
         build=_build_commands(paths[:2], asked.board, release, softmax),
+        link=f"v++ -l -t hw --platform PLATFORM.xpfm --config {shlex.quote(str(link.path))} -o dpu.xclbin dpu.xo"
+        + " softmax.xo" * softmax,
         compile=compile_commands(str(arch_json.path)),
         notes=notes,
     )

@@ -120,6 +120,8 @@ def _of_text(text: str, name: str, release: Release | None) -> Found:
     if text.lstrip().startswith("{") and not board_output.QUERY.search(text):
         return _of_word(read_arch_json(text, name), release, "arch.json")
     if dpu := board_output.read_dpu(text):
+        if not dpu.whole and not re.search(r'"(?:DPU Arch|kernels)"', text) and name.lower().endswith(".json"):
+            return _of_word(hex(dpu.fingerprints[0]), release, "arch.json")  # With a comment or a fence around it.
         return of_board(dpu, name)
     if mismatch := board_output.read_mismatch(text):
         message = f"This is the DPU's. The model that was refused has {mismatch.model:#x}."
@@ -149,6 +151,8 @@ def _of_conf(text: str, name: str) -> Found:
         raise Refusal(f"{name} lacks options that decide the fingerprint, such as {listing(conf.assumed, 2)}.", fix)
     notes = [Note("assumed-macro", f"{name} lacks a line; we assumed {macro}.") for macro in conf.assumed]
     if conf.release == "2.5":
+        if "SAVE_ARGMAX" in text and "DSP48_USAGE" not in text:
+            raise Refusal(f"{name} is cut short at its argmax option.", "Copy it again.")
         notes.append(Note("release", "The file has no SAVE_ARGMAX line, so we took it to be for Vitis AI 2.5."))
     return Found("dpu_conf.vh", [encode(conf.core)], notes + conf.notes)
 

@@ -1,5 +1,6 @@
 """`dpu load`: installs an app, switches to it and verifies its DPU, or else puts back what was there."""
 
+import re
 import shlex
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from edgeproof.result import Note
 from edgeproof.targets.dpu.fingerprint import differences
 
 T = TypeVar("T")
+STAGE = "/tmp/edgeproof.XXXXXX"
 Status = Literal["loaded", "failed", "dry-run"]
 # dfx-mgr takes a moment to see a new folder, and the drivers to find a new DPU.
 TRIES, PAUSE_SECONDS = 5, 1.0
@@ -118,13 +120,18 @@ class Switch:
             raise Refusal(problem, "Install the Vitis AI runtime there.")
         self.earlier = _in_the_fpga(apps)
         self.replaces = bool(self.asked.folder) and device.as_root(["test", "-e", self.asked.home]).code == 0
+        if self.replaces and device.as_root(["test", "-f", f"{self.asked.home}/shell.json"]).code:
+            problem = f"{self.asked.home} on {device.name} has no shell.json, so it is not an app to replace."
+            raise Refusal(problem, "Choose another name with --name, or remove it yourself.")
 
     def _upload(self) -> None:
         if not self.asked.folder:
             return
         self.progress(f"Copying {self.asked.name}", 0.2)
-        stage = self._do("mktemp", "-d", "/tmp/edgeproof.XXXXXX").strip() or "/tmp/edgeproof.XXXXXX"
-        self.stage = stage
+        made = self._do("mktemp", "-d", STAGE).strip()
+        if not self.dry_run and not re.fullmatch(STAGE.replace("X", r"\w"), made):  # It will be removed, as root.
+            raise Refusal(f"mktemp on {self.device.name} answered {made[:80]!r}.", "Make /tmp there writable.")
+        self.stage = stage = made or STAGE
         self._do("tar", "-xf", "-", "-C", stage, stdin=self.asked.folder.archive)
         self._do("chmod", "-R", "a+rX", f"{stage}/new")
         if self.replaces:

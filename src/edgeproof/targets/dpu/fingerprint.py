@@ -50,7 +50,12 @@ OPTIONS = {
     },
 }
 # Without the size and, for MAX, without the parallelism of pooling and depthwise convolution, which follows it.
-ISA0_PRESETS = {"MIN": 0x100002022010100, "MAX": 0x1000020F7010000, "MAX_BG2": 0x1000020F6010000}
+ISA0_PRESETS = {
+    "MIN": 0x100002022010100,
+    "MAX": 0x1000020F7010000,
+    "MAX_BG2": 0x1000020F6010000,
+    "MAX_EM": 0x1000030F7010000,
+}
 LOGARITHMS = ("load_parallel", "conv_write_parallel", "alu_write_parallel")
 
 
@@ -131,7 +136,9 @@ def of_name(name: str, release: Release) -> int | None:
     """For a name that the compiler knows, or a bare size."""
     if spelled := re.fullmatch(r"(?:DPU|IPU)\w+_([0-9A-F]{16})", name.upper()):
         return int(spelled[1], 16)
-    stock = re.fullmatch(rf"(?:{FAMILY}_ISA1_)?(B[0-9]+)|{FAMILY}_ISA0_(B[0-9]+)_(MIN|MAX|MAX_BG2)", name.upper())
+    stock = re.fullmatch(
+        rf"(?:{FAMILY}_ISA1_)?(B[0-9]+)|{FAMILY}_ISA0_(B[0-9]+)_(MIN|MAX|MAX_BG2|MAX_EM)", name.upper()
+    )
     if not stock or (stock[1] or stock[2]) not in SIZES:
         return None
     if stock[1]:
@@ -154,7 +161,7 @@ def differences(model: int, device: int, whose: str = "for the model") -> list[s
             pairs += [(OPTIONS[ours.isa][key].words, each, theirs.options[key]) for key, each in ours.options.items()]
             pairs.append(("the value of bits that we cannot name", ours.unknown_bits or 0, theirs.unknown_bits or 0))
     found = [
-        f"{words[0].upper()}{words[1:]} is {shown(left)} {whose} and {shown(right)} on the DPU."
+        f"{words[0].upper()}{words[1:]} is {shown(left)} {whose} and {shown(right)} for the DPU."
         for words, left, right in pairs
         if left != right
     ]
