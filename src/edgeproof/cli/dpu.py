@@ -21,34 +21,34 @@ from edgeproof.result import Note
 from edgeproof.targets.dpu.fingerprint import OPTIONS, shown
 
 
-def _arguments(flags: Namespace, *but: str) -> dict[str, Any]:
+def arguments(flags: Namespace, *but: str) -> dict[str, Any]:
     return {key: value for key, value in vars(flags).items() if key not in ("command", "json", *but)}
 
 
 def config(flags: Namespace) -> int:
-    output.show(api.dpu_config(**_arguments(flags)), _config_lines, flags.json)
+    output.show(api.dpu_config(**arguments(flags)), _config_lines, flags.json)
     return 0
 
 
 def fingerprint(flags: Namespace) -> int:
-    output.show(api.dpu_fingerprint(**_arguments(flags)), _fingerprint_lines, flags.json)
+    output.show(api.dpu_fingerprint(**arguments(flags)), _fingerprint_lines, flags.json)
     return 0
 
 
 def check(flags: Namespace) -> int:
-    checked = api.dpu_check(**_arguments(flags))
+    checked = api.dpu_check(**arguments(flags))
     output.show(checked, _check_lines, flags.json)
     return int(not checked.runs)
 
 
 def package(flags: Namespace) -> int:
-    output.show(api.dpu_package(*flags.files, **_arguments(flags, "files")), _package_lines, flags.json)
+    output.show(api.dpu_package(*flags.files, **arguments(flags, "files")), _package_lines, flags.json)
     return 0
 
 
 def load(flags: Namespace) -> int:
     with output.progress() as progress:
-        loaded = api.dpu_load(**_arguments(flags), progress=progress)
+        loaded = api.dpu_load(**arguments(flags), progress=progress)
     output.show(loaded, _load_lines, flags.json)
     return int(loaded.status == "failed")
 
@@ -91,7 +91,8 @@ def _config_lines(done: Configured) -> Iterator[Text]:
     ]
     yield from columns(rows + [(state, path) for path, state in done.files.items()], indent=2, breaks=" /")
     yield from _notes(done.notes)
-    yield from _commands("To build, with your own paths for Vitis, the platform and the common image:", done.build)
+    yield from _commands("To build AMD's reference design, with your own Vitis, platform and common image:", done.build)
+    yield from _commands("Or, to link kernels that are packaged with this dpu_conf.vh:", [done.link])
     yield from _commands("To compile a model from PyTorch or TensorFlow 2, in the Vitis AI container:", done.compile)
 
 
