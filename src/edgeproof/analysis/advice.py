@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from edgeproof.analysis.offload import share
+from edgeproof.analysis.offload import counted, share
 from edgeproof.analysis.speed import EQUIVALENT
 from edgeproof.errors import listing
 from edgeproof.result import Row, Speedup
@@ -24,6 +24,9 @@ def advise(rows: Mapping[int, Row], names: Mapping[int, str], compare: Callable[
         simulated = [_simulated(names[k], row) for k, row in rows.items() if row.cycles and row.placement.simulated]
         if simulated and not stopped:
             return Advice(None, [], " ".join([*simulated, "A simulation is never recommended for use."]))
+        if not stopped and (ran := [row.verdict for row in rows.values() if row.status == "ok"]):
+            passed = f"{ran.count('pass')} of {len(rows)}"
+            return Advice(None, [], f"Nothing was timed, so there is no advice. Candidates that pass: {passed}.")
         return Advice(None, [], "The run was cut short, so there is no advice." if stopped else "Nothing ran.")
     ranked = sorted(timed, key=lambda k: -(timed[k].speedup.value or 0))
     passing = [k for k in ranked if timed[k].verdict == "pass" and timed[k].placement.proven]
@@ -56,6 +59,8 @@ def advise(rows: Mapping[int, Row], names: Mapping[int, str], compare: Callable[
         sentences.append(f"The first is {_times(timed[best].speedup)} as fast as {names[baseline]}.")
     if (left := timed[best].placement).accelerator and left.mac_share is not None and left.mac_share < 1:
         sentences.append(f"{names[best]} leaves {share(1 - left.mac_share)} of the MACs to the CPU.")
+    if left.untimed:
+        sentences.append(f"The time of {names[best]} leaves out the CPU's part: {counted(left.untimed, 4)}.")
     for verdict in ("fail", "unchecked", "pass"):
         ahead = [k for k in ranked[: ranked.index(best)] if timed[k].verdict == verdict]
         if ahead:

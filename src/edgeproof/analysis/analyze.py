@@ -83,7 +83,8 @@ def _group(ledger: Ledger, number: int, all_rows: dict[int, Row]) -> Group:
         few = f"{record.samples} sample{'s' * (record.samples > 1)}"
         notes.append(Note("thin-evidence", f"The checks rest on only {few}; other data may show faults."))
     # A row read on its own still carries what holds for its whole group.
-    all_rows |= {k: replace(row, notes=[*row.notes, *notes]) for k, row in rows.items() if row.calls or row.cycles}
+    ran = {k: row for k, row in rows.items() if row.calls or row.cycles or row.status == "ok"}
+    all_rows |= {k: replace(row, notes=[*row.notes, *notes]) for k, row in ran.items()}
     tasked = next(iter(ledger.all(Tasked, group=number)), None)
     return Group(
         name=record.name,
@@ -165,4 +166,12 @@ def _with_times(row: Row, loads: list[Loaded], blocks: list[Block], memory: list
     latency = speed.latency(times)
     cpu_ms = None if blocks[0].cpu_ns is None else sum(block.cpu_ns or 0 for block in blocks) / len(times) / 1e6
     fps = 1000 / latency.p50 if latency.p50 else None
+    if (at_once := blocks[0].at_once) > 1 and latency.mean:
+        # Each thread always has one call under way, so the rate follows from the mean (Little's law).
+        fps = 1000 * at_once / latency.mean
+        message = (
+            f"Its {at_once} threads, each with its own runner, made {fps:,.1f} calls a second together. "
+            "Its times and its speed-up are those of one call among them, with its wait for a core."
+        )
+        row = replace(row, notes=[*row.notes, Note("throughput", message)])
     return replace(row, latency_ms=latency, fps=fps, cpu_ms=cpu_ms, calls=len(times))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from edgeproof.analysis.offload import describe
+from edgeproof.analysis.offload import counted, describe
 from edgeproof.analysis.speed import CALLS_NEEDED, MIN_SETS
 from edgeproof.errors import listing
 from edgeproof.plan import Route, Timing
@@ -35,7 +35,7 @@ def on_conditions(spans: Sequence[Conditions], machine: Machine) -> Iterator[Not
 
 
 def on_timing(rows: Sequence[Row], sets: Sequence[SetEnded], timing: Timing) -> Iterator[Note]:
-    timed = [row for row in rows if row.status == "ok" and not row.placement.simulated]
+    timed = [row for row in rows if row.status == "ok" and not row.placement.simulated and timing.runs != 0]
     if len(timed) > 1 and len(sets) < MIN_SETS:
         fix = "Raise --budget." if timing.runs is None or timing.runs >= 10 * MIN_SETS else "Use --runs 60 or more."
         yield Note("no-interval", f"An interval needs {MIN_SETS} sets of fresh processes, not {len(sets)}. {fix}")
@@ -50,6 +50,13 @@ def on_timing(rows: Sequence[Row], sets: Sequence[SetEnded], timing: Timing) -> 
 def on_placement(route: Route, placement: Placement, stored: str, machine: Machine) -> Iterator[Note]:
     if placement.left_over:
         yield Note("partial-offload", describe(placement))
+    if placement.untimed:
+        parts = "subgraph alone" if placement.partitions == 1 else f"{placement.partitions} subgraphs, back to back"
+        message = (
+            f"The time is that of the DPU's {parts}. Not timed, since the compiler left them to the CPU: "
+            f"{counted(placement.untimed)}. The whole model takes longer."
+        )
+        yield Note("cpu-part-untimed", message)
     if route.runtime == "web" and route.options.get("browser") == "link":
         message = f"It ran in the browser that opened the link ({placement.browser}), which may be on another machine."
         yield Note("linked-browser", message)

@@ -76,7 +76,7 @@ class Schedule:
 
 
 def time_group(context: Context) -> None:
-    if not context.timed:
+    if not context.timed or context.group.plan.timing.runs == 0:
         return
     group, timing = context.group, context.group.plan.timing
     schedule = Schedule(timing, len(context.timed))

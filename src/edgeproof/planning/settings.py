@@ -45,7 +45,7 @@ READERS: dict[str, Callable[[Any], object]] = {
     "require_offload": values.flag,
     "profile": values.flag,
     "budget": values.above_zero,
-    "runs": values.whole(1, MOST_CALLS),
+    "runs": values.whole(0, MOST_CALLS),
     "warmup": values.whole(0, MOST_CALLS),
     "timeout": values.above_zero,
     "seed": values.whole(0, 2**32 - 1),
