@@ -13,9 +13,9 @@ from pathlib import Path
 
 from edgeproof.errors import Refusal, suggest
 from edgeproof.plan import Format, Route
-from edgeproof.worker.runtimes.base import Device
+from edgeproof.worker.runtimes.base import Device, Span
 
-BUILT_IN = ("litert", "ort", "openvino", "web", "accel")
+BUILT_IN = ("litert", "ort", "openvino", "web", "accel", "vart")
 OTHER_NAMES = {"tflite": "litert", "xnnpack": "litert", "onnx": "ort", "onnxruntime": "ort", "ov": "openvino"}
 OTHER_DEVICE_NAMES = {"webgpu": "gpu", "vulkan": "gpu", "trt": "tensorrt"}
 NOT_SLIPS = ("nvtensorrtrtx",)
@@ -102,11 +102,9 @@ def parse_route(text: str, threads: Sequence[int] = (1,)) -> list[Route]:
             raise Refusal(f"The route {head} has no option {key!r}.", suggest(key, valid))
         if not value or key in options:
             raise Refusal(f"In the route {text!r}, {key} needs one value.", f"Write it once, as {key}=VALUE.")
-        if declared.options.get(key) and value not in declared.options[key]:
-            raise Refusal(f"In the route {head}, {key} cannot be {value!r}.", suggest(value, declared.options[key]))
+        if fix := _what_is_wanted(value, declared.options.get(key, ())):
+            raise Refusal(f"In the route {head}, {key} cannot be {value!r}.", fix)
         options[key] = _located(value) if key in PATH_OPTIONS and key in valid else value
-    if declared.simulated and not re.fullmatch(r"[1-9][0-9]{0,3}(\.[0-9]+)?", options.get("clock", "1")):
-        raise Refusal(f"In the route {head}, clock cannot be {options['clock']!r}.", "Give MHz, as in clock=100.")
     for key in declared.required:
         if key not in options:
             raise Refusal(
@@ -116,6 +114,18 @@ def parse_route(text: str, threads: Sequence[int] = (1,)) -> list[Route]:
     python = options.pop("python", None)
     counts = parse_threads([options.pop("threads")] if "threads" in options else threads)
     return [Route(name, device, count, python, options) for count in counts]
+
+
+def _what_is_wanted(value: str, allowed: tuple[str, ...] | Span) -> str:
+    """Nothing, if the value is right."""
+    if not isinstance(allowed, Span):
+        return suggest(value, allowed) if allowed and value not in allowed else ""
+    if (
+        re.fullmatch(r"[0-9]+" if allowed.whole else r"[0-9]*\.?[0-9]+", value)
+        and allowed.low <= float(value) <= allowed.high
+    ):
+        return ""
+    return f"Give a {'whole ' * allowed.whole}number from {allowed.low} to {allowed.high}."
 
 
 def _known_device(head: str, name: str, device: str) -> str:

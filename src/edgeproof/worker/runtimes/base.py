@@ -33,9 +33,17 @@ Fields = Dict[str, Any]
 SWITCH = ("0", "1")
 
 
+class Span(NamedTuple):
+    """The numbers that an option takes."""
+
+    low: float
+    high: float
+    whole: bool = True
+
+
 class Device(NamedTuple):
     # Each option's name, with its allowed values; none means any.
-    options: Mapping[str, tuple[str, ...]] = {}
+    options: Mapping[str, tuple[str, ...] | Span] = {}
     required: tuple[str, ...] = ()
     # Whether options of other names go to the device as they are.
     passes_options: bool = False
@@ -68,6 +76,7 @@ class Session:
     """A loaded model. It never reads a clock.
 
     One that works in another program has that program read it, and has `load_ns`, `time_block` and `peak_memory`.
+    One that serves several threads at once has `lanes`: for each thread, the function to time in place of a call.
     """
 
     # Whether `read` is a transfer of its own, to be timed apart from `submit` too.

@@ -4,26 +4,31 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..base import SWITCH, Device, Fields, Session
+from ..base import SWITCH, Device, Fields, Session, Span
 from ..litert import interpreter
 
 ROUNDINGS = ("reference", "double", "single", "float", "truncate16")
 SHARED = {"rounding": ROUNDINGS, "check": SWITCH, "rest": ("reference", "builtin", "xnnpack")}
 MACS = ("64", "128", "256")
-# The last three are faults, for trying a design.
-SIMULATION = ("rtl", "clock", "latency", "port", "stalls", "seed", "reset_at", "read_error_at", "write_error_at")
+SIMULATION: dict[str, tuple[str, ...] | Span] = {
+    "macs": MACS,
+    "rtl": (),
+    "clock": Span(1, 10_000, whole=False),
+    "latency": Span(1, 10_000),
+    "port": ("8", "16", "32", "64", "128"),
+    "duplex": SWITCH,
+    "stalls": Span(0, 0.9, whole=False),
+    "seed": Span(0, 10**9),
+    # Faults, for trying a design.
+    **dict.fromkeys(("reset_at", "read_error_at", "write_error_at"), Span(0, 10**15)),
+}
 
 FORMATS = ("tflite",)
 DEVICES = {
     "exact": Device({**SHARED, "kernels": ("fast", "scalar")}, accelerator=True, pinned=True),
     "python": Device({**SHARED, "function": ()}, required=("function",), accelerator=True, pinned=True),
     "custom": Device({**SHARED, "library": ()}, required=("library",), passes_options=True, accelerator=True),
-    "rtl": Device(
-        {**SHARED, "macs": MACS, "duplex": SWITCH, **dict.fromkeys(SIMULATION, ())},
-        accelerator=True,
-        on_request=True,
-        simulated=True,
-    ),
+    "rtl": Device({**SHARED, **SIMULATION}, accelerator=True, on_request=True, simulated=True),
     "fpga": Device({**SHARED, "uio": (), "buffer": (), "root": ()}, accelerator=True, on_request=True, exclusive=True),
 }
 LIBRARY = interpreter.PACKAGES[0]
