@@ -120,13 +120,13 @@ def openvino_ir(name, source):
     return name
 
 
-def three_products(name="three.onnx", named=True):
+def three_products(name="three.onnx"):
     """Matrix products of 32, 128 and 32 MACs."""
     text = "(float[1,4] x) => (float[1,2] y) { p = MatMul(x, u) q = MatMul(p, v) y = MatMul(q, w) }"
     rng = np.random.default_rng(0)
     shapes = {"u": (4, 8), "v": (8, 16), "w": (16, 2)}
     model = onnx.load(onnx_model(name, text, **{k: rng.random(shape, np.float32) for k, shape in shapes.items()}))
-    for node, called in zip(model.graph.node, ("first", "middle", "last") * named, strict=False):
+    for node, called in zip(model.graph.node, ("first", "middle", "last"), strict=True):
         node.name = called
     onnx.save(model, name)
     return name

@@ -9,6 +9,7 @@ from hypothesis import settings
 
 import edgeproof
 from edgeproof.worker.runtimes.accel.build import SOURCES
+from edgeproof.worker.runtimes.web.browser import NO_PRELOADING
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", OPENBLAS_NUM_THREADS="1")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -157,10 +158,17 @@ def other_runtimes():
     return {"2.14": [ROOT / ".venv-tflite/bin/python"], "qemu": qemu, "aarch64": [*qemu, root / "usr/bin/python3.11"]}
 
 
-@pytest.fixture
-def browser(chromium):
+@pytest.fixture(scope="module")
+def running_browser(chromium):
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
         flags = ["--enable-unsafe-webgpu", "--disable-background-networking", "--disable-component-update"]
-        yield playwright.chromium.launch(executable_path=chromium, args=flags)
+        yield playwright.chromium.launch(executable_path=chromium, args=[*flags, "--disable-gpu", NO_PRELOADING])
+
+
+@pytest.fixture
+def browser(running_browser):
+    yield running_browser
+    for context in running_browser.contexts:
+        context.close()

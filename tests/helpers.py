@@ -18,6 +18,11 @@ def quick(*models, **arguments):
     return edgeproof.run(*models, **{"runs": 2, "warmup": 0, **arguments})
 
 
+def checked(*models, **arguments):
+    """For a test that looks at no time and no choice of the best: it starts far fewer processes."""
+    return edgeproof.run(*models, runs=0, **arguments)
+
+
 def feed(*models, paths=(), seed=0, **settings):
     paths = (paths,) if isinstance(paths, str) else tuple(paths)
     return Feed([read_model(model) for model in models], Inputs(paths, **settings), seed)

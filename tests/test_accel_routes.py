@@ -12,7 +12,7 @@ import builders
 import numpy as np
 import pytest
 import quantized
-from helpers import cli, notes, outputs, quick, verdicts
+from helpers import checked, cli, notes, outputs, quick, verdicts
 
 import edgeproof
 from edgeproof import example
@@ -49,7 +49,7 @@ def test_exact_is_identical_and_profiled_by_layer(old_python):
         "accel:exact,kernels=scalar,threads=2",
         f"accel:exact,rounding=double,python={old_python}",
     ]
-    result = quick(quantized.small_model(), on=on, profile=True)
+    result = checked(quantized.small_model(), on=on, profile=True)
     assert verdicts(result) == ["pass"] * 4
     for row in (1, 2):
         assert all(map(np.array_equal, outputs(result, 0).values(), outputs(result, row).values()))
@@ -62,7 +62,7 @@ def test_exact_is_identical_and_profiled_by_layer(old_python):
 
 def test_each_rounding_is_the_one_that_it_is_named_after(corpus):
     """XNNPACK rounds in float, and this model is dense layers alone."""
-    result = quick(
+    result = checked(
         corpus / "tflite/ad_int8.tflite", on=["litert:cpu", *(f"accel:exact,rounding={each}" for each in ROUNDINGS)]
     )
     xnnpack, *ours = (next(iter(outputs(result, row).values())) for row in range(6))
@@ -99,7 +99,7 @@ def test_what_is_left_out_is_predicted_with_its_reason(corpus):
         "symmetric-weights",
     ]
     for file in (odd, corpus / "tflite/resnet_int8.tflite", corpus / "tflite/keras_lstm_mnist_ptq.tflite"):
-        predicted, (row,) = edgeproof.inspect(file, target="accel").placement, quick(file, on="accel:exact").rows
+        predicted, (row,) = edgeproof.inspect(file, target="accel").placement, checked(file, on="accel:exact").rows
         for name in ("ops", "ops_on_device", "left_over", "partitions", "mac_share"):
             assert getattr(predicted, name) == getattr(row.placement, name), (file, name)
     floats = builders.split_by_normalization()
@@ -107,19 +107,19 @@ def test_what_is_left_out_is_predicted_with_its_reason(corpus):
         json.loads(cli("inspect", floats, "--for", "accel", "--json").stdout)["refused"][0]["rule"]
         == "eight-bit-tensors"
     )
-    assert verdicts(quick(floats, on="accel:exact")) == ["unsupported"]
+    assert verdicts(checked(floats, on="accel:exact")) == ["unsupported"]
 
 
 def test_it_speeds_up_the_reference_only_where_it_is_exact_and_not_on_trial(monkeypatch):
     model = quantized.small_model()
-    plain = quick(model, on="litert:cpu").rows[0].checks.runtime
+    plain = checked(model, on="litert:cpu").rows[0].checks.runtime
     monkeypatch.setattr(references, "BUILD_SECONDS", 0)
-    sped_up = quick(model, on="litert:cpu").rows[0].checks.runtime
+    sped_up = checked(model, on="litert:cpu").rows[0].checks.runtime
     assert "sped up" in sped_up.against and sped_up.errors == plain.errors
-    assert quick(model, on="accel:exact").rows[0].checks.runtime.against == plain.against
+    assert checked(model, on="accel:exact").rows[0].checks.runtime.against == plain.against
     inexact = references.Route("accel", "exact", options={"verify": "1", "rounding": "truncate16"})
     monkeypatch.setattr(references, "SPED_UP", (inexact, "wrong"))
-    (row,) = quick(example.TFLITE_INT8, on="litert:cpu").rows
+    (row,) = checked(example.TFLITE_INT8, on="litert:cpu").rows
     assert (row.verdict, row.checks.runtime.against) == ("pass", plain.against) and "reference-fallback" not in notes(
         row
     )

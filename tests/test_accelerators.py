@@ -6,7 +6,7 @@ from pathlib import Path
 import builders
 import openvino
 import pytest
-from helpers import cli, notes, quick, refusal, verdicts
+from helpers import checked, cli, notes, quick, refusal, verdicts
 
 import edgeproof
 from edgeproof import example, routes
@@ -45,6 +45,11 @@ def test_a_device_that_is_absent_or_idle_has_a_reason_and_no_time(route, status,
         ("ort:gpu,preferedLayout=NCHW", "Did you mean preferredLayout?"),
         ("litert:delegate", "library=PATH"),
         ("litert:cpu,precision=f32", "no option"),
+        ("accel:rtl,latency=0", "a whole number from 1 to 10000"),
+        ("accel:rtl,latency=1.5", "a whole number"),
+        ("accel:rtl,port=24", "port cannot be '24'"),
+        ("accel:rtl,stalls=nan", "a number from 0 to 0.9"),
+        ("accel:rtl,clock=100MHz", "clock cannot be"),
         ("litert:edgetpu,Performance=max", "Did you mean Max?"),
     ],
 )
@@ -85,7 +90,7 @@ def test_require_offload_holds_xnnpack_to_it_where_there_is_no_accelerator():
     assert (done.returncode, result["rows"][0]["verdict"]) == (1, "fail")
     assert result["rows"][0]["checks"]["offload"]["summary"] == "fell back for CUMSUM"
     assert "falls back" in result["groups"][0]["advice"] and "wrong" not in result["groups"][0]["advice"]
-    assert verdicts(quick(builders.double(), on="ort:cpu", require_offload=True)) == ["pass"]
+    assert verdicts(checked(builders.double(), on="ort:cpu", require_offload=True)) == ["pass"]
 
 
 def test_an_accelerator_without_proof_is_never_best(faulty):
@@ -113,14 +118,14 @@ def test_nvidia_providers_get_their_options_and_name_their_gpu(double):
 
 def test_a_provider_that_quietly_falls_back_is_unavailable(double):
     double("nvidia-broken")
-    (row,) = quick(builders.double(), on="ort:cuda").rows
+    (row,) = checked(builders.double(), on="ort:cuda").rows
     assert row.status == "unavailable" and "fell back to the CPU" in notes(row)["unavailable"]
 
 
 def test_real_accelerators_join_the_default_routes(double, monkeypatch):
     double("intel")
     monkeypatch.setenv("VK_ICD_FILENAMES", "none")
-    result = quick(builders.three_products())
+    result = checked(builders.three_products())
     assert [row.route.split(",")[0] for row in result.rows] == [
         "ort:cpu",
         "openvino:cpu",
@@ -131,7 +136,7 @@ def test_real_accelerators_join_the_default_routes(double, monkeypatch):
     gpu, npu = (row.placement for row in result.rows[2:])
     assert (gpu.short_device, gpu.memory_before_mb, gpu.memory_after_mb) == ("Intel Double GPU.0", 0, 2)
     assert (npu.ops, npu.ops_on_device, npu.mac_share) == (3, 3, 1)
-    second, third = quick(builders.double(), on=["openvino:gpu,index=1", "openvino:gpu,index=2"]).rows
+    second, third = checked(builders.double(), on=["openvino:gpu,index=1", "openvino:gpu,index=2"]).rows
     assert second.placement.device.endswith("GPU.1") and third.status == "unavailable"
 
 
@@ -142,9 +147,9 @@ def test_litert_npu_counts_the_operators_that_its_compiler_merged(double, monkey
     for library in installed.iterdir():
         (links / library.name.replace(".2651", ".2650")).symlink_to(library)
     monkeypatch.setenv("LD_LIBRARY_PATH", f"{links}:{installed}")
-    assert verdicts(quick(builders.split_by_cumsum(), on="litert:npu")) == ["unavailable"]
+    assert verdicts(checked(builders.split_by_cumsum(), on="litert:npu")) == ["unavailable"]
     double("npu")
-    (row,) = quick(example.TFLITE, on="litert:npu").rows
+    (row,) = checked(example.TFLITE, on="litert:npu").rows
     placement, count = row.placement, sum(each.count for each in edgeproof.inspect(example.TFLITE).operators)
     assert (row.verdict, placement.evidence, placement.api) == ("pass", "observed", "LiteRT dispatch, intel_openvino")
     assert (placement.ops, placement.ops_on_device, placement.partitions, placement.mac_share) == (count, count, 1, 1)
@@ -154,7 +159,7 @@ def test_placement_of_a_second_signature():
     first, second = builders.multiplier({"y": 2}), builders.multiplier({"y": 3, "z": 4})
     first.signature("first", {"x": first.inputs[0]}, {"y": first.outputs[0]})
     second.signature("second", {"x": second.inputs[0]}, dict(zip("yz", second.outputs, strict=True)))
-    (row,) = quick(builders.tflite_model("m.tflite", first, second), on="litert:cpu", signature="second").rows
+    (row,) = checked(builders.tflite_model("m.tflite", first, second), on="litert:cpu", signature="second").rows
     assert (row.placement.evidence, row.placement.ops, row.placement.ops_on_device) == ("observed", 2, 2)
 
 

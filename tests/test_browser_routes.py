@@ -12,8 +12,9 @@ import numpy as np
 import onnx
 import psutil
 import pytest
-from helpers import notes, outputs, quick, saved, verdicts
+from helpers import checked, notes, outputs, quick, saved, verdicts
 
+from edgeproof.analysis import speed
 from edgeproof.sources.web_runtimes import web_runtime
 from edgeproof.worker.runtimes.web.hub import Hub
 
@@ -25,6 +26,19 @@ def stock_copy(folder, device, **options):
     for name, path in web_runtime("onnx", device, options, lambda *_: None).files.items():
         shutil.copy(path, Path(folder, name))
     return Path(folder)
+
+
+def linked(browser, routes, meanwhile=None, before="", model=None, runs=0, **arguments):
+    """A run whose link this test opens, as a user would. It also spares starting a browser for each candidate."""
+    links, routes = Queue(), [route + ",browser=link" * route.startswith("web:") for route in routes]
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(quick, model or builders.double(), on=routes, on_link=links.put, runs=runs, **arguments)
+        page = browser.new_page()
+        page.add_init_script(before)
+        page.goto(links.get(timeout=120))
+        if meanwhile:
+            meanwhile(page)
+        return run.result(timeout=200)
 
 
 def test_wasm_gets_the_same_bytes_and_leaves_no_browser_behind():
@@ -51,20 +65,24 @@ def test_wasm_gets_the_same_bytes_and_leaves_no_browser_behind():
 
 
 @pytest.mark.parametrize("build", ["native", "jsep"])
-def test_webgpu_reads_back_afresh_with_reused_buffers_and_with_capture(build):
+def test_webgpu_reads_back_afresh_with_reused_buffers_and_with_capture(browser, build):
     routes = [f"web:webgpu,build={build},mode={mode}" for mode in ("gpu-io", "capture")]
-    result = quick(builders.three_products(named=False), on=routes)
+    # No matrix product, whose shader takes a software GPU seconds to compile.
+    model = builders.onnx_model(
+        "m.onnx", "(float[1,8] x) => (float[1,8] y) { a = Mul(x, x) b = Add(a, x) y = Mul(b, x) }"
+    )
+    result = linked(browser, routes, model=model, runs=2)
     assert (verdicts(result), result.best) == (["pass", "pass"], None)
     for row in result.rows:
         placement = row.placement
-        assert (placement.software, placement.ops_on_device, placement.mac_share) == (True, 3, 1)
-        assert "SwiftShader" in placement.device and "timestamp-query" in placement.features
+        assert (placement.software, placement.ops_on_device) == (True, 3)
+        assert "swiftshader" in placement.device.lower() and "timestamp-query" in placement.features
         assert row.submit_ms > 0 and row.readback_ms > 0
 
 
 def test_a_cpu_operator_is_reported_and_profiled_and_costs_capture_its_row():
     model = builders.onnx_model("m.onnx", "(float[1,4,4] x) => (float[1] y) { a = Mul(x, x) b = Det(a) y = Add(b, b) }")
-    split, capture = quick(model, on=["web:webgpu", "web:webgpu,mode=capture"], profile=True).rows
+    split, capture = checked(model, on=["web:webgpu", "web:webgpu,mode=capture"], profile=True).rows
     assert (split.verdict, split.placement.left_over, split.placement.partitions) == ("pass", {"Det": 1}, 2)
     assert not split.profile.queued and split.profile.types["Mul"] > 0
     assert {op.type: op.device for op in split.profile.operators} == {
@@ -75,23 +93,23 @@ def test_a_cpu_operator_is_reported_and_profiled_and_costs_capture_its_row():
     assert capture.status == "unsupported" and "graph capture" in notes(capture)["unsupported"]
 
 
-def test_fp16_without_shader_f16_never_passes():
+def test_fp16_without_shader_f16_never_passes(browser):
     model = builders.onnx_model("m.onnx", "(float16[1,8] x) => (float16[1,8] y) { y = Mul(x, x) }")
     # Zeros in give the right zeros out, so only the GPU's own error can tell.
-    result = quick(
-        model, on=["web:webgpu,build=jsep", "web:webgpu"], inputs=saved("x.npy", np.zeros((1, 8), np.float16))
-    )
+    zeros = saved("x.npy", np.zeros((1, 8), np.float16))
+    result = linked(browser, ["web:webgpu,build=jsep", "web:webgpu"], model=model, inputs=zeros)
     assert verdicts(result) == ["failed", "failed"] and all("f16" in notes(row)["failed"] for row in result.rows)
 
 
-def test_wrong_int8_on_jsep_fails():
+def test_wrong_int8_on_jsep_fails(browser):
     text = "(float[1,8] x) => (float[1,8] y) { d = DequantizeLinear(w, s, z) y = MatMul(x, d) }"
     weights = np.random.default_rng(0).integers(0, 255, (8, 8)).astype(np.uint8)
     model = builders.onnx_model("m.onnx", text, w=weights, s=np.float32(0.1), z=np.uint8(200))
-    assert verdicts(quick(model, on="web:webgpu,build=jsep")) == ["fail"]
+    (row,) = linked(browser, ["web:webgpu,build=jsep"], model=model).rows
+    assert (row.verdict, row.placement.mac_share) == ("fail", 1)
 
 
-def test_a_patched_build_is_named_and_cannot_ignore_capture_or_fall_back_to_wasm():
+def test_a_patched_build_is_named_and_cannot_ignore_capture_or_fall_back_to_wasm(browser):
     for name, patch in (("uncaptured", "enableGraphCapture: false"), ("wasm", "executionProviders: ['wasm']")):
         entry = stock_copy(name, "webgpu") / "ort.webgpu.min.mjs"
         wrapped = (
@@ -102,7 +120,7 @@ def test_a_patched_build_is_named_and_cannot_ignore_capture_or_fall_back_to_wasm
         entry.write_text(text + "\n" + wrapped % (session, session, session, patch))
     Path("empty").mkdir()
     on = ["web:webgpu,runtime=uncaptured", "web:webgpu,runtime=uncaptured,mode=capture", "web:webgpu,runtime=wasm"]
-    result = quick(builders.double(), on=[*on, "web:wasm,runtime=empty"])
+    result = linked(browser, [*on, "web:wasm,runtime=empty"])
     assert verdicts(result) == ["pass", "failed", "unavailable", "unavailable"]
     assert "own build" in result.rows[0].runtime and "ignored graph capture" in notes(result.rows[1])["failed"]
     assert "WebAssembly" in notes(result.rows[2])["unavailable"] and "lacks" in notes(result.rows[3])["unavailable"]
@@ -132,27 +150,15 @@ def test_files_are_verified_and_a_tarball_serves_without_npm(monkeypatch, chromi
         "web:wasm,tarball=onnxruntime-web-1.31.1.tgz",
         "web:wasm,browser=absent",
     ]
-    rows = quick(builders.double(), on=on).rows
+    rows = checked(builders.double(), on=on).rows
     assert "no npm" in rows[0].notes[0].message and "SHA-512 differs" in rows[1].notes[0].message
     assert rows[2].verdict == "pass" and wasm.read_bytes() == right and "was not found" in rows[3].notes[0].message
 
 
-def linked(browser, routes, meanwhile=None, before="", **arguments):
-    """A run whose link this test opens, as a user would."""
-    links = Queue()
-    with ThreadPoolExecutor(1) as pool:
-        run = pool.submit(quick, builders.double(), on=routes, on_link=links.put, **arguments)
-        page = browser.new_page()
-        page.add_init_script(before)
-        page.goto(links.get(timeout=120))
-        if meanwhile:
-            meanwhile(page)
-        return run.result(timeout=200)
-
-
-def test_one_link_serves_every_candidate_and_set(browser):
-    result = linked(browser, ["web:wasm,browser=link", "web:webgpu,browser=link", "ort:cpu"], runs=60)
-    assert verdicts(result) == ["pass"] * 3 and [row.sets for row in result.rows] == [6] * 3
+def test_one_link_serves_every_candidate_and_set(browser, monkeypatch):
+    monkeypatch.setattr(speed, "MIN_SETS", 2)  # The second shows what the sixth would.
+    result = linked(browser, ["web:wasm", "web:webgpu", "ort:cpu"], runs=20)
+    assert verdicts(result) == ["pass"] * 3 and [row.sets for row in result.rows] == [2] * 3
     assert "another machine" in notes(result.rows[0])["linked-browser"]
 
 
@@ -161,7 +167,7 @@ def test_a_closed_tab_is_one_error_row(browser):
         page.wait_for_selector("iframe", state="attached")
         page.close()
 
-    result = linked(browser, ["web:wasm,browser=link", "ort:cpu"], close)
+    result = linked(browser, ["web:wasm", "ort:cpu"], close)
     assert verdicts(result) == ["crashed", "pass"] and "closed" in notes(result.rows[0])["crashed"]
 
 
@@ -179,7 +185,7 @@ def test_a_closed_tab_is_one_error_row(browser):
     ],
 )
 def test_an_absent_or_lost_device_is_one_error_row(browser, script, status, words):
-    result = linked(browser, ["web:webgpu,browser=link", "web:wasm,browser=link"], before=script)
+    result = linked(browser, ["web:webgpu", "web:wasm"], before=script)
     assert verdicts(result) == [status, "pass"] and words in notes(result.rows[0])[status]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import builders
 import numpy as np
 import pytest
-from helpers import notes, outputs, quick, refusal, saved, verdicts
+from helpers import checked, notes, outputs, quick, refusal, saved, verdicts
 from msgspec.structs import replace
 from numpy.testing import assert_allclose
 
@@ -28,11 +28,11 @@ def assert_all_give(result, expected, name="y"):
 
 def test_given_ids_reach_their_inputs_by_name():
     data = saved("ids.npz", type_ids=[[0, 0, 1]], ids=[[0, 4, 9]], attention_mask=[[1, 1, 1]])
-    assert_all_give(quick(builders.tokens(), inputs=data), [101, 105, 210])
+    assert_all_give(checked(builders.tokens(), inputs=data), [101, 105, 210])
 
 
 def test_generated_ids_stay_inside_their_tables():
-    result = quick(builders.tokens())
+    result = checked(builders.tokens())
     assert verdicts(result) == ["pass", "pass"]
     ids, type_ids, mask = result.groups[0].variants[0].inputs
     assert ("0..9" in ids, "0..1" in type_ids, "all ones" in mask) == (True, True, True)
@@ -45,7 +45,7 @@ def test_ids_beyond_their_table_are_refused():
 
 
 def test_a_precision_that_was_asked_for_is_read_back():
-    result = quick(builders.double(), on="openvino:cpu,precision=f16")
+    result = checked(builders.double(), on="openvino:cpu,precision=f16")
     (row,) = result.rows
     assert (row.placement.precision == "fp16") != ("precision-differs" in notes(row))
 
@@ -92,11 +92,11 @@ def test_an_infinite_output_fails_even_where_the_reference_has_it_too():
 
 @pytest.mark.parametrize("data", [np.float32([0, 0.2, 1]), np.int8([-128, -77, 127])], ids=["real", "stored"])
 def test_an_int8_input_is_quantized_not_cast(data):
-    assert_all_give(quick(builders.dequantizer("int8.tflite"), inputs=saved("x.npy", data)), [0, 0.2, 1])
+    assert_all_give(checked(builders.dequantizer("int8.tflite"), inputs=saved("x.npy", data)), [0, 0.2, 1])
 
 
 def test_clipped_inputs_are_reported():
-    result = quick(builders.dequantizer("int8.tflite"), inputs=saved("x.npy", [0.0, 51, 255]), on="litert:cpu")
+    result = checked(builders.dequantizer("int8.tflite"), inputs=saved("x.npy", [0.0, 51, 255]), on="litert:cpu")
     assert "66.7%" in notes(result.rows[0])["inputs-clipped"]
 
 
@@ -110,7 +110,7 @@ def two_heads(name, factors, signature=None):
 def test_swapped_outputs_are_paired_by_signature_and_stored_under_its_names():
     first = two_heads("a.tflite", {"Call:0": 2, "Call:1": 3}, ["boxes", "scores"])
     second = two_heads("b.tflite", {"Call:0": 3, "Call:1": 2}, ["scores", "boxes"])
-    result = quick(first, second, inputs=saved("x.npy", np.ones(4)))
+    result = checked(first, second, inputs=saved("x.npy", np.ones(4)))
     assert_all_give(result, [2] * 4, "boxes")
     assert "boxes = boxes (by signature)" in notes(result.rows[2])["outputs-paired"]
 
@@ -118,7 +118,7 @@ def test_swapped_outputs_are_paired_by_signature_and_stored_under_its_names():
 def test_swapped_outputs_without_signatures_are_paired_by_value():
     first = two_heads("a.tflite", {"Identity": 2, "Identity_1": 3})
     second = two_heads("b.tflite", {"Identity": 3, "Identity_1": 2})
-    result = quick(first, second, on="litert:cpu")
+    result = checked(first, second, on="litert:cpu")
     assert verdicts(result) == ["pass", "pass"]
     assert "Identity_1 = Identity (by value)" in notes(result.rows[1])["outputs-paired"]
 
@@ -126,30 +126,30 @@ def test_swapped_outputs_without_signatures_are_paired_by_value():
 def test_a_signature_that_names_the_wrong_head_fails():
     first = two_heads("a.tflite", {"p": 2, "q": 3}, ["boxes", "scores"])
     second = two_heads("b.tflite", {"p": 3, "q": 2}, ["boxes", "scores"])
-    result = quick(first, second, on="litert:cpu")
+    result = checked(first, second, on="litert:cpu")
     assert verdicts(result) == ["pass", "fail"]
     assert "outputs-swapped" in notes(result.rows[1])
 
 
 def test_open_sizes_come_from_the_data():
-    assert_all_give(quick(builders.open_convolution(), inputs=saved("x.npy", np.ones((1, 1, 4, 4)))), [9] * 4)
+    assert_all_give(checked(builders.open_convolution(), inputs=saved("x.npy", np.ones((1, 1, 4, 4)))), [9] * 4)
 
 
 def test_open_sizes_without_data_are_refused_with_a_flag_that_works():
     model = builders.open_convolution()
-    assert "--shape x=1x1x224x224" in refusal(quick, model)
-    assert outputs(quick(model, shapes={"x": (1, 1, 224, 224)}))["y"].shape == (8, 1, 1, 222, 222)
+    assert "--shape x=1x1x224x224" in refusal(checked, model)
+    assert outputs(checked(model, shapes={"x": (1, 1, 224, 224)}))["y"].shape == (8, 1, 1, 222, 222)
 
 
 def test_an_input_too_small_for_the_model_never_passes():
-    assert "pass" not in verdicts(quick(builders.open_convolution(), shapes={"x": (1, 1, 2, 2)}))
+    assert "pass" not in verdicts(checked(builders.open_convolution(), shapes={"x": (1, 1, 2, 2)}))
 
 
 @pytest.mark.parametrize("channels_first", [True, False])
 def test_one_array_is_transposed_for_each_variant(channels_first):
     pixels = np.broadcast_to(np.float32([1, 2, 3]), (1, 4, 4, 3))
     data = saved("x.npy", pixels.transpose(0, 3, 1, 2) if channels_first else pixels)
-    result = quick(*builders.channel_means(), inputs=data)
+    result = checked(*builders.channel_means(), inputs=data)
     assert_all_give(result, [1, 2, 3])
     assert "transposed" in result.groups[0].variants[1].inputs[0]
 
@@ -158,22 +158,22 @@ def test_weights_listed_as_inputs_keep_their_values():
     text = "(float[2] x, float[2] w) => (float[2] y) { y = Mul(x, w) }"
     model = builders.onnx_model("listed.onnx", text, w=np.float32([10, 20]))
     assert [tensor.name for tensor in edgeproof.inspect(model).inputs] == ["x"]
-    result = quick(model, inputs=saved("x.npy", [1.0, 2.0]))
+    result = checked(model, inputs=saved("x.npy", [1.0, 2.0]))
     assert_all_give(result, [10, 40])
     assert "weights-as-inputs" in notes(result.rows[0])
 
 
 def test_generated_booleans_are_real_ones():
     model = builders.onnx_model("not.onnx", "(bool[1,64] x) => (bool[1,64] y) { y = Not(x) }")
-    result = quick(model)
+    result = checked(model)
     assert verdicts(result) == ["pass", "pass"]
     assert 0.3 < outputs(result)["y"].mean() < 0.7
 
 
 def test_strings_are_asked_for_and_cost_only_the_route_that_cannot_take_them():
     model = builders.identity("text.onnx", "1", "string")
-    assert "takes strings" in refusal(quick, model)
-    result = quick(model, inputs=saved("x.npy", ["größe", "two"]))
+    assert "takes strings" in refusal(checked, model)
+    result = checked(model, inputs=saved("x.npy", ["größe", "two"]))
     assert verdicts(result) == ["pass", "unsupported"]
     assert outputs(result)["y"].tolist() == [["größe"], ["two"]]
 
@@ -191,15 +191,15 @@ def test_each_signature_can_be_chosen_and_is_named():
     decode.signature("decode", {"x": decode.inputs[0]}, {"y": decode.outputs[0]})
     model, data = builders.tflite_model("two.tflite", encode, decode), saved("x.npy", np.ones(4))
     for signature, factor in (("encode", 2), ("decode", 0.5)):
-        result = quick(model, inputs=data, signature=signature, on="litert:cpu")
+        result = checked(model, inputs=data, signature=signature, on="litert:cpu")
         assert_all_give(result, [factor] * 4)
         assert f"signature {signature};" in notes(result.rows[0])["signature"]
-    assert "Did you mean decode?" in refusal(quick, model, signature="decoder")
+    assert "Did you mean decode?" in refusal(checked, model, signature="decoder")
 
 
 def test_saturation_is_never_passed_and_never_in_the_reference():
     data = saved("x.npy", np.full((4, 64), 255, np.uint8))
-    result = quick(builders.saturating(), inputs=data, on=["ort:cpu,safe_int8=1", "ort:cpu", "openvino:cpu"])
+    result = checked(builders.saturating(), inputs=data, on=["ort:cpu,safe_int8=1", "ort:cpu", "openvino:cpu"])
     assert result.rows[0].verdict == "pass"
     for number, row in enumerate(result.rows):
         right = (outputs(result, number)["y"] == 64 * 255 * 127).all()
@@ -214,7 +214,7 @@ def test_state_is_reset_before_each_check():
 
 
 def test_a_split_delegate_is_reported_exactly():
-    result = quick(builders.split_by_cumsum(), inputs=saved("x.npy", [1.0, 2, 3]), on="litert:cpu")
+    result = checked(builders.split_by_cumsum(), inputs=saved("x.npy", [1.0, 2, 3]), on="litert:cpu")
     assert_all_give(result, [4, 12, 24])
     placement = result.rows[0].placement
     assert (placement.evidence, placement.device, placement.precision) == ("observed", "XNNPACK", "fp32")

@@ -4,6 +4,7 @@ import csv
 import hashlib
 import io
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -41,7 +42,7 @@ def test_demo():
     assert cli("report", result["folder"], "--json").stdout == done.stdout
 
 
-def test_doctor_computes_on_every_route_and_explains_a_missing_one(old_python, lavapipe):
+def test_doctor_computes_on_every_route_and_explains_a_missing_one(old_python, lavapipe, delegate):
     health = json.loads(cli("doctor", "--json").stdout)
     assert [route["route"] for route in health["routes"]] == routes.plain_route_names()
     for route in health["routes"]:
@@ -116,6 +117,19 @@ def test_flags_in_any_order_and_a_sweep_of_threads(capsys):
     each = ["openvino:cpu,threads=1", "openvino:cpu,threads=2", "ort:cpu,threads=1"]
     assert [(row["model"], row["route"]) for row in result["rows"]] == [(m, r) for m in (first, second) for r in each]
     assert "-1..1 (as given)" in result["groups"][0]["variants"][0]["inputs"][0]
+
+
+def test_no_runs_means_only_the_checks(faulty, capsys):
+    words = ["run", builders.double(), "--runs", "0", "--on", "faulty:cpu", "--on", "faulty:cpu,fault=zeros", "--json"]
+    assert dispatch([*words, "--strict"]) == 1
+    result = json.loads(capsys.readouterr().out)
+    assert [(row["verdict"], row["calls"], row["load_ms"]) for row in result["rows"]] == [
+        ("pass", 0, None),
+        ("fail", 0, None),
+    ]
+    (group,) = result["groups"]
+    assert result["best"] is None and re.search("Nothing was timed.* 1 of 2", group["advice"])
+    assert [note["code"] for note in group["notes"]] == ["generated-data"]
 
 
 def test_a_run_never_overwrites():

@@ -4,7 +4,7 @@ import csv
 
 import numpy as np
 import pytest
-from helpers import notes, outputs, quick, refusal, verdicts
+from helpers import checked, notes, outputs, quick, refusal, verdicts
 
 import edgeproof
 
@@ -26,13 +26,13 @@ def test_resnet(corpus):
 
 
 def test_placement_of_a_real_model(corpus):
-    placement = quick(corpus / "tflite/vww_int8.tflite", on="litert:cpu").rows[0].placement
+    placement = checked(corpus / "tflite/vww_int8.tflite", on="litert:cpu").rows[0].placement
     assert (placement.ops, placement.ops_on_device, placement.partitions, placement.precision) == (31, 29, 2, "int8")
     assert placement.left_over == {"AVERAGE_POOL_2D": 1, "SOFTMAX": 1}
 
 
 def test_twins_across_formats_with_renamed_and_reordered_outputs(corpus):
-    result = quick(
+    result = checked(
         corpus / "onnx/ultraface_slim320.onnx",
         corpus / "tflite/ultraface_slim320.tflite",
         inputs=corpus / "images/face.jpg",
@@ -49,8 +49,8 @@ def test_twins_across_formats_with_renamed_and_reordered_outputs(corpus):
         ("deeplabv3_mnv2_dm05_pascal_quant", "segmentation"),
     ],
 )
-def test_xnnpack_passes_on_the_photos_where_values_jump(corpus, name, task):
-    result = quick(corpus / f"tflite/{name}.tflite", inputs=corpus / "images", on="litert:cpu")
+def test_xnnpack_passes_on_the_photos_where_values_jump(corpus, delegate, name, task):
+    result = checked(corpus / f"tflite/{name}.tflite", inputs=corpus / "images", on="litert:cpu")
     assert (result.groups[0].task, verdicts(result)) == (task, ["pass"])
 
 
@@ -61,20 +61,20 @@ def test_true_precision(corpus):
 
 
 @pytest.mark.parametrize("part", range(4))
-def test_every_model_gives_a_result_or_a_true_explanation(corpus, part):
+def test_every_model_gives_a_result_or_a_true_explanation(corpus, delegate, part):
     with (corpus / "MANIFEST.csv").open() as manifest:
         models = [line for line in csv.DictReader(manifest) if line["file"].endswith((".tflite", ".onnx", ".xml"))]
     for line in models[part::4]:
         file = corpus / line["file"]
         assert edgeproof.inspect(file).hashes[file.name] == line["sha256"]
         if "edgetpu" in file.name:
-            assert "libedgetpu" in quick(file).rows[0].notes[0].message
+            assert "libedgetpu" in checked(file).rows[0].notes[0].message
         elif "vela" in file.name:
-            assert "is compiled for" in refusal(quick, file)
+            assert "is compiled for" in refusal(checked, file)
         elif "silero" in file.name or "yunet" in file.name:
-            assert "--shape" in refusal(quick, file)
+            assert "--shape" in refusal(checked, file)
         else:
-            result = quick(file)
+            result = checked(file)
             home = result.rows[0]
             assert home.status == "ok", file
             assert home.verdict != "fail" or "int8-saturation" in notes(home), file

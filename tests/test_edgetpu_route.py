@@ -5,7 +5,7 @@ from pathlib import Path
 
 import builders
 import pytest
-from helpers import notes, quick, refusal, verdicts
+from helpers import checked, notes, quick, refusal, verdicts
 
 import edgeproof
 from edgeproof.worker.devices import edgetpu
@@ -31,19 +31,19 @@ def test_the_twin_beside_a_model_takes_its_place_and_is_checked_against_it():
 
 def test_a_twin_with_wrong_answers_fails(monkeypatch):
     monkeypatch.setenv("DOUBLE_FAULT", "wrong")
-    (row,) = quick(builders.edgetpu_pair()[1], locate=True).rows
+    (row,) = checked(builders.edgetpu_pair()[1], locate=True).rows
     assert (row.route.split(",")[0], row.verdict) == ("litert:edgetpu", "fail")
 
 
 def test_a_twin_of_another_name_is_paired_by_its_tensors_and_is_unchecked_alone():
     plain, twin = builders.edgetpu_pair(compiled_name="other.tflite")
-    assert verdicts(quick(plain, twin, on=["litert:cpu", "litert:edgetpu"])) == [
+    assert verdicts(checked(plain, twin, on=["litert:cpu", "litert:edgetpu"])) == [
         "pass",
         "unsupported",
         "unsupported",
         "pass",
     ]
-    (alone,) = quick(twin).rows
+    (alone,) = checked(twin).rows
     assert alone.verdict == "unchecked" and "plain model" in notes(alone)["reference-fallback"]
 
 
@@ -57,7 +57,7 @@ def test_a_file_of_the_right_name_but_other_tensors_is_no_twin():
 
 def test_an_attached_device_runs_by_default(monkeypatch):
     monkeypatch.setenv("VK_ICD_FILENAMES", "none")
-    assert quick(builders.edgetpu_pair()[0]).rows[-1].route.startswith("litert:edgetpu")
+    assert checked(builders.edgetpu_pair()[0]).rows[-1].route.startswith("litert:edgetpu")
 
 
 def test_options_always_come_with_an_index_and_candidates_take_turns():
@@ -77,7 +77,7 @@ def test_options_always_come_with_an_index_and_candidates_take_turns():
 @pytest.mark.parametrize(("fault", "status"), [("crash", "crashed"), ("type", "failed")])
 def test_a_mismatched_library_is_diagnosed(monkeypatch, fault, status):
     monkeypatch.setenv("DOUBLE_FAULT", fault)
-    (row,) = quick(builders.edgetpu_pair()[1]).rows
+    (row,) = checked(builders.edgetpu_pair()[1]).rows
     assert row.status == status and "python=PATH" in notes(row)[status]
 
 
@@ -89,7 +89,7 @@ def test_it_runs_in_an_old_interpreter(old_python):
 def test_no_device(monkeypatch):
     assert "runs only compiled files" in edgeproof.doctor(on="litert:edgetpu").routes[0].message
     monkeypatch.setenv("DOUBLE_DEVICES", "")
-    assert "finds no Edge TPU" in notes(quick(builders.edgetpu_pair()[1]).rows[0])["unavailable"]
+    assert "finds no Edge TPU" in notes(checked(builders.edgetpu_pair()[1]).rows[0])["unavailable"]
 
 
 def test_the_library_of_each_system():

@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 import quantized
 from ai_edge_litert import interpreter as litert
-from helpers import cli, notes, quick
+from helpers import checked, cli, notes, quick
 
 import edgeproof
 from edgeproof.accel import synth
 from edgeproof.worker.runtimes.accel import engine, hardware
 from edgeproof.worker.runtimes.accel.layer import KINDS, Layer
+from edgeproof.worker.runtimes.base import Unavailable
 
 pytestmark = pytest.mark.usefixtures("verilator")
 SMALL_BUFFERS = {"INPUT_BUFFER = 65536,  ": "INPUT_BUFFER = 4096,", "WEIGHT_BUFFER = 262144 ": "WEIGHT_BUFFER = 16384 "}
@@ -131,11 +132,12 @@ def test_whole_models(corpus, name, least):
 
 
 def test_the_memory_counts_and_samples_do_not():
-    model, settings = quantized.small_model(), ("", ",latency=200", ",port=8", ",stalls=0.5", ",latency=0")
+    model, settings = quantized.small_model(), ("", ",latency=200", ",port=8", ",stalls=0.5")
     result = quick(model, on=["litert:cpu", *(f"accel:rtl{each}" for each in settings)])
-    _, plain, *slower, refused = result.rows
+    _, plain, *slower = result.rows
     assert all(row.verdict == "pass" and row.cycles > plain.cycles for row in slower) and result.best == 0
-    assert "latency must be a whole number from 1" in refused.notes[0].message
+    with pytest.raises(Unavailable, match="latency must be a whole number from 1"):  # As a user's script meets it.
+        simulate(*random_layer(1), latency=0)
     for count in (1, 20):  # With a decoy; and in two batches.
         np.save("x.npy", np.random.default_rng(0).integers(-128, 128, (count, 8, 8, 3), np.int8))
         assert quick(model, on="accel:rtl", inputs="x.npy").rows[0].cycles == plain.cycles
@@ -145,7 +147,7 @@ def test_the_memory_counts_and_samples_do_not():
 
 def test_a_layer_that_it_cannot_take_is_declined_with_the_reason():
     net = quantized.Net(0, (1, 9000))
-    (row,) = quick(net.save("deep.tflite", net.dense(net.dense(net.start, 8), 8)), on="accel:rtl").rows
+    (row,) = checked(net.save("deep.tflite", net.dense(net.dense(net.start, 8), 8)), on="accel:rtl").rows
     assert row.verdict == "pass" and row.offloaded_macs == pytest.approx(64 / 72064)
     assert any("declines operator 0 (FULLY_CONNECTED): the weights" in note.message for note in row.notes)
     with pytest.raises(RuntimeError, match="no float multiplier"):
@@ -179,16 +181,16 @@ def test_lockstep_finds_a_planted_fault_in_its_layer_and_the_bus_check_a_broken_
         }
     )
     route = f"accel:rtl,macs=64,rtl={design},check=1"
-    (row,) = quick(quantized.small_model(), on=route).rows
+    (row,) = checked(quantized.small_model(), on=route).rows
     said = next(note.message for note in row.notes if note.code == "lockstep-mismatch")
     assert row.verdict == "fail" and re.search(r"Layer 1 .* first at \[0, \d, \d, 5\]", said)
     net = quantized.Net(0, (1, 8, 8, 3))
-    (row,) = quick(net.save("long.tflite", net.convolve(net.start, 16)), on=route).rows
+    (row,) = checked(net.save("long.tflite", net.convolve(net.start, 16)), on=route).rows
     assert "broke the AXI protocol" in row.notes[0].message
 
 
 def test_a_design_that_does_not_build():
-    (row,) = quick(quantized.small_model(), on=f"accel:rtl,rtl={changed({'module lane': 'modul lane'})}").rows
+    (row,) = checked(quantized.small_model(), on=f"accel:rtl,rtl={changed({'module lane': 'modul lane'})}").rows
     assert row.status == "unavailable" and "lane.sv" in row.notes[0].message
 
 

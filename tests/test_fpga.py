@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import quantized
-from helpers import cli, quick
+from helpers import checked, cli, quick
 
 from edgeproof.worker.runtimes.accel import hardware
 
@@ -62,7 +62,7 @@ for _ in range(5):
 @pytest.mark.parametrize("fault", ["no-sync_for_device", "no-later-flush", "no-sync_for_cpu"])
 def test_it_fails_without_a_flush_or_an_invalidate(board, fault):
     board(fault)
-    (row,) = quick(quantized.small_model(), on=ROUTE).rows
+    (row,) = checked(quantized.small_model(), on=ROUTE).rows
     # Descriptors that never arrive are zeros, on which the engine does not end.
     assert row.status == "failed" if fault == "no-sync_for_device" else row.verdict == "fail"
 
@@ -78,7 +78,7 @@ def test_it_fails_without_a_flush_or_an_invalidate(board, fault):
 )
 def test_a_faulty_board_gives_a_reason_and_no_hang(board, fault, status, words):
     board(fault)
-    (row,) = quick(quantized.small_model(), on=ROUTE).rows
+    (row,) = checked(quantized.small_model(), on=ROUTE).rows
     assert row.status == status and words in row.notes[0].message
 
 
@@ -86,7 +86,7 @@ def test_a_board_in_use_and_missing_parts(board):
     board()
     with open("board/dev/uio4") as other:
         fcntl.flock(other, fcntl.LOCK_EX)
-        (busy,) = quick(quantized.small_model(), on=ROUTE).rows
-    rows = [busy, *quick(quantized.small_model(), on=[f"{ROUTE},uio=absent", f"{ROUTE},buffer=absent"]).rows]
+        (busy,) = checked(quantized.small_model(), on=ROUTE).rows
+    rows = [busy, *checked(quantized.small_model(), on=[f"{ROUTE},uio=absent", f"{ROUTE},buffer=absent"]).rows]
     for row, words in zip(rows, ("in use by another", "No UIO device is named absent", "no u-dma-buf"), strict=True):
         assert row.status == "unavailable" and words in row.notes[0].message

@@ -6,7 +6,7 @@ import builders
 import numpy as np
 import onnx
 import pytest
-from helpers import notes, quick, refusal, saved, verdicts
+from helpers import checked, notes, quick, refusal, saved, verdicts
 from PIL import Image
 
 import edgeproof
@@ -107,7 +107,7 @@ def test_the_scores_are_found_and_read_rightly(graph, labels):
     model.opset_import.add(domain="ai.onnx.ml", version=1)
     onnx.save(model, "m.onnx")
     data = saved("x.npy", [[0.6, 0.3, 0.1], [0.3, 0.6, 0.1]])
-    assert quick("m.onnx", on="ort:cpu", inputs=data, labels=saved("y.npy", labels)).rows[0].accuracy.top1 == 1
+    assert checked("m.onnx", on="ort:cpu", inputs=data, labels=saved("y.npy", labels)).rows[0].accuracy.top1 == 1
 
 
 def test_a_mistyped_key_among_expected_outputs():
@@ -148,25 +148,25 @@ def test_one_folder_a_class():
         Path("shapes", CLASSES[label]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(picture).save(f"shapes/{CLASSES[label]}/{number}.png")
     Path("names.txt").write_text("".join(f"{k} {name}\n" for k, name in enumerate(CLASSES)))
-    result = quick(example.ONNX, on="ort:cpu", inputs="shapes", labels="shapes", label_names="names.txt")
+    result = checked(example.ONNX, on="ort:cpu", inputs="shapes", labels="shapes", label_names="names.txt")
     assert (result.rows[0].accuracy.top1, result.rows[0].accuracy.samples) == (1, 30)
-    alphabetical = quick(example.ONNX, on="ort:cpu", inputs="shapes", labels="folders")
+    alphabetical = checked(example.ONNX, on="ort:cpu", inputs="shapes", labels="folders")
     assert "alphabetical order" in notes(alphabetical.groups[0])["labels"]
 
 
 def test_labels_that_are_off_by_one_are_noticed():
     model = builders.identity("m.onnx", "1,10")
-    result = quick(model, on="ort:cpu", inputs=saved("x.npy", np.eye(10)[1:]), labels=saved("y.npy", range(9)))
+    result = checked(model, on="ort:cpu", inputs=saved("x.npy", np.eye(10)[1:]), labels=saved("y.npy", range(9)))
     assert "label +1 on 9 of 9" in notes(result.rows[0])["labels-shifted"]
 
 
 def test_names_come_from_the_model_or_from_a_list_given_as_labels(corpus):
     files = [corpus / f"tflite/mobilenet_v1_0.25_224_{precision}.tflite" for precision in ("fp32", "uint8")]
     Path("l.csv").write_text("parrot.jpg,macaw\nhot_dog.jpg,hotdog\nowl.jpg,tench\n")
-    result = quick(*files, on="litert:cpu", inputs=corpus / "images", labels="l.csv")
+    result = checked(*files, on="litert:cpu", inputs=corpus / "images", labels="l.csv")
     assert result.rows[0].accuracy.samples == 3
     assert "7 samples have no label" in notes(result.groups[0])["labels-missing"]
-    listed = quick(*files, on="litert:cpu", inputs=corpus / "images", labels=corpus / "data/imagenet_labels.txt")
+    listed = checked(*files, on="litert:cpu", inputs=corpus / "images", labels=corpus / "data/imagenet_labels.txt")
     assert listed.rows[0].accuracy is None
     assert listed.rows[1].changed
     assert not any(change.answer.startswith("class ") for change in listed.rows[1].changed)
@@ -186,7 +186,7 @@ def test_expected_outputs_are_the_reference(form, factor, verdict):
         given = {"inputs": saved("both.npz", x=x, y=x * factor)}
     else:
         given = {"inputs": saved("x.npy", x), "expected": saved("answers.npz", y=x[:, 0] * factor)}
-    result = quick(builders.double(), on="ort:cpu", **given)
+    result = checked(builders.double(), on="ort:cpu", **given)
     assert (verdicts(result), result.rows[0].checks.runtime.against) == ([verdict], "the expected outputs")
     assert ("expected-differs" in notes(result.groups[0])) == (verdict == "fail")
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from ai_edge_litert import schema_py_generated as schema
-from helpers import notes, outputs, quick, saved, verdicts
+from helpers import checked, notes, outputs, quick, saved, verdicts
 
 import edgeproof
 from edgeproof import example
@@ -59,19 +59,19 @@ def test_a_corrupted_tflite_layer_is_named(pictures, baseline, source):
 
 def test_a_corrupted_onnx_layer_is_named(pictures):
     bad, number = corrupted_onnx()
-    result = quick(example.ONNX, bad, inputs=pictures, on="ort:cpu", locate=True)
+    result = checked(example.ONNX, bad, inputs=pictures, on="ort:cpu", locate=True)
     assert f"at operator {number}, Conv" in notes(result.rows[1])["first-divergence"]
 
 
 def test_a_corrupted_ir_layer_is_named(pictures):
     files = builders.openvino_ir("good.xml", example.ONNX), builders.openvino_ir("bad.xml", corrupted_onnx()[0])
-    divergence = quick(*files, inputs=pictures, locate=True).rows[1].divergence
+    divergence = checked(*files, inputs=pictures, locate=True).rows[1].divergence
     assert divergence.first == [layer for layer in divergence.layers if layer.type == "Convolution"][2]
 
 
 def test_a_runtimes_own_fault_is_located(corpus):
     model = corpus / "tflite/resnet_int8.tflite"
-    (row,) = quick(model, inputs=corpus / "images", on="openvino:cpu", locate=True).rows
+    (row,) = checked(model, inputs=corpus / "images", on="openvino:cpu", locate=True).rows
     # Whether OpenVINO saturates depends on the CPU.
     assert (row.divergence is not None) == (row.verdict == "fail")
     assert row.verdict == "pass" or row.divergence.first.type == "CONV_2D"
@@ -89,7 +89,7 @@ def test_a_fault_in_a_fused_onnx_kernel_is_located():
     model = builders.onnx_model(
         "qdq.onnx", text, w1=np.eye(64, dtype=np.int8), w2=np.full((64, 64), 127, np.int8), **numbers
     )
-    result = quick(model, inputs=saved("x.npy", np.full((4, 64), 250.0)), on="ort:cpu", locate=True)
+    result = checked(model, inputs=saved("x.npy", np.full((4, 64), 250.0)), on="ort:cpu", locate=True)
     (row,) = result.rows
     right = abs(outputs(result)["y"] - 64 * 250 * 127).max() <= 9000
     assert row.verdict == ("pass" if right else "fail")
@@ -109,7 +109,7 @@ def root_mean_square(name, dtype):
 @pytest.mark.parametrize(("size", "overflows"), [(300, True), (200, False)])
 def test_fp16_overflow_is_named_even_where_the_cpu_hides_it(size, overflows):
     files = root_mean_square("fp32.onnx", "float"), root_mean_square("fp16.onnx", "float16")
-    result = quick(*files, inputs=saved("x.npy", [size, -size]), on="ort:cpu")
+    result = checked(*files, inputs=saved("x.npy", [size, -size]), on="ort:cpu")
     assert (outputs(result)["y"].ravel().tolist(), verdicts(result)[0]) == ([1, -1], "pass")
     assert ["fp16-overflow" in notes(row) for row in result.rows] == [False, overflows]
     assert not overflows or "Mul square exceeds 65504" in notes(result.rows[1])["fp16-overflow"]

@@ -10,7 +10,7 @@ import av
 import builders
 import numpy as np
 import pytest
-from helpers import feed, notes, outputs, quick, refusal, saved, verdicts
+from helpers import checked, feed, notes, outputs, refusal, saved, verdicts
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
@@ -155,7 +155,7 @@ def test_sound_is_mixed_scaled_resampled_and_cut():
 
 
 def test_a_voice_detector_on_speech(corpus):
-    result = quick(
+    result = checked(
         corpus / "onnx/silero_vad.onnx", inputs=corpus / "data/yes_1000ms.wav", shapes={"input": "1x576"}, on="ort:cpu"
     )
     assert verdicts(result) == ["pass"]
@@ -168,9 +168,9 @@ def test_text_goes_through_the_tokenizer_beside_the_model():
     tokenizer["model"] = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "[UNK]"}
     Path("lines.txt").write_bytes(b"\xef\xbb\xbfred fox\r\n\r\nfox runs very fast\r\n")
     model = builders.tokens("onnx/model.onnx")
-    assert "--tokenizer" in refusal(quick, model, inputs="lines.txt")
+    assert "--tokenizer" in refusal(checked, model, inputs="lines.txt")
     Path("tokenizer.json").write_text(json.dumps(tokenizer))
-    result = quick(model, inputs="lines.txt", on="ort:cpu", save_inputs="fed.npz")
+    result = checked(model, inputs="lines.txt", on="ort:cpu", save_inputs="fed.npz")
     with np.load("fed.npz") as fed:
         assert (fed["ids"].tolist(), fed["attention_mask"].tolist()) == (
             [[[2, 3, 0]], [[3, 4, 1]]],
@@ -182,26 +182,28 @@ def test_text_goes_through_the_tokenizer_beside_the_model():
 def test_preprocessing_by_the_users_own_function():
     left_half_white().save("a.png")
     Path("mine.py").write_text("def halves(picture):\n    return picture[0, [0, -1], 0] / 255\n")
-    assert outputs(quick(builders.double(), inputs="a.png", preprocess="mine.py:halves"))["y"].tolist() == [[[2, 0]]]
+    assert outputs(checked(builders.double(), inputs="a.png", preprocess="mine.py:halves"))["y"].tolist() == [[[2, 0]]]
     Path("row.csv").write_text("3,4")
-    result = quick(builders.double(), inputs="row.csv", preprocess=lambda path: {"x": np.loadtxt(path, delimiter=",")})
+    result = checked(
+        builders.double(), inputs="row.csv", preprocess=lambda path: {"x": np.loadtxt(path, delimiter=",")}
+    )
     assert outputs(result)["y"].tolist() == [[[6, 8]]]
-    assert "an array of 1x2" in refusal(quick, builders.double(), inputs="a.png", preprocess=lambda picture: picture)
+    assert "an array of 1x2" in refusal(checked, builders.double(), inputs="a.png", preprocess=lambda picture: picture)
 
 
 @pytest.mark.parametrize(("place", "again"), [("fed.npz", "fed-int8.npz"), ("fed", "fed/int8")])
 def test_saved_inputs_are_each_variants_own_and_can_be_fed_again(place, again):
     files = builders.identity("m_fp32.onnx", "1,3"), builders.dequantizer("m_int8.tflite")
     data = saved("x.npy", [[0, 0.2, 1], [1, 1, 0]])
-    quick(*files, inputs=data, on="openvino:cpu", save_inputs=place)
+    checked(*files, inputs=data, on="openvino:cpu", save_inputs=place)
     source = feed(files[1], paths=again)
     assert_array_equal(
         [source.sample(k)[0][0] for k in range(2)], np.int8([[[-128, -77, 127]], [[127, 127, -128]]]), strict=True
     )
-    assert "never overwrites" in refusal(quick, *files, inputs=data, save_inputs=place)
+    assert "never overwrites" in refusal(checked, *files, inputs=data, save_inputs=place)
 
 
 def test_scalars_and_outputs_that_are_not_tensors():
     text = "(float[1,2] x, float gain) => (seq(float[1,2]) y) { z = Mul(x, gain) y = SequenceConstruct(x, z) }"
-    result = quick(builders.onnx_model("m.onnx", text), inputs=saved("x.npz", x=[1, 2], gain=3), on="ort:cpu")
+    result = checked(builders.onnx_model("m.onnx", text), inputs=saved("x.npz", x=[1, 2], gain=3), on="ort:cpu")
     assert (verdicts(result), outputs(result)["y"].tolist()) == (["pass"], [[[[1, 2]], [[3, 6]]]])

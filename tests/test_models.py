@@ -9,7 +9,7 @@ import builders
 import numpy as np
 import onnx
 import pytest
-from helpers import quick, refusal, verdicts
+from helpers import checked, refusal, verdicts
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -93,14 +93,14 @@ def test_weights_in_a_file_of_their_own(kind):
         onnx.save(onnx.load(example.ONNX), model, save_as_external_data=True, location=weights.name)
     else:
         model, weights = builders.openvino_ir("m.xml", example.ONNX), Path("m.bin")
-    assert set(verdicts(quick(model))) == {"pass"}
+    assert set(verdicts(checked(model))) == {"pass"}
     assert list(edgeproof.inspect(model).hashes) == [model, weights.name]
     weights.write_bytes(weights.read_bytes()[:1000])
-    assert f"{weights} is truncated" in refusal(quick, model)
+    assert f"{weights} is truncated" in refusal(checked, model)
     weights.write_bytes(LFS)
-    assert "git lfs pull" in refusal(quick, model)
+    assert "git lfs pull" in refusal(checked, model)
     weights.unlink()
-    assert f"{weights} is missing" in refusal(quick, model)
+    assert f"{weights} is missing" in refusal(checked, model)
 
 
 @pytest.mark.parametrize("location", ["../outside.data", "/outside.data"])
@@ -116,7 +116,7 @@ def test_external_data_stays_in_the_models_folder(location):
 def test_a_file_compiled_for_an_accelerator(code, target):
     model = builders.custom_operator("compiled.tflite", code)
     assert (edgeproof.inspect(model).compiled_for, edgeproof.inspect(model).macs) == (target, None)
-    (row,) = quick(model, on=["litert:cpu", "litert:delegate,library=absent.so"]).rows[:1]
+    (row,) = checked(model, on=["litert:cpu", "litert:delegate,library=absent.so"]).rows[:1]
     assert row.status == "unsupported" and f"compiled for an {target}" in row.notes[0].message
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import builders
 import numpy as np
 import pytest
-from helpers import notes, quick, refusal, saved, verdicts
+from helpers import checked, notes, quick, refusal, saved, verdicts
 
 import edgeproof
 from edgeproof.planning.build import build_plan
@@ -99,7 +99,7 @@ def test_oversized_plans():
 def test_each_treats_a_folders_files_as_unrelated():
     builders.double("zoo/double.onnx"), builders.open_convolution("zoo/open.onnx"), builders.tokens("zoo/tokens.onnx")
     Path("zoo/annotation.xml").write_text("<annotation/>")
-    result = quick("zoo", each=True, on="ort:cpu")
+    result = checked("zoo", each=True, on="ort:cpu")
     assert [group.name for group in result.groups] == ["double", "open", "tokens"]
     assert verdicts(result) == ["pass", "unavailable", "pass"]
     assert "--shape" in notes(result.rows[1])["skipped"]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import builders
 import pytest
-from helpers import notes, quick, refusal, verdicts
+from helpers import checked, notes, quick, refusal, verdicts
 
 import edgeproof
 from edgeproof import example
@@ -31,7 +31,7 @@ def test_three_runtimes_side_by_side_and_as_a_trace():
 
 
 def test_litert_kernels_are_the_route_s_own_and_carry_the_file_s_operators(corpus):
-    result = quick(
+    result = checked(
         corpus / "tflite/vww_int8.tflite", on=["litert:cpu", "litert:builtin", "litert:reference"], profile=True
     )
     xnnpack, builtin, reference = (row.profile for row in result.rows)

@@ -8,7 +8,7 @@ from pathlib import Path
 import builders
 import numpy as np
 import pytest
-from helpers import cli, quick
+from helpers import checked, cli, quick
 from PIL import Image
 
 import edgeproof
@@ -26,10 +26,10 @@ def colour_classifiers(folder="."):
     """The second takes red for blue."""
     text = """(float[1,3,8,8] secret_tensor) => (float[1,3] y) {
         m = ReduceMean<axes = [2, 3], keepdims = 0>(secret_tensor)
-        s = MatMul(m, w)
+        s = Mul(m, w)
         y = Softmax(s)
     }"""
-    weights = {"right": np.eye(3), HOSTILE: np.eye(3)[::-1]}
+    weights = {"right": np.ones(3), HOSTILE: np.array([-1, -1, 1])}
     return [builders.onnx_model(f"{folder}/{name}.onnx", text, w=np.float32(9 * w)) for name, w in weights.items()]
 
 
@@ -62,11 +62,11 @@ def test_the_report_is_whole_offline_and_fits_a_phone(browser):
     assert len(backgrounds) == 3 and "rgb(255, 255, 255)" in backgrounds
 
 
-def test_boxes_and_joints_are_drawn_where_the_objects_are(corpus):
+def test_boxes_and_joints_are_drawn_where_the_objects_are(corpus, delegate):
     ssd = corpus / "tflite/ssd_mobilenet_v1_coco_postprocess.tflite"
     pose = corpus / "tflite/movenet_single_pose_lightning_ptq.tflite"
     limits = {"score_margin": 0}
-    found = quick(
+    found = checked(
         ssd,
         on="litert:cpu",
         inputs=corpus / "images/hot_dog.jpg",
@@ -76,7 +76,7 @@ def test_boxes_and_joints_are_drawn_where_the_objects_are(corpus):
     (shown,) = [event for event in read_record(Path(found.folder)).events if isinstance(event, Shown)]
     sausage = max(shown.before, key=lambda mark: mark.score)
     assert sausage.width > 1.5 * sausage.height and "hot dog: 0." in edgeproof.export(found, "html")
-    posed = quick(
+    posed = checked(
         pose, on="openvino:cpu", inputs=corpus / "video/one-by-one-person-detection.mp4", frames=["34.8s", "76.6s"]
     )
     joints = {

@@ -12,7 +12,7 @@ from pathlib import Path
 import builders
 import onnx
 import pytest
-from helpers import quick, refusal, verdicts
+from helpers import checked, quick, refusal, verdicts
 
 from edgeproof import example
 from edgeproof.sources import cache, catalog
@@ -79,7 +79,7 @@ def test_a_hub_model_with_external_data_records_its_revision_and_works_offline(s
     Path("site/onnx").mkdir()
     onnx.save(onnx.load(example.ONNX), "site/onnx/model.onnx", save_as_external_data=True, location="model.data")
     for _ in range(2):
-        result = quick("hf:owner/repo/onnx/model.onnx", on="ort:cpu")
+        result = checked("hf:owner/repo/onnx/model.onnx", on="ort:cpu")
         assert (verdicts(result), result.groups[0].name, result.groups[0].variants[0].revision) == (
             ["pass"],
             "repo",
@@ -143,15 +143,15 @@ def test_a_catalogs_variant_brings_in_its_baseline_and_catalogs_merge_by_id(serv
         entry("x", "fp32", "site/m.onnx", "other"),
     )
     published = "hf:owner/repo/models.json"
-    result = quick("head", catalog=published, on="ort:cpu")
+    result = checked("head", catalog=published, on="ort:cpu")
     assert [row.model for row in result.rows] == [f"hf:owner/repo/{name}.onnx@{COMMIT}" for name in "ab"]
     assert (verdicts(result), result.groups[0].name) == (["pass", "fail"], "net")
     mine = write_catalog("mine.json", {"id": "head", "file": own})
-    merged = quick("head", "other", catalog=[published, mine], on="ort:cpu")
+    merged = checked("head", "other", catalog=[published, mine], on="ort:cpu")
     assert (verdicts(merged), merged.rows[1].model, len(merged.groups)) == (["pass"] * 3, "c.onnx", 2)
-    assert "Did you mean head?" in refusal(quick, "haed", catalog=published)
+    assert "Did you mean head?" in refusal(checked, "haed", catalog=published)
     assert "promised" in refusal(
-        quick, "head", catalog=[published, write_catalog("w.json", {"id": "head", "sha256": "1" * 64})]
+        checked, "head", catalog=[published, write_catalog("w.json", {"id": "head", "sha256": "1" * 64})]
     )
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import builders
 import numpy as np
 import pytest
-from helpers import notes, quick, refusal, saved, verdicts
+from helpers import checked, notes, quick, refusal, saved, verdicts
 
 from edgeproof.analysis.agreement import Comparison
 from edgeproof.analysis.difference import Tolerance, differences, merge
@@ -198,15 +198,15 @@ def test_a_task_that_does_not_fit_is_refused():
 
 def test_limits_can_be_loosened_and_tightened():
     files = builders.scaled("a.onnx", 2), builders.scaled("b.onnx", 2.1), builders.scaled("c.onnx", 2.00001)
-    assert verdicts(quick(*files, on="ort:cpu", limits={"snr_db": 20})) == ["pass"] * 3
-    assert verdicts(quick(*files, on="ort:cpu", limits={"max_error": 0})) == ["pass", "fail", "fail"]
+    assert verdicts(checked(*files, on="ort:cpu", limits={"snr_db": 20})) == ["pass"] * 3
+    assert verdicts(checked(*files, on="ort:cpu", limits={"max_error": 0})) == ["pass", "fail", "fail"]
 
 
 def test_two_small_steps_can_break_a_limit_together(faulty):
     # The route computes 2.02 x whatever the file says.
     files = builders.scaled("a.onnx", 2.0), builders.scaled("b.onnx", 2.01)
     data = saved("x.npy", np.ones((8, 8)))
-    checks = quick(*files, on="faulty:cpu,fault=slightly", inputs=data, limits={"max_error": 0.015}).rows[1].checks
+    checks = checked(*files, on="faulty:cpu,fault=slightly", inputs=data, limits={"max_error": 0.015}).rows[1].checks
     assert [check.verdict for check in (checks.runtime, checks.precision, checks.overall)] == ["pass", "pass", "fail"]
 
 
@@ -214,11 +214,11 @@ def test_a_metric_of_the_users_own():
     Path("mine.py").write_text("def gap(reference, output):\n    return abs(reference['y'] - output['y']).max()\n")
     files = builders.scaled("a.onnx", 2), builders.scaled("b.onnx", 2.5), builders.scaled("c.onnx", 4)
     data = saved("x.npy", np.ones((8, 8)))
-    result = quick(*files, on="ort:cpu", inputs=data, metric="mine.py:gap", limits={"metric_max": 1})
+    result = checked(*files, on="ort:cpu", inputs=data, metric="mine.py:gap", limits={"metric_max": 1})
     assert verdicts(result) == ["pass", "pass", "fail"]
     assert result.rows[1].checks.precision.figures["metric_mean"] == 0.5
-    assert "KeyError: 'z'" in refusal(quick, files[0], metric=lambda a, b: a["z"], limits={"metric_min": 0})
-    assert "Did you mean gap?" in refusal(quick, files[0], metric="mine:gaps", limits={"metric_min": 0})
+    assert "KeyError: 'z'" in refusal(checked, files[0], metric=lambda a, b: a["z"], limits={"metric_min": 0})
+    assert "Did you mean gap?" in refusal(checked, files[0], metric="mine:gaps", limits={"metric_min": 0})
 
 
 POSE_GATE = """
@@ -262,7 +262,7 @@ def test_a_plan_states_a_whole_pose_gate_on_simcc_outputs():
     model("same"), model("near", x=2, z=1), model("foot", x=10), model("deep", z=2), model("unsure", score=0.25)
     saved("frames.npy", np.ones((3, 3, 64, 48), np.float32))
     Path("gate.toml").write_text(POSE_GATE)
-    result = quick("gate.toml")
+    result = checked("gate.toml")
     assert verdicts(result) == ["pass", "pass", "fail", "fail", "fail"]
     assert [row.checks.precision.missed[-1] for row in result.rows[2:]] == [
         "feet.distance_px",

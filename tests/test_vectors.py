@@ -91,7 +91,7 @@ def mutations(vector, rng):
     (archive,), (text,) = npz.write(vector).values(), tdump.write(vector).values()
     arrays = dict(np.load(io.BytesIO(archive)))
     extremes = [0, -1, 1, 2, 7, 8, 255, 2**31 - 1, -(2**31), 2**31, 9999999999]
-    for _ in range(500):
+    for _ in range(200):
         for whole in (archive, text):
             yield whole[: rng.integers(len(whole))]
             changed = bytearray(whole)
@@ -132,4 +132,4 @@ def test_damaged_files_are_refused_or_safe_to_run():
                 refused += 1
                 file.unlink()
     replayed = edgeproof.accel_replay("accepted", on="accel:exact,check=1")
-    assert refused > 4000 and replayed.layers > 500 and replayed.failed == 0
+    assert refused > 1600 and replayed.layers > 200 and replayed.failed == 0

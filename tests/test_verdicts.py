@@ -3,7 +3,7 @@
 import builders
 import numpy as np
 import pytest
-from helpers import notes, quick, saved, verdicts
+from helpers import checked, notes, quick, saved, verdicts
 
 from edgeproof import example
 from edgeproof.analysis import closeness
@@ -36,7 +36,7 @@ def test_each_planted_fault_fails_and_the_slow_right_one_wins(faulty, samples):
 
 
 def test_the_two_comparisons_stay_apart():
-    result = quick(builders.scaled("a.onnx", 2), builders.scaled("b.onnx", 2.1), on="ort:cpu")
+    result = checked(builders.scaled("a.onnx", 2), builders.scaled("b.onnx", 2.1), on="ort:cpu")
     checks = result.rows[1].checks
     assert (result.rows[1].verdict, checks.runtime.verdict, checks.precision.verdict) == ("fail", "pass", "fail")
     assert checks.precision.errors[0].snr_db == pytest.approx(20 * np.log10(20), abs=0.01)
@@ -57,18 +57,18 @@ def test_large_values_do_not_hide_wrong_small_ones(factors, offsets, wrong_facto
         builders.onnx_model(f"{k}.onnx", text, w=np.float32(each), b=np.float32(offsets))
         for k, each in enumerate((factors, wrong_factors))
     ]
-    assert verdicts(quick(*files, on="ort:cpu")) == ["pass", verdict]
+    assert verdicts(checked(*files, on="ort:cpu")) == ["pass", verdict]
 
 
 def test_ids_must_be_equal_however_large():
     text = "(float[1,8] x) => (int64[1,1] y) { best = ArgMax<axis = 1>(x) y = Add(best, first) }"
     files = [builders.onnx_model(f"{first}.onnx", text, first=np.int64(first)) for first in (5000, 5001)]
-    assert verdicts(quick(*files, on="ort:cpu")) == ["pass", "fail"]
+    assert verdicts(checked(*files, on="ort:cpu")) == ["pass", "fail"]
 
 
 def test_files_that_are_not_variants_of_one_model_fail():
     other = builders.onnx_model("sum.onnx", "(float[1,8] x) => (float[1,1] total) { total = ReduceSum(x) }")
-    result = quick(builders.scaled("a.onnx", 2), other, on="ort:cpu")
+    result = checked(builders.scaled("a.onnx", 2), other, on="ort:cpu")
     assert verdicts(result) == ["pass", "fail"]
     assert "outputs-unpaired" in notes(result.rows[1])
 
@@ -76,14 +76,14 @@ def test_files_that_are_not_variants_of_one_model_fail():
 @pytest.mark.parametrize(("pictures", "verdict"), [(0, "unchecked"), (6, "unchecked"), (40, "pass")])
 def test_int8_needs_enough_real_samples(pictures, verdict):
     inputs = saved("x.npy", draw_pictures(pictures, seed=0)[0] / 255) if pictures else ()
-    result = quick(example.TFLITE, example.TFLITE_INT8, inputs=inputs, on="litert:cpu")
+    result = checked(example.TFLITE, example.TFLITE_INT8, inputs=inputs, on="litert:cpu")
     assert verdicts(result) == ["pass", verdict]
     assert result.rows[1].checks.runtime.verdict == "pass"
     assert ("too-few-samples" in notes(result.rows[1])) == (verdict == "unchecked")
 
 
 def test_a_file_that_no_kernels_know_is_explained():
-    result = quick(builders.custom_operator("custom.tflite", "MyOwnOp"))
+    result = checked(builders.custom_operator("custom.tflite", "MyOwnOp"))
     assert verdicts(result) == ["unsupported", "unsupported"]
     assert all("MyOwnOp" in notes(row)["unsupported"] for row in result.rows)
 
@@ -98,7 +98,7 @@ def test_a_candidate_is_not_its_own_reference():
 
 def test_scores_near_zero_are_not_held_to_a_relative_limit():
     model = builders.onnx_model("sigmoid.onnx", "(float[1,64] x) => (float[1,64] y) { y = Sigmoid(x) }")
-    assert verdicts(quick(model, inputs=saved("x.npy", np.linspace(-18, -14, 64)))) == ["pass", "pass"]
+    assert verdicts(checked(model, inputs=saved("x.npy", np.linspace(-18, -14, 64)))) == ["pass", "pass"]
 
 
 def at(*snrs):

@@ -8,9 +8,11 @@ import builders
 import numpy as np
 import onnxruntime_ep_webgpu
 import pytest
-from helpers import notes, outputs, quick, saved, verdicts
+from helpers import checked, notes, outputs, quick, saved, verdicts
 
 import edgeproof
+from edgeproof import example
+from edgeproof.example.pictures import draw_pictures
 from edgeproof.worker.devices import native_log, vulkan
 
 pytestmark = pytest.mark.usefixtures("lavapipe")
@@ -23,13 +25,20 @@ MODELS = {"ort": builders.three_products, "litert": builders.split_by_normalizat
 )
 def test_real_models_agree_with_the_cpu_and_are_labelled_software(corpus, file, precision):
     runtime = "ort" if file.endswith("onnx") else "litert"
-    result = quick(corpus / file, on=[f"{runtime}:cpu", f"{runtime}:gpu"], inputs=corpus / "images/cat.bmp")
-    assert (verdicts(result), result.best) == (["pass", "pass"], 0)
-    gpu = result.rows[1]
+    (gpu,) = checked(corpus / file, on=f"{runtime}:gpu", inputs=corpus / "images/cat.bmp").rows
     placement = gpu.placement
+    assert gpu.verdict == "pass"
     assert (placement.evidence, placement.software, placement.mac_share) == ("observed", True, 1)
     assert placement.device.startswith("llvmpipe") and placement.api.startswith("WebGPU on Vulkan 1.")
     assert placement.precision == precision and placement.memory_after_mb > 0
+
+
+@pytest.mark.parametrize(("runtime", "model"), [("ort", example.ONNX), ("litert", example.TFLITE)])
+def test_a_gpu_is_timed_against_the_cpu_and_software_is_never_best(runtime, model):
+    picture = saved("x.npy", draw_pictures(1, seed=0)[0] / 255)
+    result = quick(model, on=[f"{runtime}:cpu", f"{runtime}:gpu"], inputs=picture)
+    assert (verdicts(result), result.best) == (["pass", "pass"], 0)
+    gpu = result.rows[1]
     assert min(gpu.submit_ms, gpu.readback_ms) > 0 and max(gpu.submit_ms, gpu.readback_ms) < gpu.latency_ms.max
     assert (gpu.versus_cpu.row, gpu.versus_cpu.top1_same, gpu.versus_cpu.top5_same) == (0, 1, 1)
     assert gpu.versus_cpu.speedup.value == pytest.approx(gpu.speedup.value)
@@ -71,7 +80,7 @@ def test_a_forced_split_in_onnx_runtime_is_reported_exactly():
 
 def test_a_split_in_litert_is_reported_exactly_and_fails_require_offload():
     routes = ["litert:cpu", "litert:gpu,precision=f32"]
-    result = quick(builders.split_by_normalization(), on=routes, require_offload=True)
+    result = checked(builders.split_by_normalization(), on=routes, require_offload=True)
     placement = result.rows[1].placement
     assert (placement.ops, placement.ops_on_device, placement.partitions, placement.precision) == (3, 1, 1, "fp32")
     assert (placement.left_over, placement.mac_share) == ({"L2_NORMALIZATION": 1, "FULLY_CONNECTED": 1}, 0.75)
@@ -84,7 +93,7 @@ def test_litert_gpu_keeps_names_apart_and_takes_an_open_batch():
     graph.signature("serving_default", {"x": graph.inputs[0]}, {"z": graph.outputs[0], "a": graph.outputs[1]})
     data = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
     model = builders.tflite_model("m.tflite", graph)
-    result = quick(model, on="litert:gpu", inputs=saved("x.npy", data), shapes={"x": (3, 4)})
+    result = checked(model, on="litert:gpu", inputs=saved("x.npy", data), shapes={"x": (3, 4)})
     assert verdicts(result) == ["pass"]
     np.testing.assert_array_equal(outputs(result)["z"], data * 2)
     np.testing.assert_array_equal(outputs(result)["a"], data * 3)
@@ -93,7 +102,7 @@ def test_litert_gpu_keeps_names_apart_and_takes_an_open_batch():
 def test_a_plugin_is_loaded_by_its_path():
     library = onnxruntime_ep_webgpu.get_library_path()
     routes = [f"ort:plugin,library={library}{more}" for more in (",forceCpuNodeNames=last", ",index=7")]
-    result = quick(builders.three_products(), on=[*routes, "ort:plugin,library=absent.so"])
+    result = checked(builders.three_products(), on=[*routes, "ort:plugin,library=absent.so"])
     assert verdicts(result) == ["pass", "unavailable", "unavailable"]
     assert (result.rows[0].placement.software, result.rows[0].placement.ops_on_device) == (True, 2)
 
@@ -107,7 +116,7 @@ def test_without_a_driver_there_is_a_reason_and_no_time(runtime, monkeypatch):
 
 
 def test_a_software_device_does_not_run_unless_it_is_named():
-    assert [row.route.split(",")[0] for row in quick(builders.double()).rows] == ["ort:cpu", "openvino:cpu"]
+    assert [row.route.split(",")[0] for row in checked(builders.double()).rows] == ["ort:cpu", "openvino:cpu"]
 
 
 @pytest.mark.parametrize(("log", "software"), [("llvmpipe", True), ("Radeon", False), (None, None)])
@@ -120,9 +129,9 @@ def test_of_two_devices_the_one_that_was_opened_counts(monkeypatch, log, softwar
 
 
 def test_gpu_profiles_say_whose_clock_they_are_on():
-    (ort,) = quick(builders.three_products(), on="ort:gpu", profile=True).rows
+    (ort,) = checked(builders.three_products(), on="ort:gpu", profile=True).rows
     assert ort.profile.queued and [op.name for op in ort.profile.operators] == ["first", "middle", "last"]
-    (litert,) = quick(builders.split_by_normalization(), on="litert:gpu", profile=True).rows
+    (litert,) = checked(builders.split_by_normalization(), on="litert:gpu", profile=True).rows
     assert not litert.profile.queued
     assert [op.device for op in litert.profile.operators][-2:] == ["CPU", "CPU"]
     assert litert.profile.operators[0].device == "llvmpipe" and "Matrix product" in litert.profile.families
@@ -144,13 +153,13 @@ def test_work_in_a_branch_is_not_hidden_by_a_namesake_in_the_main_graph():
                    else_branch = e () => (double[4,4] n) { n = Neg(v) }>
     }"""
     model = builders.onnx_model("m.onnx", text, w=np.eye(4, dtype=np.float32), big=np.float32(1e9))
-    (row,) = quick(model, on="ort:gpu", require_offload=True).rows
+    (row,) = checked(model, on="ort:gpu", require_offload=True).rows
     assert (row.verdict, row.placement.left_over, row.placement.mac_share) == ("fail", {"MatMul": 1}, None)
     assert row.placement.precision == "fp32"
 
 
 def test_the_body_of_a_loop_counts_and_the_profile_goes_on_after_it():
-    gpu, cpu = quick(builders.dense_loop(), on=["litert:gpu,precision=f32", "litert:cpu"], profile=True).rows
+    gpu, cpu = checked(builders.dense_loop(), on=["litert:gpu,precision=f32", "litert:cpu"], profile=True).rows
     assert (gpu.verdict, gpu.placement.ops, gpu.placement.left_over["WHILE"]) == ("pass", 5, 1)
     assert gpu.placement.partitions >= 2 and "loops" in notes(gpu)["profile-failed"]
     assert [op.type for op in cpu.profile.operators if op.index is not None] == ["WHILE", "FULLY_CONNECTED"]

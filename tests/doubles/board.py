@@ -65,7 +65,7 @@ class Kernel:
         if fault != "dead" and not (fault == "slow" and registers[ABORTED] != registers[SUBMITTED]):
             for word in WRITABLE:
                 simulator.board_write(engine, word, ctypes.c_uint32(registers[word]))
-            assert not simulator.board_wait(engine, ctypes.c_uint64(10**5), error), error.value
+            assert not simulator.board_wait(engine, ctypes.c_uint64(5000), error), error.value
             show_registers()
             raised = registers[IRQ_ENABLE] and registers[DONE] != registers[ACKNOWLEDGED]
             if raised and self.unmasked and fault != "no-interrupt":
