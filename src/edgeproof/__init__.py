@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from edgeproof.accel.api import accel_dump, accel_library, accel_replay, accel_synth
     from edgeproof.api import Interrupted, demo, doctor, export, inspect, read_compiler_log, report, run
     from edgeproof.dpu.api import dpu_check, dpu_config, dpu_fingerprint, dpu_load, dpu_package
+    from edgeproof.dpu.planner.api import dpu_calibrate, dpu_plan
     from edgeproof.models.description import Model
     from edgeproof.result import Health, Result, Row
     from edgeproof.web.serve import serve
@@ -28,11 +29,13 @@ __all__ = [
     "accel_synth",
     "demo",
     "doctor",
+    "dpu_calibrate",
     "dpu_check",
     "dpu_config",
     "dpu_fingerprint",
     "dpu_load",
     "dpu_package",
+    "dpu_plan",
     "export",
     "inspect",
     "read_compiler_log",
@@ -44,6 +47,7 @@ __all__ = [
 _HOMES = {"Model": "models.description", "Health": "result", "Result": "result", "Row": "result", "serve": "web.serve"}
 _HOMES |= dict.fromkeys(("accel_dump", "accel_library", "accel_replay", "accel_synth"), "accel.api")
 _HOMES |= dict.fromkeys(("dpu_check", "dpu_config", "dpu_fingerprint", "dpu_load", "dpu_package"), "dpu.api")
+_HOMES |= dict.fromkeys(("dpu_calibrate", "dpu_plan"), "dpu.planner.api")
 
 if not TYPE_CHECKING:
     # Imported on first use, so that `edgeproof --help` does not wait for NumPy.

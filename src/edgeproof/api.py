@@ -164,10 +164,12 @@ def inspect(
     """
     found = read_model(fetch_model(os.fspath(model), no_progress).path, signature)
     require_signature([found], signature)
+    settled = {}
     if shapes:
         ports = [slot.baseline for slot in make_slots([found], read_settings({"shapes": shapes})["shapes"])]
-        found = read_model(found.path, signature, {port.tensor.name: port.sizes for port in ports if not port.open})
-    return with_target(os.fspath(model), found, target, no_progress)
+        settled = {port.tensor.name: port.sizes for port in ports if not port.open}
+        found = read_model(found.path, signature, settled)
+    return with_target(os.fspath(model), found, target, no_progress, settled)
 
 
 def read_compiler_log(path: PathLike) -> CompilerLog:

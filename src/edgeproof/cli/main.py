@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from edgeproof.cli.dpu_plan_flags import PLANNER_COMMANDS
 from edgeproof.cli.parser import parse
 from edgeproof.errors import Refusal
 
@@ -29,7 +30,8 @@ def dispatch(arguments: Sequence[str]) -> int:
             print(parsed)
             return 0
         family, _, command = parsed.command.rpartition(" ")
-        return int(getattr(import_module(f"edgeproof.cli.{family or 'commands'}"), command)(parsed))
+        module = "dpu_plan" if parsed.command in PLANNER_COMMANDS else family or "commands"
+        return int(getattr(import_module(f"edgeproof.cli.{module}"), command)(parsed))
     except Refusal as refusal:
         from edgeproof.cli.output import show_refusal
 

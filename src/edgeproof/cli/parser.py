@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from edgeproof.cli.dpu_flags import DPU_COMMANDS
+from edgeproof.cli.dpu_plan_flags import PLANNER_COMMANDS
 from edgeproof.errors import Refusal, suggest
 from edgeproof.version import __version__
 
@@ -123,9 +124,9 @@ def _report(parser: Parser) -> None:
 
 
 def _inspect(parser: Parser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a .tflite, .onnx or .xml file, or the Edge TPU compiler's log")
+    parser.add_argument("model", metavar="MODEL", help="a .tflite, .onnx, .xml or .xmodel file, or an Edge TPU log")
     parser.add_argument(
-        "--for", dest="target", metavar="TARGET", help="predict what this device would take: edgetpu or accel"
+        "--for", dest="target", metavar="TARGET", help="predict what this device would take: edgetpu, accel or dpu"
     )
     _model_choices(parser.add_argument)
 
@@ -185,6 +186,7 @@ COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "accel replay": ("run test vectors on a back end of the delegate", _accel_replay),
     "accel synth": ("count the engine's LUTs, DSPs and BRAMs with yosys, against a board", _accel_synth),
     "accel sources": ("print the folder of the engine's RTL and Vivado script", lambda parser: None),
+    **PLANNER_COMMANDS,
     **DPU_COMMANDS,
 }
 

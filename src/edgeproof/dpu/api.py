@@ -49,7 +49,7 @@ def dpu_config(
         alu=alu,
         uram_banks=None if uram_banks is None else config.read_banks(uram_banks),
         softmax=softmax,
-        release=_release(vitis_ai),
+        release=read_release(vitis_ai),
     )
     return config.configure(asked, Path(out), None if link is None else Path(link))
 
@@ -118,7 +118,7 @@ def _device(host: str | None) -> Device:
 
 
 def _find(source: Source, vitis_ai: str | None) -> identify.Found:
-    return identify.find(hex(source) if isinstance(source, int) else os.fspath(source), _release(vitis_ai))
+    return identify.find(hex(source) if isinstance(source, int) else os.fspath(source), read_release(vitis_ai))
 
 
 def _expected(source: Source | None, vitis_ai: str | None) -> int | None:
@@ -142,7 +142,7 @@ def _usage(word: str | None, flag: str) -> Usage | None:
     return cast(Usage | None, word and word.lower())
 
 
-def _release(word: str | None) -> Release | None:
+def read_release(word: str | None) -> Release | None:
     if word is not None and str(word) not in RELEASES:
         raise Refusal(f"--vitis-ai cannot be {word!r}.", "Choose 2.5 or 3.0; the DPU of 3.5 is that of 3.0.")
     return None if word is None else RELEASES[str(word)]

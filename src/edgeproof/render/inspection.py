@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from edgeproof.analysis.offload import counted, describe
-from edgeproof.models.description import CompilerLog, EdgeTpuPackage, Model, Tensor, XirGraph
+from edgeproof.models.description import CompilerLog, EdgeTpuPackage, Model, Refused, Tensor, XirGraph
 from edgeproof.models.diagnosis import FORMAT_NAMES
 from edgeproof.render import cells
 from edgeproof.render.layout import columns, paragraph
@@ -88,16 +88,20 @@ def _target_lines(model: Model) -> Iterator[Text]:
     if model.xmodel and model.xmodel.compiled:
         yield from columns(_dpu_facts(model.xmodel), indent=2)
         yield from _subgraph_lines(model.xmodel)
-    if model.refused:
-        yield Text("Left to the CPU", "bold")
-        reasons: dict[tuple[str, str], dict[str, int]] = {}
-        for each in model.refused:
-            reasons.setdefault((each.reason, each.fix), {})[each.type] = each.count
-        for (reason, fix), types in reasons.items():
-            yield from columns([(counted(types, 100),)], indent=2)
-            yield from columns([("why", reason), ("fix", fix)], indent=4)
+    yield from refused_lines(model.refused)
     if model.compiler_log:
         yield from _logged_operators(model.compiler_log)
+
+
+def refused_lines(refused: list[Refused]) -> Iterator[Text]:
+    if refused:
+        yield Text("Left to the CPU", "bold")
+    reasons: dict[tuple[str, str], dict[str, int]] = {}
+    for each in refused:
+        reasons.setdefault((each.reason, each.fix), {})[each.type] = each.count
+    for (reason, fix), types in reasons.items():
+        yield from columns([(counted(types, 100),)], indent=2)
+        yield from columns([("why", reason), ("fix", fix)], indent=4)
 
 
 def _package_facts(package: EdgeTpuPackage) -> list[tuple[str, str]]:

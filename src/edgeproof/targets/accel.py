@@ -86,7 +86,7 @@ def clamping_activation(op: Op) -> bool:
     return bool(op.option("fusedActivationFunction") <= LAST_ACTIVATION)
 
 
-RULES: list[Rule] = [
+RULES: list[Rule[Op]] = [
     supported_operator,
     eight_bit_tensors,
     constant_weights,

@@ -5,18 +5,27 @@ Its docstring is what the user sees: the rule in the first paragraph, and the fi
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeAlias, TypeVar
 
 from edgeproof.models.description import Refused
-from edgeproof.models.tflite import StoredOperator
-
-Rule = Callable[[StoredOperator], bool]
 
 
-def first_broken(operator: StoredOperator, rules: Sequence[Rule]) -> Rule | None:
+class Typed(Protocol):
+    @property
+    def type(self) -> str: ...
+
+
+Operator = TypeVar("Operator", bound=Typed)
+Rule: TypeAlias = Callable[[Operator], bool]
+
+
+def first_broken(operator: Operator, rules: Sequence[Rule[Operator]]) -> Rule[Operator] | None:
     return next((rule for rule in rules if not rule(operator)), None)
 
 
-def refusals(operators: Sequence[StoredOperator], broken: Mapping[int, Rule]) -> list[Refused]:
+def refusals(
+    operators: Sequence[Operator] | Mapping[int, Operator], broken: Mapping[int, Rule[Operator]]
+) -> list[Refused]:
     """One for each type and rule, in the order of the graph."""
     places = defaultdict(list)
     for index, rule in sorted(broken.items()):

@@ -47,9 +47,9 @@ def predict(model: Model) -> Model:
     return replace(model, placement=placement, refused=refusals(operators, broken), notes=notes)
 
 
-def _refused(operators: Sequence[StoredOperator]) -> dict[int, Rule]:
+def _refused(operators: Sequence[StoredOperator]) -> dict[int, Rule[StoredOperator]]:
     """The partition is the first that there is: CPU operators may feed it, but none may lie in its middle."""
-    broken: dict[int, Rule] = {}
+    broken: dict[int, Rule[StoredOperator]] = {}
     from_device: set[str] = set()
     past_device: set[str] = set()
     for index, op in enumerate(operators):
@@ -62,7 +62,7 @@ def _refused(operators: Sequence[StoredOperator]) -> dict[int, Rule]:
     return broken
 
 
-def _upstream(operators: Sequence[StoredOperator], broken: dict[int, Rule]) -> set[int]:
+def _upstream(operators: Sequence[StoredOperator], broken: dict[int, Rule[StoredOperator]]) -> set[int]:
     """The CPU operators that feed the partition."""
     needed: set[str] = set()
     found = set()

@@ -187,7 +187,7 @@ def one_partition(op: Op) -> bool:
     return False
 
 
-RULES: list[Rule] = [
+RULES: list[Rule[Op]] = [
     float_edge,
     leaky_relu,
     supported_operator,
