@@ -144,8 +144,8 @@ def test_slips_are_named(choices, words):
 def test_measurements_recalibrate_other_configurations_too():
     model = built(RESNET)
     slower = {arch: 1.3 * first(model, arch=arch).latency_ms for arch in ("B800", "B1600", "B4096")}
-    lines = [f"{model};{arch};300;" + f"{slower[arch]:.3f}".replace(".", ",") for arch in ("B800", "B4096")]
-    Path("mine.csv").write_text("\r\n".join(["Model;Arch;MHz;Latency (ms)", *lines]), encoding="utf-16")
+    lines = [f"{model};{arch};300;" + f"{slower[arch]:.2f}".replace(".", ",") for arch in ("B800", "B4096")]
+    Path("mine.csv").write_text("\r\n".join(["My times;;;", "Model;Arch;MHz;Latency (ms)", *lines]), encoding="utf-16")
     edgeproof.dpu_calibrate(board="kv260", measured="mine.csv", out="mine.json")
     for arch, expected in slower.items():
         config = first(model, arch=arch, calibration="mine.json")

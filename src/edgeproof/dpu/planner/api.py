@@ -175,5 +175,5 @@ def _measurements(path: Path, given: dict[str, Any], shapes: Shapes | None) -> I
             raise Refusal(f"{place}: a {core.arch} would take nothing of {cells['model']}.", "Check the row.")
         design: dict[str, Any] = {"arch": core.arch, "cores": row["cores"], "mhz": row["mhz"], "alu": core.alu}
         for figure in filter(row.__contains__, own_data.FIGURES):
-            fields = design | {"ram_usage": core.ram_usage, "figure": figure, "measured": row[figure]}
+            fields: dict[str, Any] = design | {"ram_usage": core.ram_usage, "figure": figure, "measured": row[figure]}
             yield Measurement(model=cells["model"], **fields), load

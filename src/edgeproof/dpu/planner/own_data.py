@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import dropwhile
 from pathlib import Path
 
 from edgeproof.dpu.boards import Board
@@ -17,7 +18,8 @@ ROWS = {"lut": "(?:CLB|Slice) LUTs", "bram": "Block RAM Tile", "uram": "URAM", "
 
 def read_rows(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row's place in words, and its filled cells by their headings."""
-    header, *lines = read_table(str(path)) or [Line(0, [])]
+    below_title = dropwhile(lambda line: "model" not in map(str.lower, line.cells), read_table(str(path)))
+    header, *lines = list(below_title) or [Line(0, [])]
     headings = [re.sub(r"[\W_]+", "_", cell.lower()).strip("_") for cell in header.cells]
     fix = "Its first line names the columns, as in: model,arch,cores,mhz,latency_ms,fps"
     if "model" not in headings or not set(headings) & set(FIGURES):
@@ -31,12 +33,14 @@ def read_rows(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
         cells = {key: cell for key, cell in zip(headings, line.cells, strict=False) if cell}
         if "model" not in cells or not cells.keys() & set(FIGURES):
             raise Refusal(f"{place} lacks its model or its time.", "Fill in model, and latency_ms or fps.")
-        yield place, {key: cell if key == "model" else _plain_number(cell) for key, cell in cells.items()}
+        yield place, {key: cell if key == "model" else _plain_number(cell, place) for key, cell in cells.items()}
 
 
-def _plain_number(cell: str) -> str:
+def _plain_number(cell: str, place: str) -> str:
     """Spreadsheets write 1,234.5, 1.234,5 and 12,5."""
     cell = re.sub(r"['\s]", "", cell)
+    if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", cell):
+        raise Refusal(f"{place}: the comma in {cell} may mark thousands or decimals.", "Write it without a comma.")
     if re.fullmatch(r"[0-9]{1,3}(,[0-9]{3})+\.[0-9]*", cell):
         return cell.replace(",", "")
     return cell.replace(".", "").replace(",", ".") if re.fullmatch(r"[0-9.]+,[0-9]+", cell) else cell

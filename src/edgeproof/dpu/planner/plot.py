@@ -10,7 +10,7 @@ from edgeproof.render.html.axis import LogAxis
 
 LEFT, TOP, WIDTH, HEIGHT = 70, 80, 720, 440
 COLOURS = {"yes": "#0b7a55", "tight": "#b36b00"}
-LABEL_HEIGHT, LETTER_WIDTH = 13, 6.3
+LABEL_HEIGHT, LETTER_WIDTH = 10, 6.3
 
 
 def fitting_designs(plan: DpuPlan) -> list[Config]:
@@ -63,10 +63,10 @@ def _parts(plan: DpuPlan) -> Iterator[str]:
     yield _text(LEFT + WIDTH / 2, TOP + HEIGHT + 40, "The DPU's share of the board's LUTs", middle)
     meaning = "ms on one core (lower is better)" if plan.goal == "latency" else "Frames a second (higher is better)"
     yield _text(-TOP - HEIGHT / 2, 22, meaning, f'{middle} transform="rotate(-90)"')
-    taken: list[tuple[float, float, float]] = []
-    for config in designs:
-        (value, band), colour = speed_of(config, plan.goal), COLOURS[config.fits]
-        x, y = LEFT + WIDTH * config.resources.lut / plan.board.lut, height(value)
+    points = [(LEFT + WIDTH * c.resources.lut / plan.board.lut, height(speed_of(c, plan.goal)[0])) for c in designs]
+    taken = [(x - 5, x + 5, y) for x, y in points]
+    for config, (x, y) in zip(designs, points, strict=True):
+        band, colour = speed_of(config, plan.goal)[1], COLOURS[config.fits]
         yield _line(x, height(band.low), x, height(band.high), colour, 0.35)
         look = f'fill="{"#fff" if config.extrapolated else colour}" stroke="{colour}" stroke-width="1.5"'
         tip = escape(f"{config.name} at {config.mhz:g} MHz: {config.latency_ms:.3g} ms, {config.fps:.4g} FPS")
