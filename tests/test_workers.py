@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
 
 import builders
@@ -142,7 +143,11 @@ def running(processes):
 def long_run(faulty):
     """A command in the middle of timing, and its agent, forker and two workers."""
     words = ["run", builders.double(), *["--on", "faulty:cpu,ms=1"] * 2, "--runs", "600000", "--out", "run", "--json"]
-    with subprocess.Popen([*COMMAND, *words], stdout=subprocess.PIPE, start_new_session=True) as command:
+    # A shell's background job ignores Ctrl-C, and hands that down.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        [*COMMAND, *words], stdout=subprocess.PIPE, start_new_session=True, preexec_fn=heed
+    ) as command:
         events = Path("run/events.jsonl")
         try:
             wait_for(lambda: events.exists() and b'"block"' in events.read_bytes(), "a timed call")
