@@ -1,0 +1,109 @@
+"""Walks and tidies ONNX graphs, those inside If, Loop and Scan included."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
+
+STANDARD = ("", "ai.onnx")
+
+
+def bodies(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
+
+
+def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for node in graph.node:
+        for body in bodies(node):
+            yield from all_graphs(body)
+
+
+def all_nodes(graph: GraphProto) -> list[NodeProto]:
+    return [node for each in all_graphs(graph) for node in each.node]
+
+
+def all_weights(graph: GraphProto) -> dict[str, TensorProto]:
+    return {weight.name: weight for each in all_graphs(graph) for weight in each.initializer}
+
+
+def all_types(graph: GraphProto) -> dict[str, int]:
+    values = (value for each in all_graphs(graph) for value in (*each.value_info, *each.input, *each.output))
+    types = {value.name: value.type.tensor_type.elem_type for value in values}
+    return types | {name: weight.data_type for name, weight in all_weights(graph).items()}
+
+
+def layer_name(node: NodeProto) -> str:
+    return next((str(name) for name in node.output if name), "")
+
+
+def opset(model: ModelProto) -> int:
+    return max((int(entry.version) for entry in model.opset_import if entry.domain in STANDARD), default=0)
+
+
+def reads(node: NodeProto) -> list[str]:
+    """What a node needs, with what its bodies take from around them."""
+    names = [name for name in node.input if name]
+    for body in bodies(node):
+        names += [name for inner in body.node for name in reads(inner)] + [value.name for value in body.output]
+    return names
+
+
+def readers(graph: GraphProto) -> defaultdict[str, list[NodeProto]]:
+    found = defaultdict(list)
+    for node in graph.node:
+        for name in dict.fromkeys(reads(node)):
+            found[name].append(node)
+    return found
+
+
+def keep_only(items: Any, wanted: Callable[[Any], bool]) -> None:
+    for index in reversed(range(len(items))):
+        if not wanted(items[index]):
+            del items[index]
+
+
+def tidy(graph: GraphProto) -> None:
+    """Puts the nodes in an order in which they can run, and drops what no output needs."""
+    for node in graph.node:
+        for body in bodies(node):
+            tidy(body)
+    nodes = list(graph.node)
+    maker = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    sources = [[maker[name] for name in reads(node) if name in maker] for node in nodes]
+    needed: set[int] = set()
+    stack = [maker[value.name] for value in graph.output if value.name in maker]
+    while stack:
+        if (index := stack.pop()) not in needed:
+            needed.add(index)
+            stack += sources[index]
+    order: dict[int, None] = {}
+    entered: set[int] = set()
+    stack = sorted(needed, reverse=True)
+    while stack:
+        if stack[-1] in entered:
+            order.setdefault(stack.pop())
+        else:
+            entered.add(stack[-1])
+            stack += [index for index in sources[stack[-1]] if index not in entered]
+    del graph.node[:]
+    graph.node.extend(nodes[index] for index in order)
+    used = {name for node in graph.node for name in reads(node)} | {v.name for v in (*graph.input, *graph.output)}
+    keep_only(graph.initializer, lambda weight: weight.name in used)
+    keep_only(graph.value_info, lambda value: value.name in used and value.name in maker)
+
+
+def unlist_weights(model: ModelProto) -> int:
+    """Takes the weights off the input list, where a runtime must assume that they change. Gives their number."""
+    weights = {weight.name for weight in model.graph.initializer}
+    before = len(model.graph.input)
+    keep_only(model.graph.input, lambda value: value.name not in weights)
+    model.ir_version = max(model.ir_version, 4)
+    return before - len(model.graph.input)
+
+
+def copy_of(model: ModelProto) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    return copy
