@@ -53,6 +53,22 @@ def old_python():
     return python
 
 
+@pytest.fixture(scope="session")
+def quantizer_python():
+    found = sorted(ROOT.glob(".venv-quantizer/quantizer/[!.]*/bin/python"))
+    python = os.environ.get("EDGEPROOF_QUANTIZER_PYTHON") or (found and str(found[-1]))
+    if not python:
+        pytest.skip("needs the TFLite quantizer: run scripts/install_quantizer.sh")
+    return python
+
+
+@pytest.fixture
+def quantizer(quantizer_python, monkeypatch):
+    """Lets edgeproof convert TFLite files, with one environment for all tests."""
+    monkeypatch.setenv("EDGEPROOF_QUANTIZER_PYTHON", quantizer_python)
+    return quantizer_python
+
+
 @pytest.fixture
 def faulty(tmp_path, monkeypatch):
     """Installs the runtime `faulty`, by entry point, as an outside package would."""

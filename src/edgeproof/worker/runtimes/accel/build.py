@@ -97,7 +97,7 @@ def built(compiler: str | None = None) -> Path:
 
 
 @contextlib.contextmanager
-def _in_turn(folder: Path) -> Iterator[None]:
+def in_turn(folder: Path) -> Iterator[None]:
     """Waits for another builder of the same thing, where the file system has locks."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(ImportError, OSError):
@@ -116,7 +116,7 @@ def made_once(name: str, folder: Path, make: Callable[[Path], None]) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Each builder works apart and renames its result, so that one that is killed does no harm.
-        with _in_turn(folder), tempfile.TemporaryDirectory(dir=str(folder), prefix=".partial-") as scratch:
+        with in_turn(folder), tempfile.TemporaryDirectory(dir=str(folder), prefix=".partial-") as scratch:
             found = _whole_one_in(folder)
             if found:
                 return found

@@ -1,0 +1,165 @@
+"""The TFLite quantizer's own virtual environment. It pins an older LiteRT than ours, so it cannot live beside us."""
+
+import errno
+import importlib.util
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from edgeproof.errors import Refusal
+from edgeproof.progress import Progress
+from edgeproof.sources import cache
+from edgeproof.worker.runtimes.accel.build import in_turn
+
+VERSION = "0.10.0"
+REQUIREMENT = f"ai-edge-quantizer=={VERSION}"
+SETTING = "EDGEPROOF_QUANTIZER_PYTHON"
+BY_HAND = f"install {REQUIREMENT} in a virtual environment of its own, and set {SETTING} to its python."
+PROBE = f"""
+import importlib.metadata, sys, ai_edge_quantizer
+found = importlib.metadata.version("ai-edge-quantizer")
+sys.exit(None if found == "{VERSION}" else "it has version " + found)
+"""
+NO_SPACE = re.compile(r"No space left|quota exceeded|not enough space", re.IGNORECASE)
+NO_NETWORK = re.compile(r"Connection|ConnectTimeout|ProxyError|SSLError|timed out|Failed to fetch|dns error")
+ABANDONED_SECONDS = 24 * 3600
+
+
+def quantizer_python(progress: Progress) -> str:
+    """An interpreter that has the quantizer. The first use downloads it."""
+    if named := os.environ.get(SETTING, "").strip():
+        return _named(named)
+    home = cache.folder() / "quantizer" / f"{VERSION}-{sys.implementation.cache_tag}-{platform.machine()}"
+    if _fault(_python_in(home)):
+        progress("Installing the TFLite quantizer, once", 0.0)
+        try:
+            _make(home)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise _full_disk() from None
+            raise Refusal(
+                f"Cannot install the TFLite quantizer in {cache.folder()}: {error.strerror}.",
+                "Set EDGEPROOF_CACHE to another folder.",
+            ) from None
+    return _python_in(home)
+
+
+def _named(named: str) -> str:
+    # Not resolved: a virtual environment's python is a link that leads out of it.
+    python = os.path.abspath(shutil.which(named) or os.path.expanduser(named))
+    if fault := _fault(python):
+        raise Refusal(
+            f"{SETTING} names {named}, which is not a Python with {REQUIREMENT}: {fault}.",
+            f"Unset it, and edgeproof installs the quantizer itself. Or {BY_HAND}",
+        )
+    return python
+
+
+def _python_in(home: Path) -> str:
+    return str(home / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python"))
+
+
+def _fault(python: str) -> str | None:
+    try:
+        done = _run([python, "-I", "-c", PROBE])
+    except OSError as error:
+        return error.strerror or str(error)
+    return _last_line(done.stdout) if done.returncode else None
+
+
+def _make(home: Path) -> None:
+    home.parent.mkdir(parents=True, exist_ok=True)
+    with in_turn(home.parent):
+        if not _fault(_python_in(home)):
+            return
+        for left in home.parent.glob(".partial-*"):
+            with suppress(OSError):
+                if time.time() - left.stat().st_mtime > ABANDONED_SECONDS:
+                    shutil.rmtree(left)
+        # Built apart and renamed, so that nobody sees half of it. A move breaks only its scripts, which go unused.
+        with tempfile.TemporaryDirectory(dir=home.parent, prefix=".partial-", ignore_cleanup_errors=True) as scratch:
+            made = Path(scratch, "new")
+            _install(made)
+            # Where there are no locks, another process may have been quicker.
+            if _fault(_python_in(home)):
+                with suppress(FileNotFoundError):
+                    home.rename(Path(scratch, "broken"))
+                try:
+                    made.rename(home)
+                except OSError:
+                    if _fault(_python_in(home)):
+                        raise
+
+
+def _install(home: Path) -> None:
+    for command in _commands(home):
+        done = _run(command)
+        if done.returncode:
+            raise _refusal(done.stdout)
+    if fault := _fault(_python_in(home)):
+        raise _refusal(fault)
+
+
+def _commands(home: Path) -> list[list[str]]:
+    python, wanted = _python_in(home), ["--only-binary", ":all:", REQUIREMENT]
+    if importlib.util.find_spec("ensurepip"):
+        return [
+            [sys.executable, "-I", "-m", "venv", str(home)],
+            [python, "-I", "-m", "pip", "install", "--no-input", "--no-compile", "--no-user", *wanted],
+        ]
+    if uv := shutil.which("uv"):
+        return [
+            [sys.executable, "-I", "-m", "venv", "--without-pip", str(home)],
+            [uv, "pip", "install", "--python", python, "--prerelease", "disallow", *wanted],
+        ]
+    raise Refusal(
+        "The TFLite quantizer needs a virtual environment, and this Python has no ensurepip to make one.",
+        f"Install uv, or Python's venv package (on Debian: apt install python3-venv). Or {BY_HAND}",
+    )
+
+
+def _run(command: list[str]) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env={**os.environ, "PIP_PRE": "0", "PIP_DISABLE_PIP_VERSION_CHECK": "1"},
+        text=True,
+        errors="replace",
+    )
+
+
+def _last_line(said: str) -> str:
+    lines = [line.strip() for line in said.splitlines() if line.strip()]
+    errors = [line for line in lines if line.lower().startswith("error") and "ResolutionImpossible" not in line]
+    return (errors or lines or ["it ended without a word"])[-1].removeprefix("ERROR: ").rstrip(".")[:300]
+
+
+def _full_disk() -> Refusal:
+    return Refusal(
+        f"The disk is too full for the TFLite quantizer, which takes about 300 MB in {cache.folder()}.",
+        "Free some space, or set EDGEPROOF_CACHE (and TMPDIR, where pip unpacks) to another folder.",
+    )
+
+
+def _refusal(said: str) -> Refusal:
+    if NO_SPACE.search(said):
+        return _full_disk()
+    if NO_NETWORK.search(said):
+        return Refusal(
+            "Cannot download the TFLite quantizer: the package index is out of reach.",
+            f"It is needed once. Check the network and pip's index and proxy settings. Or {BY_HAND}",
+        )
+    return Refusal(
+        f"Cannot install the TFLite quantizer: {_last_line(said)}.",
+        f"Check that pip's index has wheels of it for Python {platform.python_version()} on {platform.machine()}. "
+        f"Or {BY_HAND}",
+    )
