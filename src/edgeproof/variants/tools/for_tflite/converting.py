@@ -9,10 +9,12 @@ import numpy as np
 from ai_edge_quantizer import model_modifier, params_generator, recipe_manager
 
 from . import weights
+from .balancing import balance
 from .calibrating import Seen, calibrate
-from .choosing import STATIC, WEIGHTED, convertible
+from .choosing import STATIC, convertible, worth_it
 from .naming import key, restore_names, use_keys
-from .network import Network, write
+from .network import Network, inputs_of, write
+from .ranges import ranges
 
 
 def convert(model: dict[str, Any], out: str, precision: str, layers: list[str] | None, calibration: str | None) -> None:
@@ -23,8 +25,6 @@ def convert(model: dict[str, Any], out: str, precision: str, layers: list[str] |
             raise ValueError(f"it has no layer {unknown[0]}")
         wanted = set(layers)
         chosen = [k for k in chosen if source.names[k] in wanted]
-    if not chosen:
-        raise ValueError(f"none of the chosen layers can be converted to {precision} with any gain")
     write(out, source.converted(chosen), source.content)
 
 
@@ -45,29 +45,52 @@ class Source:
                 raise ValueError(f"{precision} needs samples to calibrate on")
             stat = os.stat(calibration)
             self.seen = calibrate(self.content, self.subgraph, calibration, (stat.st_mtime_ns, stat.st_size))
+            unmeasured = self._unmeasured()
+            self.layers = [k for k in self.layers if k not in unmeasured]
+
+    def _unmeasured(self) -> set[int]:
+        """The layers with a tensor that has no range, such as an attention mask that holds infinities."""
+        network = self.network
+        known = {*self.seen, *(op.outputs[0] for op in network.graph.operators if network.unpacks(op))}
+        return {
+            operator.outputs[0]
+            for operator in network.graph.operators
+            for k in (*inputs_of(operator), *(operator.outputs or []))
+            if operator.outputs
+            and network.dtype(k) == "float32"
+            and k not in known
+            and not (network.is_constant(k) and np.isfinite(network.values(k)).all())
+        }
 
     def converted(self, layers: Collection[int]) -> bytes:
-        network, chosen = Network(self.content, self.subgraph), set(layers)
-        operators = [op for op in network.graph.operators if op.outputs and op.outputs[0] in chosen]
+        network = Network(self.content, self.subgraph)
+        operators = worth_it(network, set(layers))
+        if not operators:
+            raise ValueError(f"none of the chosen layers would gain by {self.precision}")
         weights.unpack(network, operators)
         use_keys(network)
-        ranges = self._ranges(network, operators) if self.precision in STATIC else None
+        statistics: dict[str, dict[str, Any]] = {}
+        scaled: list[int] = []
+        if self.precision in STATIC:
+            seen = dict(self.seen)
+            scaled = balance(network, {op.outputs[0] for op in operators}, seen)
+            spans = ranges(network, operators, seen, 63 if self.precision == "int8-7bit" else 127)
+            statistics = {key(self.subgraph, k): {"min": low, "max": high} for k, (low, high) in spans.items()}
+        # The two steps of the quantizer's Quantizer class, which itself insists on a signature.
         generator = params_generator.ParamsGenerator(network.model)
-        parameters = generator.generate_quantization_parameters(self._recipe(chosen), ranges, False)
+        parameters = generator.generate_quantization_parameters(self._recipe(network, operators), statistics, False)
         content = model_modifier.ModelModifier(network.model).modify_model(parameters, None, False)
         result = Network(bytes(content), self.subgraph)
-        if all(result.dtype(k) == network.dtype(k) for k in range(len(network.tensors))) and len(result.tensors) == len(
-            network.tensors
-        ):
+        if [tensor.type for tensor in result.tensors] == [tensor.type for tensor in network.tensors]:
             raise ValueError(f"the quantizer can convert none of the chosen layers to {self.precision}")
-        restore_names(result, self.network)
+        restore_names(result, self.network, scaled)
         return result.serialized()
 
-    def _recipe(self, layers: Collection[int]) -> Any:
+    def _recipe(self, network: Network, operators: list[Any]) -> Any:
         # The quantizer calls an operator by its outputs' names, each followed by a semicolon.
-        pattern = f"^({'|'.join(key(self.subgraph, k) for k in layers)});"
+        pattern = f"^({'|'.join(key(self.subgraph, op.outputs[0]) for op in operators)});"
         recipe = recipe_manager.RecipeManager()
-        for kind in ["CONV_2D_TRANSPOSE" if k == "TRANSPOSE_CONV" else k for k in self._kinds(layers)]:
+        for kind in {network.kind(op).replace("TRANSPOSE_CONV", "CONV_2D_TRANSPOSE") for op in operators}:
             if self.precision in STATIC:
                 recipe.add_static_config(pattern, kind, 8, 8)
             elif self.precision == "fp16":
@@ -75,16 +98,3 @@ class Source:
             else:
                 recipe.add_dynamic_config(pattern, kind, 8)
         return recipe
-
-    def _kinds(self, layers: Collection[int]) -> set[str]:
-        return {self.network.kind(op) for op in self.network.graph.operators if op.outputs and op.outputs[0] in layers}
-
-    def _ranges(self, network: Network, operators: list[Any]) -> dict[str, dict[str, Any]]:
-        spans: dict[int, tuple[Any, Any]] = {
-            k: (np.array([seen.low], np.float32), np.array([seen.high], np.float32)) for k, seen in self.seen.items()
-        }
-        for operator in operators:
-            if network.kind(operator) in WEIGHTED and network.is_constant(operator.inputs[1]):
-                limit = weights.limits(network, operator, 63 if self.precision == "int8-7bit" else 127)
-                spans[operator.inputs[1]] = -limit, limit
-        return {key(self.subgraph, k): {"min": low, "max": high} for k, (low, high) in spans.items()}

@@ -15,7 +15,8 @@ def use_keys(network: Network) -> None:
             tensor.name = key(number, index).encode()
 
 
-def restore_names(result: Network, original: Network) -> None:
+def restore_names(result: Network, original: Network, scaled: list[int]) -> None:
+    """A tensor that was `scaled` no longer holds what its name stood for, and so its name gets an ending."""
     for moved, home in dict(zip(result.graph.outputs, original.graph.outputs, strict=True)).items():
         if moved != home:
             _swap(result, moved, home)
@@ -24,6 +25,8 @@ def restore_names(result: Network, original: Network) -> None:
         for tensor, old in zip(graph.tensors or [], before.tensors or [], strict=False):
             tensor.name = old.name
     names = original.names()
+    for index in scaled:
+        result.tensors[index].name = f"{names[index]}/scaled".encode()
     taken = set(names)
     for tensor in result.tensors[len(names) :]:
         origin = int(tensor.name.partition(b":")[2].partition(b">")[0])
@@ -33,6 +36,11 @@ def restore_names(result: Network, original: Network) -> None:
         taken.add(name)
         tensor.name = name.encode()
         tensor.shapeSignature = original.tensors[origin].shapeSignature
+    # A name that is no longer repeated would lose its number.
+    now = result.names()
+    for index in (*result.graph.inputs, *result.graph.outputs):
+        if now[index] != names[index]:
+            result.tensors[index].name = names[index].encode()
 
 
 def _swap(network: Network, one: int, other: int) -> None:

@@ -46,6 +46,10 @@ class Network:
         data = self.model.buffers[self.tensors[index].buffer].data
         return data is not None and len(data) > 0
 
+    def unpacks(self, operator: Any) -> bool:
+        """Whether it only widens weights that are stored narrow."""
+        return self.kind(operator) == "DEQUANTIZE" and self.is_constant(operator.inputs[0])
+
     def values(self, index: int) -> NDArray[Any]:
         tensor = self.tensors[index]
         return np.frombuffer(self.model.buffers[tensor.buffer].data, self.dtype(index)).reshape(tensor.shape or ())

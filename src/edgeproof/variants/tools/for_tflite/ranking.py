@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .choosing import MOVING
 from .converting import Source
 from .running import Runner, samples_of
 
-MOST_SAMPLES = 16
+MOST_SAMPLES = 32
 FEWEST_SAMPLES = 3
 
 
@@ -23,14 +24,19 @@ def sensitivity(
     if calibration is None:
         raise ValueError("ranking its layers needs samples")
     source = Source(model, precision, calibration)
-    trials = _Trials(source, calibration, (deadline - time.monotonic()) / len(source.layers) / 2)
-    harms = dict.fromkeys(source.layers, 0.0)
+    # What only moves values follows the layer that it moves them to.
+    moving = {op.outputs[0] for op in source.network.graph.operators if source.network.kind(op) in MOVING}
+    layers, followers = [k for k in source.layers if k not in moving], [k for k in source.layers if k in moving]
+    if not layers:
+        return []
+    trials = _Trials(source, calibration, (deadline - time.monotonic()) / len(layers) / 2)
+    harms = dict.fromkeys(layers, 0.0)
 
     def measure(group: list[int]) -> None:
-        harms.update(dict.fromkeys(group, trials.harm(group) / len(group)))
+        harms.update(dict.fromkeys(group, trials.harm(group + followers) / len(group)))
 
-    measure(source.layers[:1])
-    rest = source.layers[1:]
+    measure(layers[:1])
+    rest = layers[1:]
     affordable = max((deadline - time.monotonic()) / trials.seconds, 1)
     # Half of the time goes to a look at everything, and half to a closer look at the worst.
     size = 1 if affordable >= len(rest) else math.ceil(2 * len(rest) / affordable)

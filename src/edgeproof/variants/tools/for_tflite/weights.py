@@ -6,18 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .choosing import WEIGHTED
-from .network import Network, inputs_of
+from .network import Network, inputs_of, readers_of
 
 
 def unpack(network: Network, operators: list[Any]) -> None:
     """Makes float32 constants of these operators' narrow weights, which the quantizer would not take for weights."""
     read = {k for operator in operators for k in inputs_of(operator)}
     for operator in list(network.graph.operators):
-        if (
-            network.kind(operator) == "DEQUANTIZE"
-            and operator.outputs[0] in read
-            and _plain(network, operator.inputs[0])
-        ):
+        if network.unpacks(operator) and operator.outputs[0] in read and _plain(network, operator.inputs[0]):
             network.set_values(operator.outputs[0], _real(network, operator.inputs[0]))
             network.graph.operators.remove(operator)
     for operator in operators:
@@ -50,8 +46,34 @@ def channel_axis(network: Network, operator: Any) -> int:
     return 3 if kind == "DEPTHWISE_CONV_2D" else 0
 
 
-def limits(network: Network, operator: Any, largest: int) -> NDArray[np.float32]:
-    """For each channel, the value that 127 must stand for, so that no weight is stored as more than `largest`."""
+def bias_of(operator: Any) -> int | None:
+    return operator.inputs[2] if len(operator.inputs) > 2 and operator.inputs[2] >= 0 else None
+
+
+def is_plain_layer(network: Network, operator: Any) -> bool:
+    """A convolution or dense layer whose float32 weights and bias are its own, so that they may be changed."""
+    return network.kind(operator) in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED") and all(
+        network.is_constant(k) and network.dtype(k) == "float32" and len(readers_of(network.graph.operators, k)) == 1
+        for k in operator.inputs[1:]
+        if k >= 0
+    )
+
+
+def steps(network: Network, operator: Any, largest: int, input_step: float) -> NDArray[np.float32]:
+    """Each channel's scale, such that no weight is stored as more than `largest`, and the bias fits in 32 bits."""
     values, axis = network.values(operator.inputs[1]), channel_axis(network, operator)
-    others = tuple(k for k in range(values.ndim) if k != axis)
-    return np.asarray(np.abs(values).max(others, keepdims=True) * (127 / largest), np.float32)
+    found = np.abs(values).max(tuple(k for k in range(values.ndim) if k != axis), keepdims=True) / largest
+    bias = operator.inputs[3 if network.kind(operator) == "TRANSPOSE_CONV" else 2 :]
+    if bias and bias[0] >= 0 and network.is_constant(bias[0]):
+        # A channel that training has switched off has next to no weights, and may still have a bias.
+        found = np.maximum(found, np.abs(network.values(bias[0])).reshape(found.shape) / input_step / 2**30)
+    return np.asarray(np.maximum(found, max(found.max() * 1e-6, 1e-10)), np.float32)
+
+
+def correct_bias(network: Network, operator: Any, step: NDArray[np.float32], mean: NDArray[np.float64]) -> None:
+    """Rounding the weights shifts each channel's mean, by the `mean` of the input. The bias takes that back."""
+    values, bias = network.values(operator.inputs[1]), bias_of(operator)
+    if bias is not None and len(mean) == values.shape[-1]:
+        shifts, axis = (np.round(values / step) * step - values) * mean, channel_axis(network, operator)
+        shift = shifts.sum(tuple(k for k in range(values.ndim) if k != axis))
+        network.set_values(bias, (network.values(bias) - shift).astype(np.float32))
