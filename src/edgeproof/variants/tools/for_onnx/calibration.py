@@ -1,8 +1,8 @@
 """Runs the float model on the calibration samples, once, and keeps a summary of each tensor."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,56 +16,83 @@ from .graphs import all_types, copy_of
 from .prepare import prepared
 
 
+@dataclass(frozen=True)
+class Channels:
+    low: NDArray[Any]
+    high: NDArray[Any]
+    mean: NDArray[Any]
+
+
 @dataclass
 class Summary:
+    """Of a tensor's finite values. Its range holds zero, as that of a quantizer must."""
+
     low: float = 0.0
     high: float = 0.0
-    squares: float = 0.0
-    count: int = 0
+    power: float = 0.0
+    samples: int = 0
     finite: bool = True
+    channels: Channels | None = None
 
     def add(self, values: NDArray[Any]) -> None:
-        if values.dtype != np.float32 or not values.size:
+        if not values.size:
             return
-        low, high = float(values.min()), float(values.max())
+        others = tuple(axis for axis in range(values.ndim) if axis != 1 or values.ndim < 3)
+        low, high = np.minimum(values.min(axis=others), 0), np.maximum(values.max(axis=others), 0)
         if not np.isfinite([low, high]).all():
             self.finite = False
+            self.add(values[np.isfinite(values)])
             return
-        self.low, self.high = min(self.low, low), max(self.high, high)
-        flat = values.ravel()
-        some = flat[:: flat.size // 4099 + 1].astype(np.float64)
-        self.squares += float(np.square(some).sum())
-        self.count += some.size
+        self.samples += 1
+        self.low, self.high = min(self.low, float(low.min())), max(self.high, float(high.max()))
+        some = values.ravel()[:: values.size // 4099 + 1].astype(np.float64)
+        self.power += (float(np.square(some).mean()) - self.power) / self.samples
+        old, self.channels = self.channels, None
+        if values.ndim >= 3 and max(-self.low, self.high) < 1e30:
+            mean = values.mean(axis=others)
+            if self.samples == 1:
+                self.channels = Channels(low, high, mean)
+            elif old and old.mean.shape == mean.shape:
+                mean = old.mean + (mean - old.mean) / self.samples
+                self.channels = Channels(np.minimum(low, old.low), np.maximum(high, old.high), mean)
 
-    @property
-    def power(self) -> float:
-        return self.squares / max(self.count, 1)
+    def times(self, gain: NDArray[Any]) -> "Summary":
+        assert self.channels
+        scaled = Channels(self.channels.low * gain, self.channels.high * gain, self.channels.mean * gain)
+        return replace(self, low=float(scaled.low.min()), high=float(scaled.high.max()), channels=scaled)
 
 
-def feeds(model: dict[str, Any], calibration: str) -> Iterator[dict[str, NDArray[Any]]]:
-    return read_samples(calibration, [entry["tensor"] for entry in model["inputs"]])
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    model: ModelProto
+    seen: dict[str, Summary]
 
 
-def summaries(model: dict[str, Any], precision: str, calibration: str) -> dict[str, Summary]:
+def first_samples(model: dict[str, Any], calibration: str, count: int) -> list[dict[str, NDArray[Any]]]:
+    return list(islice(read_samples(calibration, [entry["tensor"] for entry in model["inputs"]]), count))
+
+
+def calibrated(model: dict[str, Any], precision: str, calibration: str) -> Calibration:
     names = tuple(entry["tensor"] for entry in model["inputs"])
-    return _summaries(stamp(model["path"]), "fp16" if precision == "fp16" else "int8", stamp(calibration), names)
+    return _calibrated(stamp(model["path"]), "fp16" if precision == "fp16" else "int8", stamp(calibration), names)
 
 
-@lru_cache(maxsize=4)
-def _summaries(
+@lru_cache(maxsize=2)
+def _calibrated(
     file: tuple[str, int, int], precision: str, calibration: tuple[str, int, int], inputs: tuple[str, ...]
-) -> dict[str, Summary]:
-    probe = _showing_all(prepared(file[0], precision))
+) -> Calibration:
+    source = prepared(file[0], precision)
+    probe = _showing_all(source)
     names = [value.name for value in probe.graph.output]
     options = quiet_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    found: dict[str, Summary] = {}
+    seen: dict[str, Summary] = {}
     with opened(probe, options) as session:
         for feed in read_samples(calibration[0], list(inputs)):
             for name, values in (feed | dict(zip(names, session.run(names, feed), strict=True))).items():
                 if isinstance(values, np.ndarray) and values.dtype == np.float32:
-                    found.setdefault(name, Summary()).add(values)
-    return found
+                    seen.setdefault(name, Summary()).add(values)
+    return Calibration(source, seen)
 
 
 def _showing_all(network: ModelProto) -> ModelProto:
@@ -73,6 +100,6 @@ def _showing_all(network: ModelProto) -> ModelProto:
     types, shown = all_types(probe.graph), {value.name for value in probe.graph.output}
     for node in probe.graph.node:
         for name in node.output:
-            if name and name not in shown and types.get(name, TensorProto.FLOAT) == TensorProto.FLOAT:
+            if name and name not in shown and types.get(name, 0) in (TensorProto.UNDEFINED, TensorProto.FLOAT):
                 probe.graph.output.append(ValueInfoProto(name=name))
     return probe

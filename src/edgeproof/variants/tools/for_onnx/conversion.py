@@ -5,27 +5,29 @@ from typing import Any
 
 from onnx import ModelProto, TensorProto
 
-from .calibration import summaries
+from .calibration import calibrated
 from .dynamic import to_dynamic_int8
 from .files import save
-from .graphs import all_nodes, all_weights, keep_only, tidy
+from .graphs import all_nodes, all_weights, bodies, keep_only, tidy
 from .half import to_fp16
 from .prepare import is_quantized, prepared
-from .static import to_int8
-
-WEIGHT_BITS = {"int8": 8, "int8-7bit": 7}
+from .static import WEIGHT_STEPS, to_int8
 
 
 def convert(model: dict[str, Any], out: str, precision: str, layers: list[str] | None, calibration: str | None) -> None:
     variant = converted(model, precision, None if layers is None else set(layers), calibration)
     if variant is None:
+        nested = any(bodies(node) for node in prepared(model["path"], precision).graph.node)
+        if nested and precision in WEIGHT_STEPS:
+            raise ValueError(f"{precision} cannot calibrate layers inside If, Loop or Scan. Try int8-dynamic or fp16")
         which = "the model has no layer" if layers is None else "none of the chosen layers is one"
         raise ValueError(f"{which} that can be converted to {precision}")
+    variant.metadata_props.add(key="edgeproof.precision", value=precision)
     save(variant, out)
 
 
 def float_model(model: dict[str, Any], precision: str) -> ModelProto:
-    if precision not in ("fp16", "int8-dynamic", *WEIGHT_BITS):
+    if precision not in ("fp16", "int8-dynamic", *WEIGHT_STEPS):
         raise ValueError(f"{precision} is not a precision that an ONNX model can be converted to")
     source = prepared(model["path"], precision)
     if is_quantized(source):
@@ -47,7 +49,7 @@ def converted(
     elif calibration is None:
         raise ValueError(f"{precision} needs samples to calibrate on")
     else:
-        variant = to_int8(source, summaries(model, precision, calibration), layers, WEIGHT_BITS[precision])
+        variant = to_int8(calibrated(model, precision, calibration), precision, layers)
     if variant is not None:
         tidy(variant.graph)
         domains = {"", "ai.onnx"} | {node.domain for node in all_nodes(variant.graph)}

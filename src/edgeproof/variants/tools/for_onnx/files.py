@@ -3,7 +3,7 @@
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -80,8 +80,13 @@ def quiet_options() -> Any:
 
 
 @contextmanager
-def opened(model: ModelProto, options: Any = None) -> Iterator[Any]:
+def opened(model: ModelProto, options: Any = None, skipped_passes: Collection[str] = ()) -> Iterator[Any]:
     with tempfile.TemporaryDirectory(prefix="edgeproof-", ignore_cleanup_errors=True) as folder:
         path = os.path.join(folder, "model.onnx")
         save(model, path)
-        yield onnxruntime.InferenceSession(path, options or quiet_options(), providers=["CPUExecutionProvider"])
+        yield onnxruntime.InferenceSession(
+            path,
+            options or quiet_options(),
+            providers=["CPUExecutionProvider"],
+            disabled_optimizers=set(skipped_passes),
+        )

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
 
 from .calibration import Summary
-from .graphs import STANDARD, readers
+from .graphs import STANDARD, bodies, readers, reads
 
 ACTIVATIONS = {"Relu", "Clip"}
 # These give values of their first input, so they lose nothing in int8.
@@ -31,10 +31,16 @@ def weighted_layers(graph: GraphProto, seen: dict[str, Summary]) -> list[NodePro
 def fused_activations(graph: GraphProto) -> dict[str, NodeProto]:
     """By tensor, the activation that alone reads it, and that the range of a quantizer can stand in for."""
     outputs, weights = {value.name for value in graph.output}, {weight.name: weight for weight in graph.initializer}
+    # A body would read the tensor from before the quantizer, which nothing clamps.
+    captured = {name for node in graph.node if bodies(node) for name in reads(node)}
     return {
         name: nodes[0]
         for name, nodes in readers(graph).items()
-        if len(nodes) == 1 and name not in outputs and name not in weights and _clamps_around_zero(nodes[0], weights)
+        if len(nodes) == 1
+        and name not in outputs
+        and name not in weights
+        and _clamps_around_zero(nodes[0], weights)
+        and nodes[0].output[0] not in captured
     }
 
 

@@ -43,7 +43,7 @@ def prepared(path: str, precision: str) -> ModelProto:
     return _prepared(stamp(path), 0 if precision == "fp16" else PER_CHANNEL_OPSET)
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def _prepared(file: tuple[str, int, int], least_opset: int) -> ModelProto:
     model = load(file[0])
     unlist_weights(model)
@@ -54,13 +54,30 @@ def _prepared(file: tuple[str, int, int], least_opset: int) -> ModelProto:
     lift_constants(model)
     for node in all_nodes(model.graph):
         node.name = layer_name(node)
+    _separate_bodies(model)
     model = without_weights(model, onnx.shape_inference.infer_shapes)
     for value, declared in zip(model.graph.output, outputs, strict=True):
         value.CopyFrom(declared)
     # Tells ONNX Runtime's quantizers not to infer the shapes again, through a file.
+    keep_only(model.metadata_props, lambda entry: entry.key != "onnx.infer")
     model.metadata_props.add(key="onnx.infer", value="onnxruntime.quant")
-    keep_only(model.metadata_props, lambda entry: entry.key != "onnx.infer" or entry is model.metadata_props[-1])
     return model
+
+
+def _separate_bodies(model: ModelProto) -> None:
+    """Two branches may each have a tensor of one name, which the converters would take for the same."""
+    taken: set[str] = set()
+    for number, graph in enumerate(all_graphs(model.graph)):
+        own = {name for node in graph.node for name in node.output if name}
+        own |= {value.name for value in (*graph.input, *graph.initializer)}
+        if renamed := {name: f"{name}_body{number}" for name in own & taken}:
+            for inner in all_graphs(graph):
+                for value in (*inner.input, *inner.output, *inner.value_info, *inner.initializer):
+                    value.name = renamed.get(value.name, value.name)
+                for node in inner.node:
+                    node.input[:] = [renamed.get(name, name) for name in node.input]
+                    node.output[:] = [renamed.get(name, name) for name in node.output]
+        taken |= own
 
 
 def _upgraded(model: ModelProto, version: int) -> ModelProto:

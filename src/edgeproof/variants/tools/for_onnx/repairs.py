@@ -14,7 +14,7 @@ from .graphs import STANDARD, all_graphs, all_nodes, all_types, opset, unlist_we
 from .prepare import is_quantized, lift_constants
 
 # These only suit ONNX Runtime's own kernels, or hide from it the patterns that it fuses later.
-UNWANTED_PASSES = "MatMulAddFusion;ConstantSharing;TransposeOptimizer;GeluFusionL1;LayerNormFusionL1"
+UNWANTED_PASSES = ("MatMulAddFusion", "ConstantSharing", "GeluFusionL1", "LayerNormFusionL1")
 FREE_OPERATORS = ("Constant", "Identity", "Dropout")
 
 
@@ -40,9 +40,20 @@ def repair(model: dict[str, Any], out: str, fix_shapes: bool) -> list[str]:
             network = folded
     if fixed:
         _infer_outputs(network)
+        # With known sizes, ONNX Runtime may find fault with a branch that never runs.
+        if not folded and not _loads(network) and _loads(load(model["path"])):
+            return repair(model, out, fix_shapes=False)
     if changes:
         save(network, out)
     return changes
+
+
+def _loads(network: ModelProto) -> bool:
+    try:
+        with opened(network):
+            return True
+    except Exception:
+        return False
 
 
 def _operators(network: ModelProto) -> Counter[str]:
@@ -83,10 +94,9 @@ def _folded(network: ModelProto) -> ModelProto | None:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = os.path.join(folder, "folded.onnx")
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
-        options.add_session_config_entry("optimization.disable_specified_optimizers", UNWANTED_PASSES)
         options.add_session_config_entry("session.disable_prepacking", "1")
         try:
-            with opened(network, options):
+            with opened(network, options, UNWANTED_PASSES):
                 folded = load(options.optimized_model_filepath)
         except Exception:  # Another runtime may still run the file, and gain from the other repairs.
             return None

@@ -1,78 +1,80 @@
 """int8 with calibrated ranges, as QuantizeLinear and DequantizeLinear around the operators."""
 
 from collections.abc import Collection
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from onnxruntime.quantization import QuantType
 from onnxruntime.quantization.calibrate import CalibrationMethod, TensorData, TensorsData
 from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 
-from .calibration import Summary
+from .balance import balanced, by_input_channel, overwrite
+from .calibration import Calibration, Summary
 from .graphs import all_types, copy_of
-from .placement import ACTIVATIONS, ARITHMETIC, FLOAT_RESULT, MOVERS, fused_activations, place
+from .placement import FLOAT_RESULT, fused_activations, place
+from .shields import shield
+
+# The largest weight that ONNX Runtime's quantizer gives.
+WEIGHT_STEPS = {"int8": 127, "int8-7bit": 64}
 
 
-def to_int8(
-    source: ModelProto, seen: dict[str, Summary], layers: Collection[str] | None, bits: int
-) -> ModelProto | None:
-    chosen = place(source.graph, seen, layers)
+@lru_cache(maxsize=1)
+def starting_point(calibration: Calibration) -> tuple[ModelProto, dict[str, Summary]]:
+    model, seen = balanced(calibration.model, calibration.seen)
+    typed = {name for name, kind in all_types(model.graph).items() if kind}
+    untyped = [name for name in seen if name not in typed]
+    model.graph.value_info.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in untyped)
+    return model, seen
+
+
+def to_int8(calibration: Calibration, precision: str, layers: Collection[str] | None) -> ModelProto | None:
+    source, seen = starting_point(calibration)
+    model = copy_of(source)
+    chosen = place(model.graph, seen, layers)
     if not chosen:
         return None
-    model = copy_of(source)
-    typed = {name for name, kind in all_types(model.graph).items() if kind}
-    model.graph.value_info.extend(
-        helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in seen if n not in typed
-    )
-    ranges = {name: (summary.low, summary.high) for name, summary in seen.items()}
     names = {node.name for node in chosen}
-    for name, activation in fused_activations(model.graph).items():
-        if activation.name in names:
-            ranges[name] = ranges[activation.output[0]]
-    data = {name: TensorData(lowest=np.float32(low), highest=np.float32(high)) for name, (low, high) in ranges.items()}
+    _correct_biases(model.graph, chosen, seen, WEIGHT_STEPS[precision])
     quantizer = QDQQuantizer(
         model,
         per_channel=True,
-        reduce_range=bits == 7,
+        reduce_range=precision == "int8-7bit",
         weight_qType=QuantType.QInt8,
         activation_qType=QuantType.QUInt8,
-        tensors_range=TensorsData(CalibrationMethod.MinMax, data),
+        tensors_range=_ranges(model.graph, chosen, seen),
         nodes_to_quantize=names,
         nodes_to_exclude=[],
         op_types_to_quantize=sorted({node.op_type for node in chosen}),
         extra_options={"OpTypesToExcludeOutputQuantization": FLOAT_RESULT},
     )
     result: ModelProto = quantizer.quantize_model()
-    _shield_float_layers(result.graph, names, {node.name for node in source.graph.node} - names)
+    shield(result.graph, names, {node.name for node in source.graph.node} - names)
     return result
 
 
-def _shield_float_layers(graph: GraphProto, integer: set[str], floating: set[str]) -> None:
-    maker = {name: node for node in graph.node for name in node.output}
+def _ranges(graph: GraphProto, chosen: list[NodeProto], seen: dict[str, Summary]) -> Any:
+    names = {node.name for node in chosen}
+    found = {name: seen[name] for node in chosen for name in (*node.input, *node.output) if name in seen}
+    found |= {name: seen[node.output[0]] for name, node in fused_activations(graph).items() if node.name in names}
+    data = {name: TensorData(lowest=np.float32(s.low), highest=np.float32(s.high)) for name, s in found.items()}
+    return TensorsData(CalibrationMethod.MinMax, data)
 
-    def unrounded(name: str) -> str:
-        """The tensor before its quantizer, if a float layer made it."""
-        last = maker.get(name)
-        first = maker.get(last.input[0]) if last and last.op_type == "DequantizeLinear" else None
-        if first is None or first.op_type != "QuantizeLinear" or first.name in floating:
-            return name
-        origin = maker.get(first.input[0])
-        return name if origin and origin.name in integer and origin.op_type not in FLOAT_RESULT else str(first.input[0])
 
-    for node in graph.node:
-        if node.name in floating:
-            node.input[:] = [unrounded(name) for name in node.input]
-    # ONNX Runtime quantizes, as it loads, a float layer that it finds between two quantizers. A Sum of one tensor
-    # changes nothing, but hides that pattern.
-    for node in list(graph.node):
-        origin = maker.get(node.input[0]) if node.op_type == "QuantizeLinear" else None
-        while origin and origin.name in floating and origin.op_type in ACTIVATIONS | MOVERS:
-            origin = maker.get(origin.input[0])
-        if (
-            origin
-            and origin.name in floating
-            and origin.op_type in {"Conv", "ConvTranspose", "Softmax", *FLOAT_RESULT, *ARITHMETIC}
-        ):
-            shield = f"{node.input[0]}_float"
-            graph.node.append(helper.make_node("Sum", [node.input[0]], [shield], name=shield))
-            node.input[0] = shield
+def _correct_biases(graph: GraphProto, chosen: list[NodeProto], seen: dict[str, Summary], steps: int) -> None:
+    """Rounded weights shift the mean of each output channel. The bias takes that shift back."""
+    weights = {weight.name: weight for weight in graph.initializer}
+    for node in chosen:
+        if node.op_type != "Conv" or (channels := seen[node.input[0]].channels) is None:
+            continue
+        exact = numpy_helper.to_array(weights[node.input[1]])
+        within = tuple(range(1, exact.ndim))
+        step = np.maximum(np.abs(exact).max(axis=within, keepdims=True) / steps, np.finfo(np.float32).tiny)
+        lost = exact - np.round(exact / step) * step
+        shift = (lost * by_input_channel(channels.mean, node, exact.shape)).sum(axis=within)
+        if len(node.input) > 2 and node.input[2]:
+            overwrite(weights[node.input[2]], numpy_helper.to_array(weights[node.input[2]]) + shift)
+        else:
+            node.input[2:] = [f"{node.name}_bias"]
+            graph.initializer.append(numpy_helper.from_array(shift.astype(np.float32), node.input[2]))
