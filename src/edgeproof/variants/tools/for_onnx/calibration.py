@@ -29,7 +29,8 @@ class Summary:
 
     low: float = 0.0
     high: float = 0.0
-    power: float = 0.0
+    # The usual size of a value that is not zero. A mean would follow the outliers that make a tensor hard to round.
+    typical: float = 0.0
     samples: int = 0
     finite: bool = True
     channels: Channels | None = None
@@ -45,8 +46,8 @@ class Summary:
             return
         self.samples += 1
         self.low, self.high = min(self.low, float(low.min())), max(self.high, float(high.max()))
-        some = values.ravel()[:: values.size // 4099 + 1].astype(np.float64)
-        self.power += (float(np.square(some).mean()) - self.power) / self.samples
+        some = np.abs(values.ravel()[:: values.size // 2000 | 1], dtype=np.float64)
+        self.typical += (float(np.median(some[some > 0]) if some.any() else 0) - self.typical) / self.samples
         old, self.channels = self.channels, None
         if values.ndim >= 3 and max(-self.low, self.high) < 1e30:
             mean = values.mean(axis=others)

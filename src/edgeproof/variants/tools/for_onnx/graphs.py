@@ -103,6 +103,20 @@ def unlist_weights(model: ModelProto) -> int:
     return before - len(model.graph.input)
 
 
+def separate_weights(model: ModelProto, converting: set[str]) -> None:
+    """Gives the layers that stay float a copy of each weight that they share with one that does not."""
+    nodes = all_nodes(model.graph)
+    floats = {name: w for name, w in all_weights(model.graph).items() if w.data_type == TensorProto.FLOAT}
+    shared = {name for node in nodes if node.name in converting for name in node.input if name in floats}
+    staying = [node for node in nodes if node.name not in converting]
+    for name in sorted(shared.intersection(name for node in staying for name in node.input)):
+        copy = model.graph.initializer.add()
+        copy.CopyFrom(floats[name])
+        copy.name = f"{name}_fp32"
+    for node in staying:
+        node.input[:] = [f"{name}_fp32" if name in shared else name for name in node.input]
+
+
 def copy_of(model: ModelProto) -> ModelProto:
     copy = ModelProto()
     copy.CopyFrom(model)

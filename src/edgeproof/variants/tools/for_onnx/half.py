@@ -5,7 +5,7 @@ from collections.abc import Collection
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST, convert_float_to_float16
 
-from .graphs import all_graphs, all_nodes, all_types, all_weights, bodies, copy_of
+from .graphs import all_graphs, all_nodes, all_types, bodies, copy_of, separate_weights
 
 
 def half_layers(model: ModelProto) -> list[NodeProto]:
@@ -20,7 +20,7 @@ def to_fp16(source: ModelProto, layers: Collection[str] | None) -> ModelProto | 
     if kept == names:
         return None
     model = copy_of(source)
-    _separate_weights(model, kept)
+    separate_weights(model, names - kept)
     original = {node.name for node in model.graph.node}
     result: ModelProto = convert_float_to_float16(
         model, keep_io_types=True, disable_shape_infer=True, node_block_list=kept
@@ -29,21 +29,6 @@ def to_fp16(source: ModelProto, layers: Collection[str] | None) -> ModelProto | 
     for graph in all_graphs(result.graph):
         _skip_round_trips(graph)
     return result
-
-
-def _separate_weights(model: ModelProto, kept: set[str]) -> None:
-    """Gives the float layers their own copy of a weight, which the converter would round if any fp16 layer read it."""
-    weights, copies = all_weights(model.graph), set()
-    for node in all_nodes(model.graph):
-        if node.name in kept or node.op_type in DEFAULT_OP_BLOCK_LIST:
-            for index, name in enumerate(node.input):
-                if name in weights and weights[name].data_type == TensorProto.FLOAT:
-                    node.input[index] = f"{name}_fp32"
-                    if name not in copies:
-                        copies.add(name)
-                        copy = model.graph.initializer.add()
-                        copy.CopyFrom(weights[name])
-                        copy.name = node.input[index]
 
 
 def _move_casts_home(model: ModelProto, original: set[str]) -> None:

@@ -65,9 +65,9 @@ def _largest(node: NodeProto, seen: dict[str, Summary], weights: dict[str, Tenso
 
 
 def _guess(node: NodeProto, seen: dict[str, Summary]) -> float:
-    """The noise of rounding the layer's tensors to 8 bits, over their power."""
+    """The noise of rounding the layer's tensors to 8 bits, against their usual values."""
     around = [seen[name] for name in (*node.input, *node.output) if name in seen]
-    return 1e-12 + sum(((s.high - s.low) / 255) ** 2 / 12 / s.power for s in around if s.power)
+    return 1e-12 + sum(((s.high - s.low) / 255) ** 2 / 12 / s.typical**2 for s in around if s.typical)
 
 
 def _answers(network: ModelProto, samples: list[dict[str, Any]]) -> list[NDArray[Any]]:
