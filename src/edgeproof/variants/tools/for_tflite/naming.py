@@ -23,7 +23,7 @@ def restore_names(result: Network, original: Network, scaled: list[int]) -> None
     result.model.signatureDefs = original.model.signatureDefs
     for graph, before in zip(result.model.subgraphs, original.model.subgraphs, strict=True):
         for tensor, old in zip(graph.tensors or [], before.tensors or [], strict=False):
-            tensor.name = old.name
+            tensor.name, tensor.shapeSignature = old.name, old.shapeSignature
     names = original.names()
     for index in scaled:
         result.tensors[index].name = f"{names[index]}/scaled".encode()

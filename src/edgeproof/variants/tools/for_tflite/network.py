@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 KINDS: dict[int, str] = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 DTYPES: dict[int, str] = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
 ALIGNMENT = 16
+# Metadata that counts operators or bytes, and so is wrong after any edit. The runtimes manage without.
+STALE = (b"OfflineMemoryAllocation", b"model_control_dependencies")
 
 
 class Network:
@@ -26,9 +28,10 @@ class Network:
         self.subgraph = subgraph
         self.graph = self.model.subgraphs[subgraph]
         self.tensors: list[Any] = self.graph.tensors
-        # Old files fill in the deprecated field alone.
+        # Old files fill in only the deprecated field, which OpenVINO goes by. The quantizer knows only the other.
         for code in self.model.operatorCodes or []:
             code.builtinCode = max(code.builtinCode, code.deprecatedBuiltinCode)
+            code.deprecatedBuiltinCode = min(code.builtinCode, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
 
     def kind(self, operator: Any) -> str:
         return KINDS.get(self.model.operatorCodes[operator.opcodeIndex].builtinCode, "CUSTOM")
@@ -63,6 +66,7 @@ class Network:
         tensor.shape, tensor.shapeSignature = list(values.shape), None
 
     def serialized(self) -> bytes:
+        self.model.metadata = [each for each in self.model.metadata or [] if each.name not in STALE]
         self._drop_unused_buffers()
         builder = _AligningBuilder(1024)
         builder.Finish(self.model.Pack(builder), file_identifier=b"TFL3")
