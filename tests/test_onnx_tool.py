@@ -138,6 +138,14 @@ def test_int8_runs_on_integer_kernels_from_end_to_end(precision, largest):
     assert {int(peak) for w in stored if w.ndim == 4 for peak in np.abs(w).max(axis=(1, 2, 3))} == {largest}
 
 
+def test_a_pool_before_its_activation_stays_integer():
+    pool = make_node("MaxPool", ["a"], ["p"], kernel_shape=[3, 3], pads=[1] * 4)
+    nodes = [conv("x", "w", "a"), pool, make_node("Relu", ["p"], ["b"]), conv("b", "w", "y")]
+    model = build(nodes, {"w": noise(4, 4, 3, 3)})
+    convert(model, "out.onnx", "int8", None, "samples.npz")
+    assert kernels()["DequantizeLinear"] == 1 and error(model) < 0.03
+
+
 def test_nodes_of_one_name_are_told_apart():
     model = three_convs()
     network = onnx.load(model["path"])

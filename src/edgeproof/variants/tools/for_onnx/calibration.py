@@ -69,8 +69,11 @@ class Calibration:
     seen: dict[str, Summary]
 
 
-def first_samples(model: dict[str, Any], calibration: str, count: int) -> list[dict[str, NDArray[Any]]]:
-    return list(islice(read_samples(calibration, [entry["tensor"] for entry in model["inputs"]]), count))
+def spread_samples(model: dict[str, Any], calibration: str, count: int) -> list[dict[str, NDArray[Any]]]:
+    """From all over the file, since neighbouring frames of a video are much alike."""
+    names = [entry["tensor"] for entry in model["inputs"]]
+    total = sum(1 for _ in read_samples(calibration, names))
+    return list(islice(read_samples(calibration, names), 0, None, max(-(-total // count), 1)))
 
 
 def calibrated(model: dict[str, Any], precision: str, calibration: str) -> Calibration:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
-from .calibration import Summary, calibrated, first_samples
+from .calibration import Summary, calibrated, spread_samples
 from .conversion import converted, float_model
 from .dynamic import dynamic_layers
 from .files import opened
@@ -16,7 +16,7 @@ from .graphs import all_weights
 from .half import half_layers
 from .placement import weighted_layers
 
-SAMPLES = 4
+SAMPLES = 6
 # The harm to one output stays below 1, so that an overflow outranks any other harm.
 OVERFLOW = 1e6
 FLOAT16_MAX = 65504.0
@@ -43,7 +43,7 @@ def sensitivity(
     else:
         nodes = dynamic_layers(source) if precision == "int8-dynamic" else weighted_layers(source.graph, seen)
     guesses = {node.name: _guess(node, seen) for node in nodes if node.name not in overflowing}
-    samples = first_samples(model, calibration, SAMPLES)
+    samples = spread_samples(model, calibration, SAMPLES)
     started = time.monotonic()
     expected = _answers(source, samples) if started < deadline else []
     harms: dict[str, float] = {}

@@ -12,7 +12,7 @@ from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 
 from .balance import balanced, by_input_channel, overwrite
 from .calibration import Calibration, Summary
-from .graphs import all_types, copy_of, separate_weights
+from .graphs import all_types, copy_of, readers, separate_weights
 from .placement import FLOAT_RESULT, fused_activations, place
 from .shields import shield
 
@@ -58,7 +58,14 @@ def to_int8(calibration: Calibration, precision: str, layers: Collection[str] | 
 def _ranges(graph: GraphProto, chosen: list[NodeProto], seen: dict[str, Summary]) -> Any:
     names = {node.name for node in chosen}
     found = {name: seen[name] for node in chosen for name in (*node.input, *node.output) if name in seen}
-    found |= {name: seen[node.output[0]] for name, node in fused_activations(graph).items() if node.name in names}
+    fused, users = fused_activations(graph), readers(graph)
+    found |= {name: seen[node.output[0]] for name, node in fused.items() if node.name in names}
+    # A pool keeps its input's range, so the activation after it can as well clamp before it.
+    outputs = {value.name for value in graph.output}
+    for node in chosen:
+        alone = len(users[node.input[0]]) == 1 and node.input[0] not in outputs
+        if node.op_type == "MaxPool" and node.output[0] in fused and alone:
+            found[node.input[0]] = found[node.output[0]]
     data = {name: TensorData(lowest=np.float32(s.low), highest=np.float32(s.high)) for name, s in found.items()}
     return TensorsData(CalibrationMethod.MinMax, data)
 
