@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from edgeproof.dpu.planner.api import dpu_calibrate, dpu_plan
     from edgeproof.models.description import Model
     from edgeproof.result import Health, Result, Row
+    from edgeproof.tuning.api import tune
     from edgeproof.web.serve import serve
 
 __all__ = [
@@ -42,12 +43,14 @@ __all__ = [
     "report",
     "run",
     "serve",
+    "tune",
 ]
 
 _HOMES = {"Model": "models.description", "Health": "result", "Result": "result", "Row": "result", "serve": "web.serve"}
 _HOMES |= dict.fromkeys(("accel_dump", "accel_library", "accel_replay", "accel_synth"), "accel.api")
 _HOMES |= dict.fromkeys(("dpu_check", "dpu_config", "dpu_fingerprint", "dpu_load", "dpu_package"), "dpu.api")
 _HOMES |= dict.fromkeys(("dpu_calibrate", "dpu_plan"), "dpu.planner.api")
+_HOMES["tune"] = "tuning.api"
 
 if not TYPE_CHECKING:
     # Imported on first use, so that `edgeproof --help` does not wait for NumPy.

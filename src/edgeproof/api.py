@@ -16,7 +16,7 @@ from edgeproof.inputs.slots import make_slots
 from edgeproof.models.description import CompilerLog, Model
 from edgeproof.models.read import read_model, require_signature
 from edgeproof.planning.build import build_plan
-from edgeproof.planning.settings import READERS, read_settings
+from edgeproof.planning.settings import READERS, read_arguments, read_settings
 from edgeproof.progress import Progress, no_progress
 from edgeproof.record import Record
 from edgeproof.render import csv, markdown, terminal, trace
@@ -59,7 +59,11 @@ def run(
     sample_rate: int | None = None,
     tokenizer: PathLike | None = None,
     preprocess: str | Callable[[Any], Any] | None = None,
+    samples: str | None = None,
     save_inputs: PathLike | None = None,
+    precision: str | Sequence[str] | None = None,
+    calibration: Paths | None = None,
+    calibrate_generated: bool | None = None,
     task: str | None = None,
     limits: Mapping[str, float] | None = None,
     outputs: str | Sequence[str] | None = None,
@@ -90,16 +94,16 @@ def run(
     Raises `Refusal` for a request that cannot be carried out, and
     `Interrupted` on Ctrl-C.
     """
-    given = {key: value for key, value in locals().items() if key in READERS}
-    functions = {}
-    for key in ("preprocess", "metric"):
-        if callable(function := given[key]):
-            given[key] = f"the {key} function {getattr(function, '__name__', '')}".strip()
-            functions[given[key]] = function
+    settings, functions = read_arguments({key: value for key, value in locals().items() if key in READERS})
     progress = progress or no_progress
     words = [path for model in models for path in _texts(model)]
-    plan = build_plan(words, read_settings(given), each, _texts(catalog), progress)
+    plan = build_plan(words, settings, each, _texts(catalog), progress)
     folder, interrupted = execute(plan, None if out is None else Path(out), functions, progress, on_link or print_link)
+    return conclude(folder, interrupted, anonymous)
+
+
+def conclude(folder: Path, interrupted: bool, anonymous: bool = False) -> Result:
+    """Writes the result and the report of a finished record."""
     record = _record(folder, anonymous)
     if anonymous:
         store.replace_with_anonymous(record)

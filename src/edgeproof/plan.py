@@ -13,9 +13,12 @@ class Route(Struct, frozen=True):
     threads: int = 1
     python: str | None = None
     options: dict[str, str] = {}
+    # The calls under way at once, each with `threads` threads.
+    streams: int = 1
 
     def __str__(self) -> str:
-        settings = {"threads": self.threads, **self.options, **({"python": self.python} if self.python else {})}
+        counts = {"threads": self.threads, **({"streams": self.streams} if self.streams > 1 else {})}
+        settings = {**counts, **self.options, **({"python": self.python} if self.python else {})}
         return ",".join([f"{self.runtime}:{self.device}", *(f"{k}={v}" for k, v in settings.items())])
 
 
@@ -34,6 +37,22 @@ class Position(Struct, frozen=True):
     unit: Literal["percent", "seconds", "frames"]
 
 
+class Portion(Struct, frozen=True):
+    """The samples are dealt into `of` portions. These are portions `first` to `last`, counted from 1."""
+
+    first: int
+    last: int
+    of: int
+
+    def __str__(self) -> str:
+        return f"{self.first}-{self.last}/{self.of}"
+
+    def indices(self, count: int) -> list[int]:
+        """Each whole round of dealing starts elsewhere, so that a pattern in the samples cannot follow it."""
+        starts = [int(block * 0.618 * self.of) for block in range(count // self.of)] + [0]
+        return [k for k in range(count) if self.first <= (k + starts[k // self.of]) % self.of + 1 <= self.last]
+
+
 class Inputs(Struct, frozen=True):
     paths: tuple[str, ...] = ()
     shapes: dict[str, tuple[int, ...]] = {}
@@ -47,6 +66,15 @@ class Inputs(Struct, frozen=True):
     sample_rate: int | None = None
     tokenizer: str | None = None
     preprocess: str | None = None
+    samples: Portion | None = None
+
+
+class Making(Struct, frozen=True):
+    """The variants to make from the baseline."""
+
+    precision: tuple[str, ...] = ()
+    calibration: tuple[str, ...] = ()
+    calibrate_generated: bool = False
 
 
 class Checking(Struct, frozen=True):
@@ -79,6 +107,11 @@ class GroupPlan(Struct, frozen=True):
     save_inputs: str | None = None
     # By variant, the SHA-256 that its catalog promises.
     hashes: dict[str, str] = {}
+    making: Making = field(default_factory=Making)
+    # By variant, how it was made.
+    recipes: dict[str, str] = {}
+    # Variants' numbers with their routes, in place of every variant on every route.
+    candidates: tuple[tuple[int, Route], ...] = ()
 
 
 class Plan(Struct, frozen=True):

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from edgeproof.plan import Plan, Route
-from edgeproof.result import Divergence, EngineLayer, Machine, Note, Placement, Status
+from edgeproof.result import Divergence, EngineLayer, Machine, Note, Placement, Search, Status
 
 RECORD_SCHEMA = "edgeproof.record/1"
 
@@ -21,6 +21,11 @@ class VariantRecord(Struct, frozen=True):
     # For a compiled file, the model that it was made from.
     plain: str | None = None
     plain_sha256: str | None = None
+    recipe: str | None = None
+
+    @property
+    def sha256(self) -> str:
+        return next(iter(self.hashes.values()))
 
 
 class Candidate(Struct, frozen=True):
@@ -267,6 +272,15 @@ class Profiled(Tagged, frozen=True):
     kernels: list[Kernel]
 
 
+class Tuned(Tagged, frozen=True):
+    """The search that led to this run. The first of the rows in `finalists` that holds up is the winner."""
+
+    goal: str
+    finalists: list[int]
+    confirmed: bool
+    search: Search
+
+
 class GroupEnded(Tagged, frozen=True):
     group: int
 
@@ -290,6 +304,7 @@ Event = (
     | Conditions
     | SetEnded
     | Profiled
+    | Tuned
     | GroupEnded
 )
 

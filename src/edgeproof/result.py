@@ -305,6 +305,7 @@ class Variant(Struct, frozen=True):
     bytes: int
     inputs: list[str]
     revision: str | None
+    recipe: str | None = None
 
 
 class Group(Struct, frozen=True):
@@ -322,6 +323,39 @@ class Group(Struct, frozen=True):
     notes: list[Note]
 
 
+class Tried(Struct, frozen=True):
+    """A candidate of a search. `speedup` is rough, and `outcome` a verdict, a status, or "dropped" before its check."""
+
+    variant: str
+    route: str
+    bytes: int
+    speedup: float | None
+    outcome: str
+    detail: str
+
+
+class Search(Struct, frozen=True):
+    seconds: float
+    budget: float
+    calibration_samples: int
+    search_samples: int
+    # Whether the final check's samples are others than those.
+    held_out: bool
+    tried: list[Tried]
+
+
+class Tuning(Struct, frozen=True):
+    """`file`, `plan` and `script` are in the run's folder. `confirmed` is false if Ctrl-C cut the search short."""
+
+    goal: str
+    improved: bool
+    confirmed: bool
+    file: str | None
+    plan: str | None
+    script: str | None
+    search: Search
+
+
 class Result(Struct, frozen=True, kw_only=True):
     schema: str = "edgeproof.result/1"
     folder: str
@@ -333,6 +367,7 @@ class Result(Struct, frozen=True, kw_only=True):
     machine: Machine
     groups: list[Group]
     rows: list[Row]
+    tuning: Tuning | None = None
 
 
 class RouteHealth(Struct, frozen=True):

@@ -21,6 +21,7 @@ OTHER_DEVICE_NAMES = {"webgpu": "gpu", "vulkan": "gpu", "trt": "tensorrt"}
 NOT_SLIPS = ("nvtensorrtrtx",)
 PATH_OPTIONS = ("python", "library", "compiler", "dispatch", "runtime", "tarball", "rtl")
 MAX_THREADS = 1024
+MAX_STREAMS = 64
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def parse_route(text: str, threads: Sequence[int] = (1,)) -> list[Route]:
     options: dict[str, str] = {}
     for setting in filter(None, settings):
         key, _, value = (part.strip() for part in setting.partition("="))
-        valid = ["threads", "python", *declared.options]
+        valid = ["threads", "python", *["streams"] * takes_streams(Route(name, device)), *declared.options]
         if key not in valid and not declared.passes_options:
             raise Refusal(f"The route {head} has no option {key!r}.", suggest(key, valid))
         if not value or key in options:
@@ -113,7 +114,14 @@ def parse_route(text: str, threads: Sequence[int] = (1,)) -> list[Route]:
             )
     python = options.pop("python", None)
     counts = parse_threads([options.pop("threads")] if "threads" in options else threads)
-    return [Route(name, device, count, python, options) for count in counts]
+    streams = options.pop("streams", "1")
+    if fix := _what_is_wanted(streams, Span(1, MAX_STREAMS if takes_streams(Route(name, device)) else 1)):
+        raise Refusal(f"In the route {head}, streams cannot be {streams!r}.", fix)
+    return [Route(name, device, count, python, options, int(streams)) for count in counts]
+
+
+def takes_streams(route: Route) -> bool:
+    return route.runtime in ("litert", "ort", "openvino") and not device_of(route).exclusive
 
 
 def _what_is_wanted(value: str, allowed: tuple[str, ...] | Span) -> str:

@@ -127,9 +127,13 @@ def picture_file(folder: Path, group: int, sample: int) -> Path:
 
 
 def replace_with_anonymous(record: Record) -> None:
+    shutil.rmtree(Path(record.folder, PICTURES), ignore_errors=True)
+    rewrite(record)
+
+
+def rewrite(record: Record) -> None:
     folder = Path(record.folder)
     with writing(folder):
-        shutil.rmtree(folder / PICTURES, ignore_errors=True)
         for name, data in (
             (EVENTS, msgspec.json.Encoder().encode_lines(record.events)),
             (HEADER, to_json(record.header)),

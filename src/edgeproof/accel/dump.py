@@ -13,7 +13,8 @@ from edgeproof.accel import npz, readmemh, tdump
 from edgeproof.accel.vectors import Vector
 from edgeproof.errors import Refusal, suggest
 from edgeproof.execute.browsers import Browsers
-from edgeproof.execute.prepare import Preparation, PreparedGroup
+from edgeproof.execute.group import PreparedGroup
+from edgeproof.execute.prepare import Preparation
 from edgeproof.hosts.local import LocalHost
 from edgeproof.plan import Plan, Route
 from edgeproof.progress import Progress

@@ -11,7 +11,7 @@ from edgeproof import routes
 from edgeproof.accel import npz, tdump
 from edgeproof.accel.vectors import MOST_BYTES, Vector, damaged, validate
 from edgeproof.errors import Refusal
-from edgeproof.execute.prepare import worker_job
+from edgeproof.execute.group import worker_job
 from edgeproof.hosts.local import LocalHost
 from edgeproof.inputs.files import files_in
 from edgeproof.plan import Route

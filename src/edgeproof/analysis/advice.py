@@ -34,12 +34,12 @@ def advise(rows: Mapping[int, Row], names: Mapping[int, str], compare: Callable[
         unchecked = [k for k in ranked if timed[k].verdict == "unchecked"]
         if right := [k for k in ranked if timed[k].verdict == "pass"]:
             return Advice(
-                None, [], f"No candidate is recommended: {names[right[0]]} passes, but {_fault(timed[right[0]])}."
+                None, [], f"No candidate is recommended: {names[right[0]]} passes, but {fault(timed[right[0]])}."
             )
         if unchecked:
             text = f"No candidate is proven right. The fastest that did not fail is {names[unchecked[0]]}, unchecked."
             return Advice(None, [], text)
-        faults = " or ".join(dict.fromkeys(map(_fault, timed.values())))
+        faults = " or ".join(dict.fromkeys(map(fault, timed.values())))
         return Advice(None, [], f"Use none of these: every candidate that ran {faults}.")
     best, baseline = passing[0], min(timed)
     gaps = {k: compare(k, best) for k in passing[1:]}
@@ -53,10 +53,10 @@ def advise(rows: Mapping[int, Row], names: Mapping[int, str], compare: Callable[
         sentences = [f"Use {names[best]}: {only}, at {timed[best].latency_ms.p50:.3g} ms a call."]
     else:
         rival = passing[1] if best == baseline or not timed[baseline].placement.proven else baseline
-        gain = _times(compare(rival, best))
+        gain = times(compare(rival, best))
         sentences = [f"Use {names[best]}: it is the fastest that passes, {gain} as fast as {names[rival]}."]
     if tied and baseline not in (best, *tied) and timed[best].speedup.verdict == "faster":
-        sentences.append(f"The first is {_times(timed[best].speedup)} as fast as {names[baseline]}.")
+        sentences.append(f"The first is {times(timed[best].speedup)} as fast as {names[baseline]}.")
     if (left := timed[best].placement).accelerator and left.mac_share is not None and left.mac_share < 1:
         sentences.append(f"{names[best]} leaves {share(1 - left.mac_share)} of the MACs to the CPU.")
     if left.untimed:
@@ -65,16 +65,16 @@ def advise(rows: Mapping[int, Row], names: Mapping[int, str], compare: Callable[
         ahead = [k for k in ranked[: ranked.index(best)] if timed[k].verdict == verdict]
         if ahead:
             speed = "is faster" if compare(best, ahead[0]).verdict == "faster" else "looks as fast"
-            sentences.append(f"{names[ahead[0]]} {speed}, but {_fault(timed[ahead[0]])}.")
+            sentences.append(f"{names[ahead[0]]} {speed}, but {fault(timed[ahead[0]])}.")
     return Advice(best, tied, " ".join(sentences))
 
 
 def _simulated(name: str, row: Row) -> str:
-    outcome = "passes" if row.verdict == "pass" else _fault(row)
+    outcome = "passes" if row.verdict == "pass" else fault(row)
     return f"{name} {outcome}, in {row.cycles:,} simulated cycles."
 
 
-def _fault(row: Row) -> str:
+def fault(row: Row) -> str:
     """Why it is not the one to use."""
     if row.verdict == "pass":
         return "ran on a software device" if row.placement.software else "did not prove where it ran"
@@ -84,7 +84,7 @@ def _fault(row: Row) -> str:
     return "gives wrong answers" if row.verdict == "fail" else "is unchecked"
 
 
-def _times(speedup: Speedup) -> str:
+def times(speedup: Speedup) -> str:
     interval = f" ({speedup.low:.2f}-{speedup.high:.2f})" if speedup.low else ""
     return f"{speedup.value:.2f} times{interval}"
 

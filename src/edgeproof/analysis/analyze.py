@@ -6,7 +6,7 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from edgeproof.analysis import caveats, closeness, engine, offload, profiles, speed, tradeoff
+from edgeproof.analysis import caveats, closeness, engine, offload, profiles, speed, tradeoff, tuning
 from edgeproof.analysis.advice import advise
 from edgeproof.analysis.ledger import Ledger
 from edgeproof.analysis.naming import variant_labels
@@ -26,6 +26,7 @@ from edgeproof.record import (
     Record,
     SetEnded,
     Tasked,
+    Tuned,
 )
 from edgeproof.result import Group, Note, Result, Row, Speedup, Variant
 
@@ -47,6 +48,7 @@ def analyze(record: Record) -> Result:
         machine=record.header.machine,
         groups=groups,
         rows=[rows[number] for number in sorted(rows)],
+        tuning=next((tuning.summary(each, groups[0], rows) for each in ledger.all(Tuned)), None),
     )
 
 
@@ -72,6 +74,8 @@ def _group(ledger: Ledger, number: int, all_rows: dict[int, Row]) -> Group:
     rows = {k: replace(row, versus_cpu=offload.versus_cpu(ledger, k, rows, compare)) for k, row in rows.items()}
     all_rows |= rows
     advice = advise(rows, _row_names(ledger, number), compare)
+    if tuned := ledger.last(Tuned):
+        advice = tuning.advise(tuned, rows, record.variants, _row_names(ledger, number))
     labels = variant_labels([v.path for v in record.variants], [v.precision for v in record.variants])
     notes = [
         *record.notes,
@@ -98,7 +102,7 @@ def _group(ledger: Ledger, number: int, all_rows: dict[int, Row]) -> Group:
         data=record.data,
         samples=record.samples,
         variants=[
-            Variant(v.path, label, v.format, v.precision, next(iter(v.hashes.values())), v.bytes, v.inputs, v.revision)
+            Variant(v.path, label, v.format, v.precision, v.sha256, v.bytes, v.inputs, v.revision, v.recipe)
             for v, label in zip(record.variants, labels, strict=True)
         ],
         notes=notes,
@@ -170,8 +174,8 @@ def _with_times(row: Row, loads: list[Loaded], blocks: list[Block], memory: list
         # Each thread always has one call under way, so the rate follows from the mean (Little's law).
         fps = 1000 * at_once / latency.mean
         message = (
-            f"Its {at_once} threads, each with its own runner, made {fps:,.1f} calls a second together. "
-            "Its times and its speed-up are those of one call among them, with its wait for a core."
+            f"With {at_once} calls under way at once, it made {fps:,.1f} a second. Its speed-up is that of this "
+            "rate, and its times are those of one call among them, with its wait for a core."
         )
         row = replace(row, notes=[*row.notes, Note("throughput", message)])
     return replace(row, latency_ms=latency, fps=fps, cpu_ms=cpu_ms, calls=len(times))

@@ -19,6 +19,7 @@ from edgeproof.record import (
     Record,
     Shown,
     Skipped,
+    Tuned,
     VariantRecord,
 )
 from edgeproof.result import Machine, Note, Placement
@@ -79,6 +80,7 @@ def _variant(variant: VariantRecord) -> VariantRecord:
     return replace(
         variant,
         path=_file(variant.path),
+        recipe=variant.recipe and LEFT_OUT,
         plain=variant.plain and _file(variant.plain),
         inputs=[f"input {k}{found[0] if found else ''}" for k, found in enumerate(described, 1)],
     )
@@ -137,6 +139,9 @@ def _event(event: Event, devices: dict[int, str | None]) -> Event:
             return replace(
                 event, kernels=[k if k.device in CPU_DEVICES else replace(k, device=there) for k in event.kernels]
             )
+        case Tuned(search=search):
+            tried = [replace(each, route=each.route.partition(",")[0], detail="") for each in search.tried]
+            return replace(event, search=replace(search, tried=tried))
         case Failed():
             return replace(event, message=LEFT_OUT)
         case Noted():

@@ -36,9 +36,11 @@ def latency(times_ns: Sequence[int]) -> Latency:
 
 
 def round_medians(blocks: Iterable[Block]) -> dict[int, dict[int, float]]:
+    """With several calls at once, it is the time between two results, so that speed-ups compare rates."""
     rounds: dict[int, dict[int, float]] = {}
     for block in blocks:
-        rounds.setdefault(block.set, {})[block.round] = max(median(block.times_ns), 1)
+        typical = median(block.times_ns) if block.at_once == 1 else fmean(block.times_ns) / block.at_once
+        rounds.setdefault(block.set, {})[block.round] = max(typical, 1)
     return rounds
 
 

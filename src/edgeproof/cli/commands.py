@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from edgeproof import api
 from edgeproof.cli import output
+from edgeproof.errors import Refusal
 from edgeproof.models.diagnosis import SUFFIXES
 from edgeproof.planning.settings import READERS
 from edgeproof.progress import Progress
@@ -13,12 +14,26 @@ from edgeproof.result import Result
 from edgeproof.store import to_json
 
 
-def run(flags: Namespace) -> int:
-    # Flags that take several values also swallow the models that follow them.
-    for words in filter(None, (flags.inputs, flags.expected, flags.mean, flags.std, flags.threads)):
+def _reclaim_models(flags: Namespace) -> None:
+    """Flags that take several values also swallow the models that follow them."""
+    for words in filter(None, (flags.inputs, flags.calibration, flags.expected, flags.mean, flags.std, flags.threads)):
         models = [word for word in words if word.lower().endswith((*SUFFIXES, ".toml")) or word.startswith("hf:")]
         words[:] = [word for word in words if word not in models]
         flags.models += models
+
+
+def tune(flags: Namespace) -> int:
+    from edgeproof.tuning.api import tune
+
+    _reclaim_models(flags)
+    if len(flags.models) != 1:
+        raise Refusal(f"`tune` takes one model, not {len(flags.models)}.", "To compare files, use `edgeproof run`.")
+    arguments = {key: value for key, value in vars(flags).items() if key in (*READERS, "goal", "out")}
+    return _measure(lambda progress: tune(flags.models[0], **arguments, progress=progress), flags.json)
+
+
+def run(flags: Namespace) -> int:
+    _reclaim_models(flags)
     arguments = {key: getattr(flags, key) for key in (*READERS, "each", "catalog", "out", "anonymous")}
     return _measure(lambda progress: api.run(*flags.models, **arguments, progress=progress), flags.json, flags.strict)
 

@@ -69,8 +69,12 @@ def _run(parser: Parser) -> None:
     add("--strict", action="store_true", help="exit with 1 unless every candidate passes")
     _out(add)
     _input_flags(add := parser.add_argument_group("inputs").add_argument)
+    add("--samples", metavar="PORTION", help="use only some of the samples: 1/4 is the first of four portions")
     add("--save-inputs", metavar="PATH", help="write the prepared tensors: to a .npz file, or raw into a folder")
-    _check_flags(parser.add_argument_group("checks").add_argument)
+    add = parser.add_argument_group("making variants of the baseline").add_argument
+    _precision_flags(add, "such as fp16,int8,int8-dynamic,int8-7bit or repaired; int8:backbone converts a part")
+    _check_flags(add := parser.add_argument_group("checks").add_argument)
+    add("--locate", action="store_true", default=None, help="find the layer at which a failing candidate diverges")
     add = parser.add_argument_group("timing").add_argument
     _several(add, "--threads", "N", "thread counts to sweep, such as 1,2 (default: 1)")
     _budget(add)
@@ -78,6 +82,27 @@ def _run(parser: Parser) -> None:
     add("--warmup", metavar="N", help="warm up each process with exactly this many calls")
     add("--profile", action="store_true", default=None, help="also time each operator, in a pass of its own")
     add("--timeout", metavar="SECONDS", help="for a load or a call (default: 120)")
+
+
+def _tune(parser: Parser) -> None:
+    parser.usage = "edgeproof tune MODEL --inputs PATH... [--goal GOAL] [--budget SECONDS] [flags]"
+    add = parser.add_argument
+    add("models", nargs="*", metavar="MODEL", help="a .tflite, .onnx or .xml file, a URL or hf:OWNER/REPO/PATH")
+    add("--goal", default="latency", metavar="GOAL", help="latency (default), throughput or size")
+    add("--budget", default=120, metavar="SECONDS", help="for the search and the confirmation (default: 120)")
+    _on(add, "the tuned CPU routes and the real accelerators")
+    _several(add, "--threads", "N", "the thread counts to try (default: 1, 2, 4 and so on, up to the cores)")
+    _precision_flags(add, "the ones to try (default: int8,int8-dynamic,fp16); repaired alone tries none")
+    add("--timeout", metavar="SECONDS", help="for a load or a call (default: 120)")
+    add("--out", metavar="DIR", help="the folder for the winner and its report (default: a new one in edgeproof-runs)")
+    _input_flags(parser.add_argument_group("inputs").add_argument)
+    _check_flags(parser.add_argument_group("checks").add_argument)
+
+
+def _precision_flags(add: Add, text: str) -> None:
+    add("--precision", action="append", metavar="LIST", help=text)
+    _several(add, "--calibration", "PATH", "samples to calibrate int8 on (default: a fifth of the inputs, set aside)")
+    add("--calibrate-generated", action="store_true", default=None, help="allow calibrating on generated data")
 
 
 def _input_flags(add: Add) -> None:
@@ -103,9 +128,6 @@ def _check_flags(add: Add) -> None:
     add("--labels", metavar="PATH", help="true classes: a CSV, text or .npy file, or a folder with one for each class")
     add("--label-names", metavar="FILE", help="the classes' names, one a line")
     _several(add, "--expected", "PATH", "outputs to use as the reference: .npz, .npy or test_data_set folders")
-    add(
-        "--locate", action="store_true", default=None, help="find the first layer at which a failing candidate diverges"
-    )
     add("--require-offload", action="store_true", default=None, help="fail a candidate that leaves work to the CPU")
     add("--metric", metavar="FILE.py:NAME", help="your function from (reference, output) to a number")
     add("--outputs", action="append", metavar="NAME", help="an output that the task reads; may be repeated")
@@ -174,6 +196,7 @@ def _accel_synth(parser: Parser) -> None:
 COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "demo": ("run a small bundled model; needs no files and no network", _demo),
     "run": ("time a model on each runtime, check its answers, and say which to use", _run),
+    "tune": ("search routes, repairs and precisions, and hand back the best file that passes", _tune),
     "serve": ("the same in a local app, for those who would rather click", _serve),
     "report": ("print an earlier run again, or export it", _report),
     "inspect": ("show a model's inputs, outputs, precision, operators and MACs", _inspect),

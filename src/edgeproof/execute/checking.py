@@ -213,9 +213,8 @@ class CheckPass:
         if not self.group.feed.expected or made is None:
             return {}
         decoys, computed = made[: -len(batch.samples)], made[-len(batch.samples) :]
-        given: list[Outputs] = [
-            self.group.feed.expected.outputs(s, c) for s, c in zip(batch.samples, computed, strict=True)
-        ]
+        places = [self.group.feed.kept[sample] for sample in batch.samples]
+        given: list[Outputs] = list(map(self.group.feed.expected.outputs, places, computed))
         gaps = differences(given, computed, self.comparer.tolerances(0)).values()
         snr = min((closeness.snr_db(gap) for gap in gaps if not all(gap.close)), default=SAME_PRECISION_DB)
         if batch.first and trusted and snr < SAME_PRECISION_DB:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from edgeproof.execute.prepare import PreparedGroup
+from edgeproof.execute.group import PreparedGroup
 from edgeproof.hosts.local import LocalHost
 from edgeproof.progress import Progress
 from edgeproof.record import Candidate, Failed, Noted

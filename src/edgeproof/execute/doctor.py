@@ -8,8 +8,9 @@ import numpy as np
 from edgeproof import example, routes
 from edgeproof.execute.browsers import Browsers
 from edgeproof.execute.choosing import is_edge_tpu
+from edgeproof.execute.group import PreparedGroup, worker_job
 from edgeproof.execute.placing import placement_of, runtime_of, why_idle
-from edgeproof.execute.prepare import Preparation, PreparedGroup, worker_job
+from edgeproof.execute.prepare import Preparation
 from edgeproof.hosts.local import LocalHost
 from edgeproof.plan import GroupPlan, Inputs, Plan, Route, Timing
 from edgeproof.progress import Progress

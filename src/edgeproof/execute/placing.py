@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from edgeproof import routes
 from edgeproof.analysis.placement import Step, summarize, with_merged
-from edgeproof.execute.prepare import PreparedGroup
+from edgeproof.execute.group import PreparedGroup
 from edgeproof.models.graph import Node
 from edgeproof.plan import Route
 from edgeproof.result import Placement

@@ -3,118 +3,35 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from edgeproof import routes
 from edgeproof.analysis.limits import limit_names
-from edgeproof.analysis.naming import group_name, variant_labels
+from edgeproof.analysis.naming import variant_labels
 from edgeproof.errors import Refusal, listing
 from edgeproof.execute import choosing
 from edgeproof.execute.browsers import Browsers
+from edgeproof.execute.group import PreparedGroup
+from edgeproof.execute.making import make_variants
 from edgeproof.functions import Function, UserFunction, load_function
 from edgeproof.inputs import saving
 from edgeproof.inputs.feed import Feed
 from edgeproof.inputs.label_files import embedded_class_names
-from edgeproof.inputs.labels import Labels, read_labels
+from edgeproof.inputs.labels import read_labels
 from edgeproof.models.description import Model
 from edgeproof.models.diagnosis import compiled_elsewhere
-from edgeproof.models.graph import Node
-from edgeproof.models.read import read_graph, read_model, require_signature
+from edgeproof.models.read import read_model, require_signature
 from edgeproof.plan import GroupPlan, Plan, Route
 from edgeproof.progress import Progress
-from edgeproof.record import Candidate, GroupRecord, Skipped, VariantRecord
+from edgeproof.record import Candidate, GroupRecord, Skipped
 from edgeproof.result import Note
 from edgeproof.sources.address import beside
 from edgeproof.sources.download import Absent, Fetched, Unreachable, fetch, fetch_model
 from edgeproof.targets import twins
-from edgeproof.targets.dpu.program import Program, program_of
-from edgeproof.worker.protocol import Message
-
-
-@dataclass
-class PreparedGroup:
-    number: int
-    plan: GroupPlan
-    # The variants that can be run, by the name that the user gave.
-    sources: list[tuple[str, Fetched]]
-    models: list[Model]
-    feed: Feed
-    labels: Labels
-    metric: UserFunction | None
-    # Whether the settings are shared with other groups, so that some may not apply to this one.
-    among_others: bool
-    browsers: Browsers
-    # By row number, counted over the whole plan.
-    candidates: dict[int, Candidate] = field(default_factory=dict)
-    notes: list[Note] = field(default_factory=list)
-    saved_inputs: list[Path] = field(default_factory=list)
-    # By variant, the plain model that stands in for a compiled file on routes that cannot run that.
-    plain: dict[int, Model] = field(default_factory=dict)
-    # By variant, what a DPU is to do with an .xmodel.
-    programs: dict[int, Program] = field(default_factory=dict)
-
-    @property
-    def name(self) -> str:
-        return self.plan.name or group_name(self.plan.variants)
-
-    def record(self, host: str) -> GroupRecord:
-        feed = self.feed
-        variants = [
-            VariantRecord(given, m.format, m.precision, m.bytes, m.hashes, feed.describe_inputs(k), fetched.revision)
-            for k, (m, (given, fetched)) in enumerate(zip(self.models, self.sources, strict=True))
-        ]
-        for k, plain in self.plain.items():
-            variants[k] = replace(variants[k], plain=plain.path, plain_sha256=next(iter(plain.hashes.values())))
-        notes = list(dict.fromkeys(self.notes))
-        return GroupRecord(
-            self.name, host, variants, feed.describe(), feed.count, feed.generated, bool(feed.expected), notes
-        )
-
-    def nodes(self, variant: int, plain: bool = False) -> list[Node]:
-        model = self.plain[variant] if plain else self.models[variant]
-        shapes = {t.name: tuple(shape) for t, shape in zip(model.inputs, self.feed.shapes(variant), strict=True)}
-        return read_graph(model, shapes).nodes
-
-    def job(self, key: str, variant: int, route: Route, copy: Model | None = None) -> Message:
-        """What the agent needs to open this variant, or a copy of it with other outputs, on this route."""
-        model, device = copy or self.models[variant], routes.device_of(route)
-        if model.compiled_for not in (None, *device.compiled):
-            model = self.plain[variant]
-        inputs = [
-            {"name": tensor.name, "tensor": tensor.tensor, "dtype": tensor.dtype, "shape": shape}
-            for tensor, shape in zip(model.inputs, self.feed.shapes(variant), strict=True)
-        ]
-        job = worker_job(key, route, self.plan.timing.timeout)
-        job["bytes"] = model.bytes
-        job["spec"] |= {
-            "path": os.path.abspath(model.path),
-            "format": model.format,
-            "signature": model.signature,
-            "subgraph": model.subgraph,
-            "stateful": model.stateful,
-            "web": self.browsers.needs(route, model) if route.runtime == "web" else None,
-            "dpu": self.programs[variant].spec() if variant in self.programs else None,
-            "inputs": inputs,
-            "outputs": [{"name": t.name, "tensor": t.tensor, "dtype": t.dtype, "keys": t.keys} for t in model.outputs],
-        }
-        return job
-
-
-def worker_job(key: str, route: Route, timeout: float) -> Message:
-    """The part of a job that is the route's."""
-    device = routes.device_of(route)
-    return {
-        "key": key,
-        "module": routes.runtimes()[route.runtime].module,
-        "python": route.python,
-        "timeout": timeout,
-        "threads": route.threads,
-        "pinned": not device.accelerator if device.pinned is None else device.pinned,
-        **{name: getattr(device, name) for name in ("accelerator", "exclusive", "on_crash", "turn_ms", "warm_ms")},
-        "spec": {"device": route.device, "options": route.options, "threads": route.threads, "checking": False},
-    }
+from edgeproof.targets.dpu.program import program_of
 
 
 @dataclass
@@ -148,6 +65,17 @@ class Preparation:
     ) -> None:
         named = choosing.named_routes(plan)
         given, opened = list(plan.variants), [self._open(plan, source, named) for source in plan.variants]
+        notes: list[Note] = []
+        if plan.making.precision and isinstance(opened[0], tuple):
+            try:
+                tokenizer = partial(find_tokenizer, plan, opened[0][0], self.progress)
+                feed_of = partial(Feed, [opened[0][1]], seed=plan.seed, preprocess=preprocess, tokenizer=tokenizer)
+                plan, made, notes = make_variants(plan, opened[0][1], feed_of, self.progress)
+                given += made
+                opened += [reason or self._open(plan, source, named) for source, reason in made.items()]
+            except Refusal as refusal:
+                opened[0] = self._excuse(refusal)
+        own = len(given)
         replaced = self._add_twins(given, opened, named)
         usable = [(source, each) for source, each in zip(given, opened, strict=True) if isinstance(each, tuple)]
         group, reason = None, "Its baseline was skipped."
@@ -155,9 +83,14 @@ class Preparation:
             try:
                 sources = [(source, fetched) for source, (fetched, _) in usable]
                 group = self._group(number, plan, sources, [model for _, (_, model) in usable], preprocess, metric)
+                group.notes += notes
                 self.groups.append(group)
             except Refusal as refusal:
                 reason = self._excuse(refusal)
+        if group and plan.candidates:
+            for variant, route in plan.candidates:
+                self._add_row(group, variant, route)
+            return
         variant = 0
         for place, (source, each) in enumerate(zip(given, opened, strict=True)):
             if group is None or isinstance(each, str):
@@ -166,11 +99,14 @@ class Preparation:
                 continue
             for route in named or choosing.default_routes(plan, group.models[variant], self.survey, group.notes):
                 # A twin that we added takes its plain model's place on the Edge TPU, and nowhere else.
-                if (place in replaced) if choosing.is_edge_tpu(route) else place >= len(plan.variants):
+                if (place in replaced) if choosing.is_edge_tpu(route) else place >= own:
                     continue
-                group.candidates[self.rows] = Candidate(number, variant, route, routes.device_of(route).accelerator)
-                self.rows += 1
+                self._add_row(group, variant, route)
             variant += 1
+
+    def _add_row(self, group: PreparedGroup, variant: int, route: Route) -> None:
+        group.candidates[self.rows] = Candidate(group.number, variant, route, routes.device_of(route).accelerator)
+        self.rows += 1
 
     def _add_twins(self, given: list[str], opened: list[tuple[Fetched, Model] | str], named: list[Route]) -> set[int]:
         """Add the Edge TPU files that lie beside plain models, if that device is to run. Gives the plain ones."""
@@ -226,7 +162,9 @@ class Preparation:
         checking = plan.checking
         if checking.task and not self.plan.skips:
             require_limits_of(checking.task, checking.limits)
-        feed = Feed(models, plan.inputs, plan.seed, preprocess, lambda: self._tokenizer(plan, sources[0][1]))
+        feed = Feed(
+            models, plan.inputs, plan.seed, preprocess, partial(find_tokenizer, plan, sources[0][1], self.progress)
+        )
         feed.sample(0)
         if feed.generated and (checking.labels or checking.expected):
             raise Refusal("Labels and expected outputs belong to your own samples.", "Give those with --inputs.")
@@ -238,6 +176,11 @@ class Preparation:
         labels = read_labels(
             checking, names, mapped or next(filter(None, (embedded_class_names(m.path) for m in models)), [])
         )
+        if portion := plan.inputs.samples:
+            if not (places := portion.indices(feed.count)):
+                raise Refusal(f"--samples {portion} leaves none of the {feed.count} samples.", "Use fewer portions.")
+            labels.written = [labels.written[k] for k in places] if labels.written else []
+            feed.keep(places)
         group = PreparedGroup(
             number,
             plan,
@@ -260,19 +203,20 @@ class Preparation:
             group.saved_inputs = saving.destinations(plan.save_inputs, called)
         return group
 
-    def _tokenizer(self, plan: GroupPlan, baseline: Fetched) -> Path:
-        """The one named, or the one that exporters leave beside the model or a folder above it."""
-        if named := plan.inputs.tokenizer:
-            return fetch(os.path.join(named, "tokenizer.json") if os.path.isdir(named) else named, self.progress).path
-        for place in ("tokenizer.json", "../tokenizer.json"):
-            try:
-                if (file := fetch(beside(baseline.source, place), self.progress).path).is_file():
-                    return file
-            except (Absent, Unreachable):
-                continue
-        raise Refusal(
-            f"Text needs a tokenizer, and none lies beside {baseline.source}.", "Give --tokenizer tokenizer.json."
-        )
+
+def find_tokenizer(plan: GroupPlan, baseline: Fetched, progress: Progress) -> Path:
+    """The one named, or the one that exporters leave beside the model or a folder above it."""
+    if named := plan.inputs.tokenizer:
+        return fetch(os.path.join(named, "tokenizer.json") if os.path.isdir(named) else named, progress).path
+    for place in ("tokenizer.json", "../tokenizer.json"):
+        try:
+            if (file := fetch(beside(baseline.source, place), progress).path).is_file():
+                return file
+        except (Absent, Unreachable):
+            continue
+    raise Refusal(
+        f"Text needs a tokenizer, and none lies beside {baseline.source}.", "Give --tokenizer tokenizer.json."
+    )
 
 
 def require_limits_of(task: str, limits: Mapping[str, float]) -> None:

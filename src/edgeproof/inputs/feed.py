@@ -36,6 +36,7 @@ class Feed:
         self.slots, self.expected = make_slots(models, inputs.shapes), Expected(models[0])
         gatherer = Gatherer(self.slots, inputs, self.expected, tokenizer or (lambda: Path(inputs.tokenizer or "")))
         self.notes = gatherer.gather(preprocess)
+        self.has_video = "video" in gatherer.kinds
         for slot in self.slots:
             # Beside real data, a state's one open size can only be the batch.
             if (
@@ -49,6 +50,8 @@ class Feed:
         self._given = [slot for slot in self.slots if slot.column.count]
         self.generated = not self._given
         self.count = _sample_count(self._given)
+        # The samples in use, by their places among all that were given.
+        self.kept: Sequence[int] = range(self.count)
         self._made_up = {k: Generated(slot, [seed, k]) for k, slot in enumerate(self.slots) if not slot.column.count}
         pictures = [
             self._made_up[k].pictures
@@ -74,8 +77,11 @@ class Feed:
             )
         self.notes += self._caveats(adapters) + _without_effect(inputs, gatherer.kinds, preprocess is not None)
 
+    def keep(self, places: Sequence[int]) -> None:
+        self.kept, self.count = places, len(places)
+
     def name(self, index: int) -> str:
-        return self._longest.name(index) if self._given else f"generated {index}"
+        return self._longest.name(self.kept[index]) if self._given else f"generated {self.kept[index]}"
 
     @property
     def _longest(self) -> Column:
@@ -94,7 +100,7 @@ class Feed:
         """The part of the sample's picture that the baseline gets, in its proportions."""
         size = self.picture(0)
         for slot in (slot for slot in self._given if slot.baseline.layout):
-            source, position = slot.column.locate(index)
+            source, position = slot.column.locate(self.kept[index])
             if size and isinstance(picture := source.read(position), Image.Image):
                 height, width = (max(1, round(side * longer_side / max(size[:2]))) for side in size[:2])
                 return framing.framed(picture, (width, height), self._inputs.resize, self._inputs.roi)
@@ -102,7 +108,7 @@ class Feed:
 
     def sample(self, index: int) -> list[list[Array]]:
         """For each variant, its input tensors."""
-        values = []
+        values, index = [], self.kept[index]
         for k, slot in enumerate(self.slots):
             source, position = (self._made_up[k], index) if k in self._made_up else slot.column.locate(index)
             values.append((source.read(position), source.name(position)))
@@ -124,7 +130,8 @@ class Feed:
         kinds: Counter[str] = Counter()
         for source in self._longest.sources:
             kinds[source.kind] += source.count
-        return " and ".join(f"{count:,} {kind}{'s' * (count != 1)}" for kind, count in kinds.items())
+        some = f"{self.count:,} of " * (self.count < self._longest.count)
+        return some + " and ".join(f"{count:,} {kind}{'s' * (count != 1)}" for kind, count in kinds.items())
 
     def clipping(self, variant: int) -> list[Note]:
         """What the samples read so far lost to quantization."""

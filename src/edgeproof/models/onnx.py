@@ -55,7 +55,10 @@ def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]
         side_files=[str(path.parent / location) for location in needed],
     )
     quantizers = {graph.origin(tensor): found for tensor, found in view.quantized_ranges()}
-    normalization = _normalization({entry.key.lower(): entry.value.lower() for entry in model.metadata_props})
+    properties = {entry.key.lower(): entry.value.lower() for entry in model.metadata_props}
+    normalization = _normalization(properties)
+    if "edgeproof.precision" in properties:  # Its range is that of some samples, and says nothing of what is expected.
+        quantizers = {}
     graph.inputs = [replace(t, real_range=quantizers.get(t.name), normalization=normalization) for t in inputs]
     # Before IR version 4 the format demanded this listing, and runtimes ignore it.
     if listed and model.ir_version >= 4:

@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +19,17 @@ MOST_MIB = 1
 MOST_MODELS = 1000
 OTHER_NAMES = {singular: plural for plural, singular in SINGULAR.items()} | {"routes": "on", "models": "model"}
 MODEL_KEYS = ("name", "variants", "catalog")
-PATH_KEYS = ("inputs", "expected", "labels", "label_names", "tokenizer", "save_inputs", "preprocess", "metric")
+PATH_KEYS = (
+    "inputs",
+    "calibration",
+    "expected",
+    "labels",
+    "label_names",
+    "tokenizer",
+    "save_inputs",
+    "preprocess",
+    "metric",
+)
 EXAMPLE = 'Add a table [[model]] with variants = ["model.onnx"] for each model.'
 
 
@@ -88,14 +98,18 @@ def _settings(table: Mapping[str, object], folder: Path, place: str) -> Settings
         settings = read_settings(table, called=str)
     except Refusal as refusal:
         raise Refusal(f"{place}: {refusal.problem}", refusal.fix) from None
-    for key in settings.keys() & set(PATH_KEYS):
-        value = settings[key]
-        settings[key] = (
-            _place(key, value, folder) if isinstance(value, str) else tuple(_place(key, v, folder) for v in value)
-        )
     if "on" in settings:
         settings["on"] = tuple(routes.rebased(text, folder) for text in settings["on"])
-    return settings
+    return rebased(settings, folder, PATH_KEYS)
+
+
+def rebased(settings: Settings, folder: Path, keys: Iterable[str]) -> Settings:
+    """With the relative paths under these keys starting from `folder`."""
+    return settings | {
+        key: _place(key, value, folder) if isinstance(value, str) else tuple(_place(key, v, folder) for v in value)
+        for key in keys
+        if (value := settings.get(key))
+    }
 
 
 def _place(key: str, value: str, folder: Path) -> str:
@@ -108,7 +122,7 @@ def _place(key: str, value: str, folder: Path) -> str:
         file = folder / (home.removesuffix(".py") + ".py")
         return f"{file}:{name}" if home.endswith(".py") or os.path.isfile(file) else value
     name, equals, rest = value.partition("=")
-    if key == "inputs" and equals and not os.path.exists(folder / value):
+    if key in ("inputs", "calibration") and equals and not os.path.exists(folder / value):
         return f"{name}={folder / os.path.expanduser(rest)}"
     return str(folder / os.path.expanduser(value))
 

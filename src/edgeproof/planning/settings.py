@@ -7,9 +7,11 @@ from edgeproof import routes
 from edgeproof.analysis.limits import GENERAL, limit_names
 from edgeproof.analysis.tasks import TASKS
 from edgeproof.errors import Refusal, suggest
+from edgeproof.functions import Function
 from edgeproof.inputs import framing, normalization
-from edgeproof.plan import Checking, GroupPlan, Inputs, Timing
+from edgeproof.plan import Checking, GroupPlan, Inputs, Making, Timing
 from edgeproof.planning import values
+from edgeproof.variants.recipe import read_recipe
 
 Settings = dict[str, Any]
 
@@ -30,7 +32,11 @@ READERS: dict[str, Callable[[Any], object]] = {
     "sample_rate": values.whole(1000, 10**6),
     "tokenizer": values.text,
     "preprocess": values.text,
+    "samples": values.portion,
     "save_inputs": values.text,
+    "precision": lambda value: tuple(dict.fromkeys(str(read_recipe(word)) for word in values.words(value))),
+    "calibration": values.texts,
+    "calibrate_generated": values.flag,
     "task": values.choice(TASKS),
     "limits": values.table(values.number, "top1=0.98"),
     "outputs": values.texts,
@@ -87,6 +93,16 @@ def read_settings(given: Mapping[str, object], called: Callable[[str], str] = as
     return settings
 
 
+def read_arguments(given: Mapping[str, Any]) -> tuple[Settings, dict[str, Function]]:
+    """A program may give functions themselves. The settings then hold names for them."""
+    named, functions = dict(given), {}
+    for key in ("preprocess", "metric"):
+        if callable(function := given.get(key)):
+            named[key] = f"the {key} function {getattr(function, '__name__', '')}".strip()
+            functions[named[key]] = function
+    return read_settings(named), functions
+
+
 def _validate_limits(limits: Mapping[str, float], called: str) -> None:
     for name, value in limits.items():
         if name not in limit_names(None):
@@ -126,6 +142,7 @@ def group_plan(
         inputs=inputs,
         checking=Checking(**part(Checking)),
         timing=Timing(**part(Timing)),
+        making=Making(**part(Making)),
         name=name,
         hashes=dict(hashes or {}),
         **{key: settings[key] for key in ("threads", "signature", "seed", "save_inputs") if key in settings},

@@ -11,7 +11,7 @@ from numbers import Real
 from typing import Any, Literal, TypeVar
 
 from edgeproof.errors import suggest
-from edgeproof.plan import Position
+from edgeproof.plan import Portion, Position
 
 T = TypeVar("T")
 MOST_JOINTS = 10_000
@@ -146,6 +146,13 @@ def region(value: object) -> tuple[float, ...]:
     if max(found) <= 1:
         raise Unreadable("Give percent, not fractions: 25,10,50,80.")
     return found
+
+
+def portion(value: object) -> Portion:
+    match = re.fullmatch(r"([0-9]{1,7})(?:-([0-9]{1,7}))?/([0-9]{1,7})", str(value).replace(" ", ""))
+    if match is None or not 1 <= int(match[1]) <= int(match[2] or match[1]) <= int(match[3]):
+        raise Unreadable("Give portions of the samples: 1/4 is the first of four, and 2-4/4 the rest.")
+    return Portion(int(match[1]), int(match[2] or match[1]), int(match[3]))
 
 
 def frames(value: object) -> int | tuple[Position, ...]:

@@ -119,6 +119,7 @@ def variant_lines(group: Group) -> list[tuple[str, str]]:
     for variant in group.variants:
         lines.append((variant.label, variant_summary(variant)))
         lines += [("", f"revision {variant.revision}")] * bool(variant.revision)
+        lines += [("", f"made by: {variant.recipe}")] * bool(variant.recipe)
         lines += [("", text) for text in variant.inputs[:6]]
         if len(variant.inputs) > 6:
             lines.append(("", f"and {len(variant.inputs) - 6} more inputs"))

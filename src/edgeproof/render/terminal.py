@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from edgeproof.render import cells, devices, engine
+from edgeproof.render import cells, devices, engine, search
 from edgeproof.render.layout import WIDTH, columns, paragraph
-from edgeproof.result import Group, Health, Profile, Result
+from edgeproof.result import Group, Health, Profile, Result, Tuning
 from edgeproof.store import REPORT, TRACE, shown_folder
 
 VARIANT, ROUTE, SPEEDUP, PLACEMENT = map(cells.HEADINGS.index, ("variant", "route", "speed-up", "placement"))
@@ -32,6 +32,8 @@ def result_lines(result: Result) -> Iterator[Text]:
             [cells.SUMMARY_HEADINGS, *cells.summary(result)], right=(3, 5, 6), shrink=shrink, breaks=" ,_", headings=1
         )
         yield Text()
+    if result.tuning:
+        yield from _tuning_lines(result, result.tuning)
     if not result.complete:
         yield from paragraph("This run was cut short; what it had measured is kept.", "yellow")
     yield Text(f"Saved in {cells.printable(shown_folder(result))}, with {REPORT}", "dim")
@@ -84,6 +86,16 @@ def _group_lines(result: Result, group: Group) -> Iterator[Text]:
     if notes := cells.note_lines(result, group):
         yield Text("Notes")
         yield from columns([(rows, note.message) for rows, note in notes], indent=2)
+
+
+def _tuning_lines(result: Result, tuning: Tuning) -> Iterator[Text]:
+    yield from paragraph(search.headline(tuning))
+    yield from columns(search.table(tuning), right=(2, 3), indent=2, headings=1, breaks=" ,")
+    if files := search.files(tuning):
+        yield Text()
+        yield from paragraph(f"In {shown_folder(result)}", "bold")
+        yield from columns(files, indent=2)
+    yield Text()
 
 
 def _engine_lines(result: Result, group: Group) -> Iterator[Text]:

@@ -47,7 +47,7 @@ def _writing() -> Iterator[None]:
 
 
 @contextmanager
-def _replacing(near: Path) -> Iterator[Path]:
+def replacing(near: Path) -> Iterator[Path]:
     """A scratch file to rename into place, so that no reader ever sees half a file."""
     with _writing():
         near.mkdir(parents=True, exist_ok=True)
@@ -60,14 +60,14 @@ def find(sha256: str, name: str) -> Path | None:
     place = folder() / "files" / sha256 / name
     for file in sorted(place.parent.glob("[!.]*"), key=lambda file: file != place):
         if sha256_of(file) == sha256:
-            return place if file == place else _copy(file, place)
+            return place if file == place else copy(file, place)
         with _writing():
             file.unlink(missing_ok=True)
     return None
 
 
 def add(chunks: Iterable[bytes], name: str, source: str, promised: str | None, size: int | None) -> tuple[Path, str]:
-    with _replacing(folder() / "files") as scratch:
+    with replacing(folder() / "files") as scratch:
         if size and size > shutil.disk_usage(scratch.parent).free:
             raise OSError(errno.ENOSPC, "")
         digest = hashlib.sha256()
@@ -95,12 +95,12 @@ def bundle(files: Mapping[str, Path]) -> Path:
     for name, file in files.items():
         place = folder() / "bundles" / key / name
         if not place.is_file() or sha256_of(place) != file.parent.name:
-            _copy(file, place)
+            copy(file, place)
     return folder() / "bundles" / key
 
 
-def _copy(file: Path, place: Path) -> Path:
-    with _replacing(place.parent) as scratch:
+def copy(file: Path, place: Path) -> Path:
+    with replacing(place.parent) as scratch:
         # A copy: ONNX Runtime refuses external data that is a link.
         shutil.copyfile(file, scratch)
         return scratch.replace(place)
@@ -120,6 +120,6 @@ def recall(source: str) -> Entry | None:
 
 def remember(entry: Entry) -> None:
     if recall(entry.source) != entry:
-        with _replacing(folder() / "sources") as scratch:
+        with replacing(folder() / "sources") as scratch:
             scratch.write_bytes(msgspec.json.encode(entry))
             scratch.replace(_entry_file(entry.source))

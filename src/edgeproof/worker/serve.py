@@ -9,6 +9,7 @@ import os
 import platform
 import re
 import time
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -46,7 +47,11 @@ class Worker:
         before = system.peak_memory()
         started = time.perf_counter_ns()
         self.session = self.runtime.open(spec)
-        return {"load_ns": getattr(self.session, "load_ns", time.perf_counter_ns() - started), "bytes_before": before}
+        load_ns = getattr(self.session, "load_ns", time.perf_counter_ns() - started)
+        self.streams = [self.session]
+        for _ in range(1, 1 if spec["checking"] else spec.get("streams", 1)):
+            self.streams.append(self.session.another() or self.runtime.open(spec))
+        return {"load_ns": load_ns, "bytes_before": before}
 
     def infer(self, inputs: list[Array], reset: bool) -> Message:
         if reset:
@@ -67,6 +72,8 @@ class Worker:
             return dict(self.session.time_block(self.inputs, calls, rewarm))
         if hasattr(self.session, "lanes"):
             return time_lanes(self.session.lanes, calls, rewarm)
+        if len(self.streams) > 1:
+            return time_lanes([partial(_call, each, self.inputs) for each in self.streams], calls, rewarm)
         submit, read, inputs = self.session.submit, self.session.read, self.inputs
         clock = time.perf_counter_ns
         times, submits = [0] * calls, [0] * calls if getattr(self.session, "reads_back", False) else []
@@ -108,6 +115,11 @@ class Worker:
             return {"placement": self.session.placement(self.inputs)}
         except Exception as error:  # Placement rests on private APIs, and must not cost the row.
             return {"placement": {"evidence": "unknown", "reason": _summary(error)}}
+
+
+def _call(session: Session, inputs: list[Array]) -> None:
+    session.submit(inputs)
+    session.read()
 
 
 def _summary(error: BaseException) -> str:

@@ -14,7 +14,7 @@ from edgeproof import store
 from edgeproof.analysis import offload
 from edgeproof.analysis.ledger import Ledger
 from edgeproof.record import Block, Labelled, Mark, Record, Shown
-from edgeproof.render import cells, devices, engine
+from edgeproof.render import cells, devices, engine, search
 from edgeproof.render.html import charts
 from edgeproof.render.html.axis import LogAxis, short
 from edgeproof.result import Result, Row
@@ -49,7 +49,14 @@ def _template() -> jinja2.Template:
         finalize=lambda value: cells.printable(value) if type(value) is str and not value.isprintable() else value,
     )
     environment.globals.update(
-        cells=cells, devices=devices, engine=engine, charts=charts, offload=offload, short=short, limbs=_limbs
+        cells=cells,
+        search=search,
+        devices=devices,
+        engine=engine,
+        charts=charts,
+        offload=offload,
+        short=short,
+        limbs=_limbs,
     )
     return environment.get_template("report.html")
 

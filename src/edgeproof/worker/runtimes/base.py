@@ -13,8 +13,8 @@ OTHER_DEVICES        the `Device` for any name that DEVICES lacks
 present()            the real accelerators of this host, each with "" or with what is missing to use it
 memory_in_use(spec)  the bytes in use on each device, by its name
 
-`spec` has path, format, device, options, threads, signature, subgraph, checking (it is not being timed), and lists of
-inputs (name, tensor, dtype, shape) and outputs (name, tensor, dtype, keys). Arrays come and go in their order.
+`spec` has path, format, device, options, threads, streams, signature, subgraph, checking (it is not being timed), and
+lists of inputs (name, tensor, dtype, shape) and outputs (name, tensor, dtype, keys). Arrays come and go in their order.
 """
 
 from __future__ import annotations
@@ -89,6 +89,10 @@ class Session:
     def read(self) -> list[Any]:
         """Wait for the work, and return outputs in host memory that later calls leave alone."""
         raise NotImplementedError
+
+    def another(self) -> Session | None:
+        """One for a further stream that shares this one's model. With None, the model is loaded again."""
+        return None
 
     def reset(self) -> None:
         """Forget any state that earlier calls left."""

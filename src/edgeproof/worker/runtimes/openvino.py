@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import shutil
 import sys
@@ -92,11 +93,15 @@ def _read(core: Any, spec: dict[str, Any]) -> Any:
         return core.read_model(shutil.copy(spec["path"], os.path.join(folder, "model.tflite")))
 
 
-def _properties(spec: dict[str, Any]) -> dict[str, Any]:
+def properties_of(spec: dict[str, Any]) -> dict[str, Any]:
     properties: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
+    streams = 1 if spec["checking"] else spec.get("streams", 1)
+    if streams > 1:
+        properties = {"PERFORMANCE_HINT": "THROUGHPUT"}
+        properties["PERFORMANCE_HINT_NUM_REQUESTS" if spec["device"] == "npu" else "NUM_STREAMS"] = str(streams)
     if spec["device"] == "cpu":
-        properties["INFERENCE_NUM_THREADS"] = spec["threads"]
-        if spec["threads"] > 1:  # Or it would use fewer threads than the other routes, on sibling cores.
+        properties["INFERENCE_NUM_THREADS"] = spec["threads"] * streams
+        if spec["threads"] * streams > 1:  # Or it would use fewer threads than the other routes, on sibling cores.
             properties["ENABLE_HYPER_THREADING"] = True
     if "precision" in spec["options"]:
         properties["INFERENCE_PRECISION_HINT"] = spec["options"]["precision"]
@@ -122,16 +127,26 @@ class OpenVinoSession(Session):
 
         core, self.spec, self.name = _core(), spec, _device_name(spec)
         model = _read(core, spec)
-        inputs = _positions(model.inputs, spec["inputs"])
+        self.inputs = _positions(model.inputs, spec["inputs"])
         self.outputs = _positions(model.outputs, spec["outputs"])
         # Fixed shapes are how one deploys it: open ones take slower kernels.
         if any(port.partial_shape.is_dynamic for port in model.inputs):
-            model.reshape({k: openvino.PartialShape(t["shape"]) for k, t in zip(inputs, spec["inputs"])})
-        self.compiled = core.compile_model(model, self.name, {**_properties(spec), **properties})
-        self.request = self.compiled.create_infer_request()
-        self.input_tensors = [self.request.get_input_tensor(position) for position in inputs]
+            model.reshape({k: openvino.PartialShape(t["shape"]) for k, t in zip(self.inputs, spec["inputs"])})
+        self.compiled = core.compile_model(model, self.name, {**properties_of(spec), **properties})
         if any(tensor["dtype"] == "string" for tensor in spec["inputs"]):
             raise ValueError("this route does not take string inputs.")
+        self._new_request()
+
+    def another(self) -> Session:
+        twin = copy.copy(self)
+        twin._new_request()
+        return twin
+
+    def _new_request(self) -> None:
+        import openvino
+
+        self.request = self.compiled.create_infer_request()
+        self.input_tensors = [self.request.get_input_tensor(position) for position in self.inputs]
         self.buffers = [tensor.data for tensor in self.input_tensors]
         # The public infer() spends tens of microseconds on dispatching its arguments.
         self.infer = super(openvino.InferRequest, self.request).infer  # type: ignore[misc]
@@ -172,10 +187,10 @@ class OpenVinoSession(Session):
 
     def profile(self, inputs: list[Array], calls: int) -> list[list[Fields]]:
         """Its counters hold each kernel's mean over all calls, so enough calls have to outweigh the cold one."""
-        copy = OpenVinoSession(self.spec, PERF_COUNT=True)
+        counted = OpenVinoSession(self.spec, PERF_COUNT=True)
         for _ in range(3 * calls):
-            copy.submit(inputs)
-        ran = [each for each in copy.request.profiling_info if each.status.name == "EXECUTED"]
+            counted.submit(inputs)
+        ran = [each for each in counted.request.profiling_info if each.status.name == "EXECUTED"]
         return [
             [
                 kernel(each.node_type, each.exec_type, True, each.real_time.total_seconds() * 1e6, name=each.node_name)

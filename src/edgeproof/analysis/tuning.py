@@ -1,0 +1,66 @@
+"""The winner of a search, by the run that was to confirm it. Row 0 is the default."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
+
+from edgeproof.analysis.advice import Advice, fault, times
+from edgeproof.record import Tuned, VariantRecord
+from edgeproof.result import Group, Row, Tuning
+
+PLAN, SCRIPT = "plan.toml", "run_model.py"
+# Where the budget left no time for an interval, a gain must be beyond any noise that we have seen.
+CLEAR_GAIN = 1.25
+SMALLER = 0.98
+
+
+def is_right(row: Row) -> bool:
+    return row.status == "ok" and row.verdict == "pass" and row.placement.proven and bool(row.speedup.value)
+
+
+def advise(
+    tuned: Tuned, rows: Mapping[int, Row], variants: Sequence[VariantRecord], names: Mapping[int, str]
+) -> Advice:
+    def size(row: int) -> int:
+        return variants[rows[row].variant or 0].bytes
+
+    def gains(row: int) -> bool:
+        speedup = rows[row].speedup
+        if tuned.goal == "size":
+            return size(row) < SMALLER * size(0)
+        return speedup.verdict == "faster" or (speedup.low is None and (speedup.value or 0) > CLEAR_GAIN)
+
+    default = is_right(rows[0])
+    best = next((k for k in tuned.finalists if is_right(rows[k]) and (gains(k) or not default)), None)
+    if best is None:
+        text = f"Nothing beats the default: keep {names[0]}."
+        sentences = [text if default else f"Nothing that was tried passes. The default {_trouble(rows[0])}."]
+    else:
+        rate = "makes calls" if tuned.goal == "throughput" else "is"
+        gain = f"{rate} {times(rows[best].speedup)} as fast as"
+        gain = f"is {size(0) / size(best):.2f} times smaller than, and {gain}," if tuned.goal == "size" else gain
+        against = f" and {gain} the default, {names[0]}" if rows[0].speedup.value else ""
+        sentences = [f"Use {names[best]}: it passes{against}."]
+        sentences += [f"The default {_trouble(rows[0])}."] * (not default)
+    for k in tuned.finalists[: tuned.finalists.index(best) if best else None]:
+        setback = "showed no gain" if is_right(rows[k]) else _trouble(rows[k])
+        sentences.append(f"{names[k]} led the search, but in this check it {setback}.")
+    if not tuned.confirmed:
+        sentences.append("The search was cut short, so this is its best so far, and is not confirmed afresh.")
+    elif best:
+        unseen = ", on samples that the search never saw" * tuned.search.held_out
+        sentences.append(f"That was measured afresh{unseen}.")
+        sentences += ["The budget was too short for an interval."] * (rows[best].speedup.low is None)
+    return Advice(best or (0 if default else None), [], " ".join(sentences))
+
+
+def _trouble(row: Row) -> str:
+    return fault(row) if row.status == "ok" else f"did not run ({row.status})"
+
+
+def summary(tuned: Tuned, group: Group, rows: Mapping[int, Row]) -> Tuning:
+    file = None if group.best is None else file_name(rows[group.best].model)
+    return Tuning(tuned.goal, bool(group.best), tuned.confirmed, file, file and PLAN, file and SCRIPT, tuned.search)
+
+
+def file_name(source: str) -> str:
+    return PurePath(source.partition("#sha256=")[0].partition("?")[0] if ":" in source[2:] else source).name

@@ -1,0 +1,111 @@
+"""A group that is ready to be measured, and the jobs that the agent gets for it."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from edgeproof import routes
+from edgeproof.analysis.naming import group_name
+from edgeproof.execute.browsers import Browsers
+from edgeproof.functions import UserFunction
+from edgeproof.inputs.feed import Feed
+from edgeproof.inputs.labels import Labels
+from edgeproof.models.description import Model
+from edgeproof.models.graph import Node
+from edgeproof.models.read import read_graph
+from edgeproof.plan import GroupPlan, Route
+from edgeproof.record import Candidate, GroupRecord, VariantRecord
+from edgeproof.result import Note
+from edgeproof.sources.download import Fetched
+from edgeproof.targets.dpu.program import Program
+from edgeproof.worker.protocol import Message
+
+
+@dataclass
+class PreparedGroup:
+    number: int
+    plan: GroupPlan
+    # The variants that can be run, by the name that the user gave.
+    sources: list[tuple[str, Fetched]]
+    models: list[Model]
+    feed: Feed
+    labels: Labels
+    metric: UserFunction | None
+    # Whether the settings are shared with other groups, so that some may not apply to this one.
+    among_others: bool
+    browsers: Browsers
+    # By row number, counted over the whole plan.
+    candidates: dict[int, Candidate] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+    saved_inputs: list[Path] = field(default_factory=list)
+    # By variant, the plain model that stands in for a compiled file on routes that cannot run that.
+    plain: dict[int, Model] = field(default_factory=dict)
+    # By variant, what a DPU is to do with an .xmodel.
+    programs: dict[int, Program] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.plan.name or group_name(self.plan.variants)
+
+    def record(self, host: str) -> GroupRecord:
+        feed = self.feed
+        variants = [
+            VariantRecord(
+                *(given, m.format, m.precision, m.bytes, m.hashes, feed.describe_inputs(k), fetched.revision),
+                recipe=self.plan.recipes.get(given),
+            )
+            for k, (m, (given, fetched)) in enumerate(zip(self.models, self.sources, strict=True))
+        ]
+        for k, plain in self.plain.items():
+            variants[k] = replace(variants[k], plain=plain.path, plain_sha256=next(iter(plain.hashes.values())))
+        notes = list(dict.fromkeys(self.notes))
+        return GroupRecord(
+            self.name, host, variants, feed.describe(), feed.count, feed.generated, bool(feed.expected), notes
+        )
+
+    def nodes(self, variant: int, plain: bool = False) -> list[Node]:
+        model = self.plain[variant] if plain else self.models[variant]
+        shapes = {t.name: tuple(shape) for t, shape in zip(model.inputs, self.feed.shapes(variant), strict=True)}
+        return read_graph(model, shapes).nodes
+
+    def job(self, key: str, variant: int, route: Route, copy: Model | None = None) -> Message:
+        """What the agent needs to open this variant, or a copy of it with other outputs, on this route."""
+        model, device = copy or self.models[variant], routes.device_of(route)
+        if model.compiled_for not in (None, *device.compiled):
+            model = self.plain[variant]
+        inputs = [
+            {"name": tensor.name, "tensor": tensor.tensor, "dtype": tensor.dtype, "shape": shape}
+            for tensor, shape in zip(model.inputs, self.feed.shapes(variant), strict=True)
+        ]
+        job = worker_job(key, route, self.plan.timing.timeout)
+        job["bytes"] = model.bytes
+        job["spec"] |= {
+            "path": os.path.abspath(model.path),
+            "format": model.format,
+            "signature": model.signature,
+            "subgraph": model.subgraph,
+            "stateful": model.stateful,
+            "web": self.browsers.needs(route, model) if route.runtime == "web" else None,
+            "dpu": self.programs[variant].spec() if variant in self.programs else None,
+            "inputs": inputs,
+            "outputs": [{"name": t.name, "tensor": t.tensor, "dtype": t.dtype, "keys": t.keys} for t in model.outputs],
+        }
+        return job
+
+
+def worker_job(key: str, route: Route, timeout: float) -> Message:
+    """The part of a job that is the route's."""
+    device = routes.device_of(route)
+    return {
+        "key": key,
+        "module": routes.runtimes()[route.runtime].module,
+        "python": route.python,
+        "timeout": timeout,
+        "threads": route.threads * route.streams,
+        "pinned": not device.accelerator if device.pinned is None else device.pinned,
+        **{name: getattr(device, name) for name in ("accelerator", "exclusive", "on_crash", "turn_ms", "warm_ms")},
+        "spec": {"device": route.device, "options": route.options, "checking": False}
+        | {"threads": route.threads, "streams": route.streams},
+    }

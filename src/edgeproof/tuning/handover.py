@@ -1,0 +1,85 @@
+"""Fills the folder that `tune` hands back: the record, the winning file, its plan and its script."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from edgeproof import store
+from edgeproof.analysis.analyze import analyze
+from edgeproof.analysis.tuning import PLAN, SCRIPT, file_name
+from edgeproof.inputs.feed import Feed
+from edgeproof.models.description import Model
+from edgeproof.models.read import read_model, side_files
+from edgeproof.plan import Position
+from edgeproof.planning.plan_file import PATH_KEYS, VERSION, rebased
+from edgeproof.planning.settings import Settings
+from edgeproof.record import Event, Record
+from edgeproof.tuning.script import SAMPLE, script
+
+UNITS = {"percent": "%", "seconds": "s", "frames": ""}
+ONLY_FOR_THE_SEARCH = ("on", "threads", "budget", "precision", "calibration", "calibrate_generated")
+
+
+def hand_over(trial: Path, events: list[Event], folder: Path, original: Model, feed: Feed, settings: Settings) -> None:
+    record = store.read_record(trial)
+    record = Record(str(folder), record.header, [*record.events, *events])
+    best, header = analyze(record).best, record.header
+    with store.writing(folder):
+        shutil.copytree(trial, folder, dirs_exist_ok=True)
+        if best is not None:
+            winner, (group,) = header.candidates[best], header.groups
+            variants, source = list(group.variants), group.variants[winner.variant].path
+            file = _copy(Path(source if winner.variant else original.path), folder / file_name(source), original)
+            if winner.variant:  # The cache may be emptied, and this copy stays.
+                variants[winner.variant] = replace(variants[winner.variant], path=str(file))
+            record = replace(record, header=replace(header, groups=[replace(group, variants=variants)]))
+            portion = header.plan.groups[0].inputs.samples
+            first = portion.indices(feed.count)[0] if portion else 0
+            model = read_model(file, original.signature)
+            store.write_arrays(
+                folder / SAMPLE, dict(zip((t.name for t in model.inputs), feed.sample(first)[0], strict=True))
+            )
+            (folder / SCRIPT).write_text(script(model, file.name, winner.route, feed.shapes(0)), "utf-8")
+            (folder / PLAN).write_text(_plan(record, best, file.name, settings), "utf-8")
+    store.rewrite(record)
+
+
+def _copy(file: Path, place: Path, original: Model) -> Path:
+    for name in side_files(file, original.format):
+        (place.parent / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file.parent / name, place.parent / name)
+    return Path(shutil.copyfile(file, place))
+
+
+def _plan(record: Record, best: int, file: str, settings: Settings) -> str:
+    header, here = record.header, Path.cwd()
+    plan, candidates = header.plan.groups[0], (header.candidates[0], header.candidates[best])
+    kept = {key: value for key, value in settings.items() if key not in ONLY_FOR_THE_SEARCH}
+    functions = [kept.pop(key) for key in ("preprocess", "metric") if str(kept.get(key)).startswith("the ")]
+    kept = rebased(kept, here, PATH_KEYS)
+    kept |= {key: value for key in ("frames", "samples") if (value := getattr(plan.inputs, key))}
+    kept["on"] = list(dict.fromkeys(str(each.route) for each in candidates))
+    variants = [
+        rebased({"variants": plan.variants[0]}, here, ["variants"])["variants"],
+        *[file] * bool(candidates[1].variant),
+    ]
+    lines = [f"# Add {name}, which was given from Python, as FILE.py:NAME." for name in functions]
+    lines += [f"{key} = {_toml(value)}" for key, value in {"version": VERSION, **kept}.items()]
+    return "\n".join([*lines, "", "[[model]]", f"variants = {_toml(variants)}", ""])
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, Position):
+        return _toml(f"{value.value:.10g}{UNITS[value.unit]}") if UNITS[value.unit] else str(int(value.value))
+    if isinstance(value, Mapping):
+        return "{ " + ", ".join(f"{_toml(key)} = {_toml(each)}" for key, each in value.items()) + " }"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_toml, value)) + "]"
+    text = str(value) if isinstance(value, msgspec.Struct) else value
+    return json.dumps(text.replace(os.sep, "/") if isinstance(text, str) else text, ensure_ascii=False)

@@ -1,0 +1,163 @@
+"""A few lines of Python that run a file with a route's settings, and need no edgeproof."""
+
+from edgeproof.models.description import Model
+from edgeproof.plan import Route
+from edgeproof.worker.runtimes import openvino
+from edgeproof.worker.runtimes.litert.interpreter import RESOLVERS
+from edgeproof.worker.runtimes.ort import GENERAL, providers
+from edgeproof.worker.runtimes.ort.session import LEVELS
+
+SAMPLE = "sample.npz"
+DEVICES = {
+    "ort": ("cpu", "gpu", "cuda", "tensorrt"),
+    "openvino": ("cpu", "gpu", "npu"),
+    "litert": ("cpu", "builtin", "reference", "gpu"),
+}
+FRAME = '''"""Runs the tuned model. `load()` gives a function from a dict of inputs to a dict of outputs."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+{imports}
+
+HERE = Path(__file__).parent
+MODEL = str(HERE / {file!r})
+
+
+def load():
+{body}
+
+
+if __name__ == "__main__":
+    sample = dict(np.load(HERE / {sample!r}))
+{main}
+    for name, value in outputs.items():
+        print(name, np.shape(value))
+'''
+ONE_CALL = "    outputs = load()(sample)"
+STREAMS = """    from concurrent.futures import ThreadPoolExecutor
+
+    streams = {loading}  # Keep each busy from a thread of its own.
+    with ThreadPoolExecutor(len(streams)) as pool:
+        outputs, *_ = pool.map(lambda run: run(sample), streams)"""
+
+
+def script(model: Model, file: str, route: Route, shapes: list[tuple[int, ...]]) -> str:
+    imports, body = {"ort": _ort, "openvino": _openvino, "litert": _litert}[route.runtime](model, route, shapes)
+    main = ONE_CALL if route.streams == 1 else STREAMS.format(loading=f"[load() for _ in range({route.streams})]")
+    text = FRAME.format(imports=imports, file=file, sample=SAMPLE, main=main, body="    " + "\n    ".join(body))
+    return (text if "os." in imports else text.replace("import os\n", "", 1)).replace("\n    \n", "\n\n")
+
+
+def _ort(model: Model, route: Route, shapes: list[tuple[int, ...]]) -> tuple[str, list[str]]:
+    imports = 'os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")\nimport onnxruntime as ort'
+    own = {key: value for key, value in route.options.items() if key not in GENERAL}
+    lines = ["options = ort.SessionOptions()", f"options.intra_op_num_threads = {route.threads}"]
+    if level := route.options.get("optimize"):
+        lines.append(f"options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_{LEVELS[level]}")
+    if route.options.get("safe_int8") == "1":
+        lines.append('options.add_session_config_entry("session.x64quantprecision", "1")')
+    if route.device == "gpu":
+        imports += f"\nimport {providers.WEBGPU_PACKAGE} as webgpu"
+        imports += '\n\nort.register_execution_provider_library("webgpu", webgpu.get_library_path())'
+        lines.append(f"devices = [each for each in ort.get_ep_devices() if each.ep_name == {providers.WEBGPU!r}]")
+        lines += [
+            f"options.add_provider_for_devices(devices[:1], {own!r})",
+            "session = ort.InferenceSession(MODEL, options)",
+        ]
+    else:
+        first: dict[str, list[object]] = {
+            "cuda": [(providers.CUDA, own)],
+            "tensorrt": [(providers.TENSORRT, own), providers.CUDA],
+        }
+        lines.append(
+            f"session = ort.InferenceSession(MODEL, options, {[*first.get(route.device, []), providers.CPU]!r})"
+        )
+    lines.append("names = [output.name for output in session.get_outputs()]")
+    return imports, [*lines, "return lambda inputs: dict(zip(names, session.run(names, inputs)))"]
+
+
+def _openvino(model: Model, route: Route, shapes: list[tuple[int, ...]]) -> tuple[str, list[str]]:
+    spec = {"device": route.device, "threads": route.threads, "streams": route.streams, "options": route.options}
+    device = route.device.upper() + (f".{route.options['index']}" if "index" in route.options else "")
+    lines = ["core = ov.Core()", "model = core.read_model(MODEL)"]
+    if any(tensor.shape is None or None in tensor.shape for tensor in model.inputs):
+        lines.append(
+            f"model.reshape({ {t.tensor: list(shape) for t, shape in zip(model.inputs, shapes, strict=True)}!r})"
+        )
+    lines.append(
+        f"compiled = core.compile_model(model, {device!r}, {openvino.properties_of(spec | {'checking': False})!r})"
+    )
+    imports = 'os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")\nimport openvino as ov'
+    if route.streams > 1:
+        imports = f"from functools import cache\n\n{imports}\n\n\n@cache\ndef shared():\n    "
+        imports, lines = imports + "\n    ".join([*lines, "return compiled"]) + "\n", ["compiled = shared()"]
+    return imports, [
+        *lines,
+        "request = compiled.create_infer_request()",
+        f"inputs, outputs = {[t.name for t in model.inputs]!r}, {[t.name for t in model.outputs]!r}",
+        "return lambda values: dict(zip(outputs, request.infer([values[name] for name in inputs]).to_tuple()))",
+    ]
+
+
+def _litert(model: Model, route: Route, shapes: list[tuple[int, ...]]) -> tuple[str, list[str]]:
+    if route.device == "gpu":
+        return _litert_gpu(model, route)
+    kernels = f", experimental_op_resolver_type=litert.OpResolverType.{RESOLVERS.get(route.device)}"
+    lines = [f"interpreter = litert.Interpreter(MODEL, num_threads={route.threads}{kernels * (route.device != 'cpu')})"]
+    imports = "from ai_edge_litert import interpreter as litert"
+    if model.signature is not None:
+        return imports, [
+            *lines,
+            f"runner = interpreter.get_signature_runner({model.signature!r})",
+            "return lambda inputs: runner(**inputs)",
+        ]
+    resized = [
+        f"interpreter.resize_tensor_input(interpreter.get_input_details()[{k}]['index'], {list(shape)})"
+        for k, (tensor, shape) in enumerate(zip(model.inputs, shapes, strict=True))
+        if tensor.shape != shape
+    ]
+    return imports, [
+        *lines,
+        *resized,
+        "interpreter.allocate_tensors()",
+        f"inputs = dict(zip({[t.name for t in model.inputs]!r}, interpreter.get_input_details()))",
+        f"outputs = dict(zip({[t.name for t in model.outputs]!r}, interpreter.get_output_details()))",
+        "",
+        "def run(values):",
+        "    for name, tensor in inputs.items():",
+        "        interpreter.set_tensor(tensor['index'], values[name])",
+        "    interpreter.invoke()",
+        "    return {name: interpreter.get_tensor(tensor['index']) for name, tensor in outputs.items()}",
+        "",
+        "return run",
+    ]
+
+
+def _litert_gpu(model: Model, route: Route) -> tuple[str, list[str]]:
+    return "from ai_edge_litert import compiled_model as litert", [
+        "options = litert.Options(",
+        "    litert.HardwareAccelerator.GPU | litert.HardwareAccelerator.CPU,",
+        f"    cpu_options=litert.CpuOptions(num_threads={route.threads}),",
+        f"    gpu_options=litert.GpuOptions(enforce_f32={route.options.get('precision') == 'f32'}),",
+        ")",
+        "model = litert.CompiledModel.from_file(MODEL, options=options)",
+        f"number = {f'model.get_signature_index({model.signature!r})' if model.signature else 0}",
+        "names = model.get_signature_by_index(number)",
+        "inputs, outputs = model.create_input_buffers(number), model.create_output_buffers(number)",
+        "",
+        "def read(buffer):",
+        "    details = buffer.get_tensor_details()",
+        "    values = buffer.read(int(np.prod(details['shape'])), np.dtype(details['dtype']).type)",
+        "    return values.reshape(details['shape'])",
+        "",
+        "def run(values):",
+        "    for name, buffer in zip(names['inputs'], inputs):",
+        "        buffer.write(values[name])",
+        "    model.run_by_index(number, inputs, outputs)",
+        "    return dict(zip(names['outputs'], map(read, outputs)))",
+        "",
+        "return run",
+    ]

@@ -1,0 +1,157 @@
+"""The search: look at speed first, check only what would win, and mend what is fast but wrong."""
+
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from edgeproof.models.read import side_files
+from edgeproof.plan import Format, Route
+from edgeproof.result import Note
+from edgeproof.tuning import settings
+from edgeproof.tuning.samples import Shares
+from edgeproof.tuning.trials import Candidate, File, Trials
+from edgeproof.variants.maker import Maker
+from edgeproof.variants.recipe import Recipe
+from edgeproof.variants.tool import NotMade
+
+AT_ONCE = 3
+# A failing candidate is mended only if it leads by this much, since float layers will slow it.
+WORTH_MENDING = 0.9
+
+
+def size_of(path: str, model_format: Format) -> int:
+    file = Path(path)
+    return sum(each.stat().st_size for each in (file, *(file.parent / n for n in side_files(file, model_format))))
+
+
+class Search:
+    """`deadline` is on the monotonic clock. A step that would pass it is left out, and `cut` is then true."""
+
+    def __init__(self, trials: Trials, maker: Maker, shares: Shares, goal: str, deadline: float) -> None:
+        self.trials, self.maker, self.shares, self.goal, self.deadline = trials, maker, shares, goal, deadline
+        self.notes: list[Note] = []
+        self.cut = False
+        self._files: dict[Recipe, File | None] = {}
+
+    @property
+    def left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def ranked(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        useful = (each for each in candidates if each.ran and not self._only_rounds(each))
+        return sorted(useful, key=lambda each: each.cost(self.goal))
+
+    def _only_rounds(self, candidate: Candidate) -> bool:
+        """A lossy file whose kernels are those of a lossless one can lead it only by noise."""
+        if self.goal == "size" or not candidate.file.lossy or candidate.row is None:
+            return False
+        ran_in = set(candidate.row.placement.kernels)
+        plain = (c.row for c in self.trials.candidates if c.ran and not c.file.lossy and c.route == candidate.route)
+        return bool(ran_in) and any(row and set(row.placement.kernels) == ran_in for row in plain)
+
+    @property
+    def passing(self) -> list[Candidate]:
+        return self.ranked(each for each in self.trials.candidates if each.passes)
+
+    def leads(self, candidate: Candidate, margin: float = 1) -> bool:
+        return candidate.ran and all(candidate.cost(self.goal) < margin * c.cost(self.goal) for c in self.passing[:1])
+
+    def file(self, recipe: Recipe) -> File | None:
+        if recipe not in self._files and self._affordable([None], 1):
+            try:
+                made = self.maker.make(recipe, self.left)
+                self._files[recipe] = File(made.path, size_of(made.path, self.maker.model.format), recipe, made.words)
+            except NotMade as reason:
+                self._files[recipe] = None
+                if "nothing to repair" not in str(reason):
+                    self.notes.append(Note("variant-not-made", f"{recipe.label} could not be made. {reason}"))
+        return self._files.get(recipe)
+
+    def screen(self, files: Iterable[File | None], routes: Sequence[Route], at_least: int = 0) -> None:
+        """Times them on one sample."""
+        new = [c for file in files if file for route in routes if not (c := self.trials.candidate(file, route)).row]
+        if chosen := new[: max(at_least, self._affordable(new, 1))]:
+            self.trials.try_out(chosen, self.shares.one, judging=self.shares.size(self.shares.search) == 1)
+
+    def settle(self) -> None:
+        """Checks those that lead, until the one that leads has passed."""
+        while leading := [c for c in self.ranked(self.trials.candidates) if not c.judged and self.leads(c)]:
+            if not self._judge(leading[:AT_ONCE]):
+                return
+
+    def mend(self) -> None:
+        mended: set[object] = set()
+        while True:
+            failing = (c for c in self.trials.candidates if c.judged and not c.passes and self.leads(c, WORTH_MENDING))
+            plain = (c for c in self.ranked(failing) if not (c.file.recipe and c.file.recipe.in_float))
+            candidate = next((each for each in plain if each not in mended), None)
+            if candidate is None or candidate.row is None:
+                return
+            mended.add(candidate)
+            checks = {name for name, check in candidate.row.checks.made.items() if check.verdict != "pass"}
+            if "runtime" in checks:
+                self._mend_runtime(candidate, "int8" in candidate.row.placement.kernels)
+            elif candidate.file.lossy and candidate.file not in mended:
+                mended.add(candidate.file)
+                self._keep_in_float(candidate)
+            self.settle()
+
+    def vary(self, threads: Sequence[int], cores: int) -> None:
+        """Options, and then threads, for the best that passes on each runtime."""
+        for step in ("options", "threads"):
+            best = {each.route.runtime: each for each in reversed(self.passing)}
+            new: list[Candidate] = []
+            for each in self.ranked(best.values())[:2]:
+                options = settings.other_options(each.route)
+                others = options if step == "options" else settings.other_counts(each.route, threads, cores, self.goal)
+                new += (c for route in others if not (c := self.trials.candidate(each.file, route)).row)
+            if chosen := new[: self._affordable(new, 1)]:
+                self.trials.try_out([*self.passing[:1], *chosen], self.shares.one, judging=False)
+            self.settle()
+
+    def _affordable(self, candidates: Sequence[object], samples: int) -> int:
+        count = sum(self.trials.seconds(k + 1, samples) <= self.left for k in range(len(candidates)))
+        self.cut |= count < len(candidates)
+        return count
+
+    def _judge(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        chosen = list(candidates[: self._affordable(candidates, self.shares.size(self.shares.search))])
+        if chosen:
+            self.trials.try_out(chosen, self.shares.search, judging=True)
+        return chosen
+
+    def _mend_runtime(self, candidate: Candidate, in_int8: bool) -> None:
+        self.screen([candidate.file], list(settings.more_exact(candidate.route, in_int8)))
+        if (recipe := candidate.file.recipe) and recipe.precision == "int8" and not candidate.route.options:
+            self.screen([self.file(replace(recipe, precision="int8-7bit"))], [candidate.route])
+
+    def _keep_in_float(self, failing: Candidate) -> None:
+        """Doubles the number of float layers until it passes, and then narrows down on the fewest."""
+        recipe = failing.file.recipe
+        if recipe is None or self.maker.calibration is None or self._affordable([None] * 4, 1) < 4:
+            return
+        try:
+            layers = self.maker.most_sensitive(recipe, min(self.left / 5, 20))
+        except NotMade as reason:
+            self.notes.append(Note("variant-not-made", f"The layers could not be ranked. {reason}"))
+            return
+        too_few, enough = 0, None
+        while counts := _next_counts(too_few, enough, len(layers)):
+            files = {count: self.file(replace(recipe, in_float=tuple(layers[:count]))) for count in counts}
+            made = {self.trials.candidate(file, failing.route): count for count, file in files.items() if file}
+            if not (judged := self._judge(list(made))):
+                return
+            enough = min((made[each] for each in judged if each.passes), default=enough)
+            too_few = max((made[each] for each in judged if enough is None or made[each] < enough), default=too_few)
+            if enough is None and not self.leads(judged[-1]):
+                return
+
+
+def _next_counts(too_few: int, enough: int | None, layers: int) -> list[int]:
+    if enough is None:
+        counts = {min(max(1, 2 * too_few) * 2**k, layers - 1) for k in range(AT_ONCE)}
+    else:
+        counts = {too_few + round((enough - too_few) * k / (AT_ONCE + 1)) for k in range(1, AT_ONCE + 1)}
+    return sorted(count for count in counts if too_few < count < (enough or layers))

@@ -1,0 +1,133 @@
+"""The short runs of a search, and what they have shown of each candidate."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import geometric_mean
+
+from msgspec.structs import replace
+
+from edgeproof import store
+from edgeproof.analysis.analyze import analyze
+from edgeproof.analysis.tuning import is_right
+from edgeproof.plan import GroupPlan, Plan, Portion, Route
+from edgeproof.result import Result, Row, Tried
+from edgeproof.variants.recipe import Recipe
+
+# The timing that a trial gives each candidate: enough for one set.
+TRIAL_SECONDS = 0.5
+# Between candidates that are about as good, the plainer one wins.
+LOSSY_HANDICAP, CHANGE_HANDICAP = 1.04, 1.015
+
+
+@dataclass(frozen=True)
+class File:
+    path: str
+    bytes: int
+    recipe: Recipe | None = None
+    words: str = ""
+
+    @property
+    def lossy(self) -> bool:
+        return self.recipe is not None and self.recipe.precision != "repaired"
+
+
+@dataclass(eq=False)
+class Candidate:
+    file: File
+    route: Route
+    # Against the default, one from each trial.
+    speedups: list[float] = field(default_factory=list)
+    row: Row | None = None
+    # The trial that checked it on the search's samples, and its row there.
+    judged: tuple[Path, int] | None = None
+
+    @property
+    def speedup(self) -> float | None:
+        return geometric_mean(self.speedups) if self.speedups else None
+
+    @property
+    def ran(self) -> bool:
+        return bool(self.row and self.row.status == "ok" and self.row.placement.proven and self.speedups)
+
+    @property
+    def passes(self) -> bool:
+        return bool(self.judged and self.row and is_right(self.row))
+
+    def cost(self, goal: str) -> float:
+        if not self.ran:
+            return math.inf
+        slowness = 1 / (self.speedup or 1)
+        if goal == "size":
+            return self.file.bytes * (1 + 0.01 * slowness / (1 + slowness))
+        changes = len(self.route.options) + (self.file.recipe is not None) + (self.route.threads > 1)
+        return slowness * CHANGE_HANDICAP**changes * (LOSSY_HANDICAP if self.file.lossy else 1)
+
+    def summary(self) -> Tried:
+        assert self.row is not None
+        row, label = self.row, self.file.recipe.label if self.file.recipe else "original"
+        outcome, detail = (row.verdict if self.judged else "dropped") if row.status == "ok" else row.status, ""
+        if row.status != "ok":
+            detail = next((note.message[:120] for note in row.notes), "")
+        elif self.judged and row.verdict != "pass":
+            detail = next((f"{n}: {c.summary}" for n, c in row.checks.made.items() if c.verdict == row.verdict), "")
+        return Tried(label, str(self.route), self.file.bytes, self.speedup, outcome, detail)
+
+
+Execute = Callable[[Plan, Path], tuple[Path, bool]]
+
+
+class Trials:
+    """Every trial has the default as its first row, which makes their speeds comparable."""
+
+    def __init__(self, plan: GroupPlan, default: Candidate, scratch: Path, execute: Execute) -> None:
+        self.plan, self.default, self._scratch, self._execute = plan, default, scratch, execute
+        self.candidates = [default]
+        self._count = 0
+        # What a candidate costs a trial: in all on one sample, and for each further sample.
+        self.fixed_seconds, self.sample_seconds = 1.0, 0.02
+
+    def candidate(self, file: File, route: Route) -> Candidate:
+        if (found := next((c for c in self.candidates if (c.file, c.route) == (file, route)), None)) is None:
+            self.candidates.append(found := Candidate(file, route))
+        return found
+
+    def seconds(self, candidates: int, samples: int) -> float:
+        return (candidates + 1) * (self.fixed_seconds + (samples - 1) * self.sample_seconds)
+
+    def run(self, candidates: Sequence[Candidate], portion: Portion | None, budget: float) -> Result:
+        """Raises KeyboardInterrupt on Ctrl-C."""
+        files = list(dict.fromkeys([self.default.file, *(each.file for each in candidates)]))
+        group = replace(
+            self.plan,
+            variants=tuple(file.path for file in files),
+            recipes={file.path: file.words for file in files if file.words},
+            candidates=tuple((files.index(each.file), each.route) for each in candidates),
+            inputs=replace(self.plan.inputs, samples=portion),
+            timing=replace(self.plan.timing, budget=budget),
+        )
+        self._count += 1
+        folder, interrupted = self._execute(Plan((group,)), self._scratch / str(self._count))
+        if interrupted:
+            raise KeyboardInterrupt
+        return analyze(store.read_record(folder))
+
+    def try_out(self, candidates: Sequence[Candidate], portion: Portion | None, judging: bool) -> Result:
+        everyone, started = list(dict.fromkeys([self.default, *candidates])), time.monotonic()
+        result = self.run(everyone, portion, TRIAL_SECONDS * len(everyone))
+        each, samples = (time.monotonic() - started) / len(everyone), result.groups[0].samples
+        if samples == 1:
+            self.fixed_seconds = each
+        elif each > self.fixed_seconds:
+            self.sample_seconds = (each - self.fixed_seconds) / (samples - 1)
+        # Where the default cannot run, a candidate that is already known, or else the first, stands in for it.
+        timed = [(c, row.speedup.value) for c, row in zip(everyone, result.rows, strict=True) if row.speedup.value]
+        scale = next((known / value for c, value in timed if (known := c.speedup)), 1.0)
+        for candidate, value in timed:
+            candidate.speedups.append(value * scale)
+        for number, (candidate, row) in enumerate(zip(everyone, result.rows, strict=True)):
+            if judging or not candidate.judged:
+                candidate.row, candidate.judged = row, (Path(result.folder), number) if judging else None
+        return result

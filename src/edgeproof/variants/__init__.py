@@ -1,0 +1,1 @@
+"""Makes faster files from a float model: repairs, and lower precisions."""

@@ -1,0 +1,18 @@
+"""The runtimes' own converters, each run in a process of its own. A tool imports nothing of edgeproof but this folder.
+
+A tool is a module with these functions, whose arguments and results are plain JSON. It raises ValueError, in words for
+the user, for a model that it cannot convert. One process serves many calls, and may keep what it has worked out.
+
+repair(model, out, fix_shapes) -> list[str]
+    Writes a float file that gives the same answers, and says in a few words each what it changed. With nothing
+    to change, it writes nothing and gives an empty list.
+convert(model, out, precision, layers, calibration) -> None
+    `precision` is fp16, int8, int8-7bit or int8-dynamic. `layers` names the operators to convert, each by its first
+    output; None is all. The file takes and gives the same names, types and shapes as before.
+sensitivity(model, precision, calibration, seconds) -> list[tuple[str, float]]
+    Every operator that it may pay to keep in float, by its first output, with the harm that converting it does; the
+    worst first. It takes about `seconds` at most.
+
+`model` has path, signature, subgraph and inputs (name, tensor, dtype, shape). `out` is the path to write; files of
+weights go beside it. `calibration` is None, or an .npz file in which "S/K" is input number K of sample number S.
+"""

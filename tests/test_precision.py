@@ -1,0 +1,140 @@
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from builders import scaled
+from helpers import checked, notes, outputs, refusal, saved, verdicts
+
+from edgeproof import example
+from edgeproof.models.graph import Node
+from edgeproof.plan import Portion
+from edgeproof.variants.parts import operators_in
+from edgeproof.variants.tool import Tool
+
+
+@pytest.fixture(scope="module")
+def pictures():
+    with example.picture_folder(20) as (folder, labels):
+        yield folder, labels
+
+
+def precisions(result):
+    return [variant.precision for variant in result.groups[0].variants]
+
+
+def test_variants_are_made_checked_on_other_samples_and_cached(pictures, monkeypatch):
+    folder, labels = pictures
+    Path("labels.csv").write_text("".join(f"{k}.png,{label}\n" for k, label in enumerate(labels)))
+    before = Path(shutil.copy(example.ONNX, "mine.onnx")).read_bytes()
+    given = {"on": "ort:cpu", "inputs": folder, "labels": "labels.csv", "precision": "fp16,int8:except=head"}
+    result = checked("mine.onnx", **given, out="first")
+    assert precisions(result) == ["fp32", "fp16", "int8+fp32"] and verdicts(result) == ["pass"] * 3
+    assert result.groups[0].data == "16 of 20 pictures" and "calibrated on 4" in notes(result.groups[0])["calibration"]
+    assert result.rows[0].accuracy.samples == 16 and result.rows[0].accuracy.top1 > 0.9
+    assert len({tuple(variant.inputs) for variant in result.groups[0].variants}) == 1
+    assert Path("mine.onnx").read_bytes() == before and not list(Path().glob("mine_*"))
+    made = Path(result.rows[2].model)
+    recipe = json.loads(made.with_name("recipe.json").read_text())
+    assert recipe["hashes"][made.name] == hashlib.sha256(made.read_bytes()).hexdigest()
+
+    Path("mine.onnx").rename("renamed.onnx")
+    with monkeypatch.context() as patched:
+        patched.setattr(Tool, "call", lambda *_, **__: pytest.fail("It was made again."))
+        again = checked("renamed.onnx", **given)
+    assert [v.sha256 for v in again.groups[0].variants] == [v.sha256 for v in result.groups[0].variants]
+    made.write_bytes(b"corrupt")
+    assert verdicts(checked("renamed.onnx", **given)) == ["pass"] * 3
+
+
+def test_a_plan_makes_tflite_variants_with_calibration_data_of_their_own(quantizer, pictures):
+    shutil.copytree(pictures[0], "plan/all")
+    shutil.copy(example.TFLITE, "plan/m.tflite")
+    Path("plan/p.toml").write_text(
+        'on = "litert:cpu"\n[[model]]\nvariants = ["m.tflite"]\nprecision = ["int8", "int8-dynamic:0-50%"]\n'
+        f'calibration = "all"\ninputs = {[f"all/{k}.png" for k in range(9)]}'
+    )
+    result = checked("plan/p.toml")
+    assert precisions(result)[1] == "int8" and set(precisions(result)[2].split("+")) == {"fp32", "int8-weights"}
+    assert verdicts(result) == ["pass"] * 3 and "calibrated on 11" in notes(result.groups[0])["calibration"]
+
+
+def test_a_repair_passes_on_one_sample(corpus):
+    model = corpus / "onnx/ultraface_slim320.onnx"
+    result = checked(model, on="ort:cpu", precision="repaired", inputs=corpus / "images/face.jpg")
+    assert verdicts(result) == ["pass", "pass"] and "weights off the input list" in result.groups[0].variants[1].recipe
+    assert ["weights-as-inputs" in notes(row) for row in result.rows] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("model", "given", "words"),
+    [
+        (example.ONNX, {"precision": "int8"}, "--calibrate-generated"),
+        (example.ONNX, {"precision": "in8"}, "Did you mean int8"),
+        (example.ONNX, {"precision": "fp16:neck"}, "No operator"),
+        (example.TFLITE_INT8, {"precision": "fp16"}, "int8 already"),
+        (example.ONNX, {"samples": "3/2"}, "1/4"),
+    ],
+)
+def test_refusals(model, given, words):
+    assert words in refusal(checked, model, **given)
+
+
+def test_calibrating_on_the_judging_samples_is_refused(pictures):
+    given = {"inputs": pictures[0], "calibration": pictures[0], "precision": "int8"}
+    assert "must not be those that judge" in refusal(checked, example.ONNX, **given)
+
+
+def test_generated_calibration_gives_a_time_but_no_pass():
+    result = checked(example.ONNX, on="ort:cpu", precision="int8", calibrate_generated=True)
+    assert precisions(result)[1] == "int8" and verdicts(result)[1] != "pass"
+
+
+def test_portions_share_the_samples_out_evenly_and_follow_no_pattern():
+    parts = [Portion(k, k, 4).indices(42) for k in (1, 2, 3, 4)]
+    assert sorted(k for part in parts for k in part) == list(range(42)) and list(map(len, parts)) == [11, 11, 10, 10]
+    assert all({k % 2 for k in part} == {0, 1} for part in parts)
+
+
+def test_expected_outputs_follow_their_samples():
+    values = np.arange(80, dtype=np.float32).reshape(10, 8)
+    given = {"inputs": saved("x.npy", values), "expected": saved("y.npy", 2 * values), "on": "ort:cpu"}
+    result = checked(scaled("double.onnx", 2), **given, samples="2/2")
+    assert verdicts(result) == ["pass"]
+    assert np.array_equal(next(iter(outputs(result).values()))[:, 0], 2 * values[Portion(2, 2, 2).indices(10)])
+
+
+def node(kind, inputs, output, name=""):
+    return Node(kind, inputs.split(), [output], precision="fp32" if kind == "Conv" else None, name=name)
+
+
+DETECTOR = [
+    *(node("Conv", "x", "a"), node("Relu", "a", "b"), node("Conv", "b", "c", "/stage.2/conv")),
+    *(node("Resize", "c", "d"), node("Conv", "d b", "e")),
+    *(node("Conv", "e", "f"), node("Conv", "f", "boxes"), node("Conv", "e", "g"), node("Sigmoid", "g", "scores")),
+]
+
+
+@pytest.mark.parametrize(
+    ("part", "expected"),
+    [
+        ("backbone", [0, 1, 2]),
+        ("neck", [3, 4]),
+        ("head", [5, 6, 7, 8]),
+        ("except=head+relu", [0, 2, 3, 4]),
+        ("0-50%", [0, 1, 2, 3, 4]),
+        ("stage.2", [2]),
+        ("s*s", [8]),
+    ],
+)
+def test_parts(part, expected):
+    assert sorted(operators_in(part, DETECTOR)) == expected
+
+
+def test_a_classifier_s_head_is_its_last_layer_unless_its_names_say_otherwise():
+    chain = [node("Conv", "x", "a"), node("Conv", "a", "b"), node("Conv", "b", "c"), node("Softmax", "c", "y")]
+    assert operators_in("head", chain) == {2, 3}
+    chain[1] = node("Conv", "a", "b", "/head/conv")
+    assert operators_in("head", chain) == {1}
