@@ -59,6 +59,7 @@ def searched(outcome, monkeypatch, recipes=("int8",)):
     )
     world = World(lambda recipe, route: outcome(recipe, route) if recipe else row())
     found = search.Search(world, maker, share_out(40, 8, True, 40), "latency", time.monotonic() + 1000)
+    world.try_out([], found.shares.search, judging=True)
     found.screen([found.file(Recipe(name)) for name in recipes], [ORT])
     found.settle()
     found.mend()
@@ -217,7 +218,8 @@ def test_scripts_for_open_shapes_and_files_without_a_signature(corpus):
 
 
 @pytest.mark.parametrize(("model", "text"), [(example.ONNX, "ort:gpu"), (example.TFLITE, "litert:gpu,precision=f32")])
-def test_scripts_for_the_gpu(lavapipe, model, text):
+def test_scripts_for_the_gpu(lavapipe, model, text, monkeypatch):
+    monkeypatch.setenv("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
     script_agrees(model, text)
 
 

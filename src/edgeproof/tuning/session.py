@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edgeproof.analysis import closeness, speed
+from edgeproof.analysis.tuning import SMALLER
 from edgeproof.errors import Refusal
 from edgeproof.execute.making import FeedOf, calibration_feed
 from edgeproof.inputs.feed import Feed
@@ -118,7 +119,7 @@ class Session:
         # With a budget too short to check any, the confirmation is their check.
         unjudged = [c for c in search.ranked(self.trials.candidates) if not c.judged and search.leads(c)]
         passing = search.ranked([*search.passing, *unjudged[:1]])
-        ahead = [c for c in passing if not default.passes or c.cost(self.goal) < default.cost(self.goal)]
+        ahead = [c for c in passing if not default.passes or c.cost(self.goal) < SMALLER * default.cost(self.goal)]
         if not ahead:
             return []
         best, counts = ahead[0], {"threads": ahead[0].route.threads, "streams": ahead[0].route.streams}
