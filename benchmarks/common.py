@@ -31,10 +31,10 @@ def arguments(description: str | None, repeats: int) -> argparse.Namespace:
     return parser.parse_args()
 
 
-def run_edgeproof(*words: object) -> tuple[dict[str, Any], float]:
-    """The result of `edgeproof run`, and the seconds that the whole command took."""
+def run_edgeproof(*words: object, command: str = "run") -> tuple[dict[str, Any], float]:
+    """The result of a command that measures, and the seconds that the whole command took."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [program("edgeproof"), "run", *map(str, words), "--json", "--out", folder]
+        line = [program("edgeproof"), command, *map(str, words), "--json", "--out", folder]
         started = time.perf_counter()
-        printed = subprocess.run(command, capture_output=True, check=False).stdout
+        printed = subprocess.run(line, capture_output=True, check=False).stdout
         return json.loads(printed), time.perf_counter() - started
