@@ -1,0 +1,1 @@
+"""The micro-benchmark suite: small generated networks that show what single layers cost on a device."""
