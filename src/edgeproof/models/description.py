@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from edgeproof.device_profile import Estimate
 from edgeproof.plan import Format
 from edgeproof.result import Note, Placement
 
@@ -154,4 +155,5 @@ class Model(Struct, frozen=True, kw_only=True):
     edgetpu: EdgeTpuPackage | None = None
     xmodel: XirGraph | None = None
     compiler_log: CompilerLog | None = None
+    estimates: list[Estimate] = []
     notes: list[Note] = []

@@ -9,6 +9,7 @@ from edgeproof.models.description import CompilerLog, EdgeTpuPackage, Model, Ref
 from edgeproof.models.diagnosis import FORMAT_NAMES
 from edgeproof.render import cells
 from edgeproof.render.layout import columns, paragraph
+from edgeproof.render.profiles import estimate_lines
 from edgeproof.targets.dpu.fingerprint import OPTIONS, shown
 
 
@@ -44,6 +45,8 @@ def model_lines(model: Model) -> Iterator[Text]:
     ]
     yield from columns(operators, right=(1, 2, 3), indent=2)
     yield from _target_lines(model)
+    if model.estimates:
+        yield from estimate_lines(model.estimates)
     if model.notes:
         yield Text("Notes", "bold")
         yield from columns([(note.message,) for note in model.notes], indent=2)

@@ -1,0 +1,80 @@
+"""A real model's time on each route of a profile, from its layers alone."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from edgeproof.device_profile import Device, DeviceProfile, Estimate
+from edgeproof.errors import Refusal, listing
+from edgeproof.models.description import Model, Tensor
+from edgeproof.models.diagnosis import FORMAT_NAMES
+from edgeproof.roofline.bound import parts_ms
+from edgeproof.roofline.work import Work, running_layers, terms_of, work_of
+from edgeproof.targets.dpu.layer import Network
+from edgeproof.targets.dpu.predict import read_network
+
+
+def with_estimates(model: Model, profile: DeviceProfile, shapes: Mapping[str, tuple[int, ...]]) -> Model:
+    _require_layers(model)
+    precision = model.precision.partition("+")[0]
+    # Narrow weights are widened on loading, and the arithmetic is that of fp32.
+    arithmetic = "fp32" if precision == "fp16-weights" else precision
+    devices = [d for d in profile.devices if d.costs and model.format in d.formats and d.precision == arithmetic]
+    if not devices:
+        has = [f"{d.route} ({'/'.join(d.formats)}, {d.precision})" for d in profile.devices if d.costs]
+        raise Refusal(
+            f"The profile has no route for {model.path}, which is {FORMAT_NAMES[model.format]} in {precision}.",
+            f"It has {listing(has, 8)}." if has else "It has no fit at all: run `edgeproof micro` with more networks.",
+        )
+    network = read_network(Path(model.path), shapes, model.signature, strict_names=False)
+    transfer = sum(_bytes(tensor, network) for tensor in (*model.inputs, *model.outputs))
+    layers = [(layer.type, work_of(layer)) for layer in running_layers(network)]
+    return replace(model, estimates=[_estimate(device, layers, transfer) for device in devices])
+
+
+def _require_layers(model: Model) -> None:
+    if model.compiled_for:
+        problem = f"{model.path} is compiled for an {model.compiled_for}, which hides its layers from an estimate."
+        raise Refusal(problem, "Give the model as it was before compiling.")
+    if model.format not in ("tflite", "onnx"):
+        raise Refusal(f"There is no estimate for {FORMAT_NAMES[model.format]}.", "Give the TFLite or ONNX file.")
+    if model.format == "tflite" and any(None in (tensor.shape or ())[1:] for tensor in model.inputs):
+        raise Refusal(f"{model.path} has open sizes, and an estimate needs fixed ones.", "Convert it with fixed sizes.")
+
+
+def _bytes(tensor: Tensor, network: Network) -> int:
+    """The layer that reads or makes a tensor knows its open sizes."""
+    seen = [layer.source for layer in network.layers if layer.inputs[:1] == (tensor.tensor,)]
+    seen += [layer.result for layer in network.layers if layer.outputs[:1] == (tensor.tensor,)]
+    values = math.prod(next(filter(None, seen), None) or [size or 1 for size in tensor.shape or ()])
+    return values * (np.dtype(tensor.dtype).itemsize if tensor.dtype in np.sctypeDict else 1)
+
+
+def _estimate(device: Device, layers: list[tuple[str, Work | None]], transfer: int) -> Estimate:
+    asked = terms_of((work for _, work in layers if work), device.precision, transfer)
+    # An open rate is still known to cost little, but only up to the sizes that were measured.
+    priced = {"", *(k for k, rate in device.gops.items() if rate or asked.get(k, 0) <= device.largest.get(k, 0))}
+    counted = [work for _, work in layers if work and work.kind in priced]
+    uncounted = Counter(name for name, work in layers if not (work and work.kind in priced))
+    parts = parts_ms(device.costs, terms_of(counted, device.precision, transfer))
+    ms = sum(parts.values()) if counted or not layers else None
+    notes = []
+    if unpriced := sorted({work.kind for _, work in layers if work} - priced):
+        notes.append(f"The profile has no rate for these layers: {', '.join(unpriced)}.")
+    if device.accelerator:
+        notes.append("This assumes that every operator runs on the device, and that the weights stay there.")
+    band = device.error.band if device.error else None
+    return Estimate(
+        route=device.route,
+        precision=device.precision,
+        ms=ms,
+        low_ms=ms / band if ms and band else None,
+        high_ms=ms * band if ms and band else None,
+        parts_ms={str(name): value for name, value in parts.items()},
+        uncounted=dict(uncounted.most_common()),
+        notes=notes,
+    )
