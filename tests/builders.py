@@ -6,7 +6,8 @@ import numpy as np
 import onnx
 import onnx.parser
 from onnx import numpy_helper
-from tflite_writer import Graph, options, serialize
+
+from edgeproof.micro.tflite_writer import Graph, options, serialize
 
 
 def onnx_model(name, text, opset=17, ir_version=8, **weights):

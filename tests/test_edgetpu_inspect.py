@@ -9,9 +9,9 @@ import builders
 import numpy as np
 import pytest
 from helpers import cli, notes, refusal
-from tflite_writer import Graph, options
 
 import edgeproof
+from edgeproof.micro.tflite_writer import Graph, options
 from edgeproof.targets.edgetpu.rules import RULES
 
 LOG = """Edge TPU Compiler version 16.0.384591198

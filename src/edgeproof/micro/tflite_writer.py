@@ -1,4 +1,4 @@
-"""Writes TFLite files without TensorFlow, for the demo model and for tests.
+"""Writes TFLite files without TensorFlow: the suite's networks, the demo model, and those of tests.
 
 Graphs are not validated, so that tests can write broken models too.
 """
