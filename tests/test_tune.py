@@ -49,7 +49,7 @@ class World(Trials):
         return SimpleNamespace(rows=rows, folder="", groups=[SimpleNamespace(samples=samples)])
 
 
-def searched(outcome, monkeypatch, recipes=("int8",)):
+def searched(outcome, monkeypatch, recipes=("int8",), insure=False):
     monkeypatch.setattr(search, "size_of", lambda *_: 50)
     maker = SimpleNamespace(
         make=lambda recipe, _: Made(recipe.label, ""),
@@ -63,6 +63,8 @@ def searched(outcome, monkeypatch, recipes=("int8",)):
     found.screen([found.file(Recipe(name)) for name in recipes], [ORT])
     found.settle()
     found.mend()
+    if insure:
+        found.insure()
     return found.passing[0], world.checked
 
 
@@ -74,6 +76,11 @@ def test_the_fewest_layers_stay_in_float(needed, monkeypatch):
 
     best, judged = searched(outcome, monkeypatch)
     assert best.file.recipe.in_float == tuple(f"layer{k}" for k in range(needed)) and len(judged) <= 14
+
+
+def test_a_narrow_pass_gets_a_more_exact_runner_up(monkeypatch):
+    _, judged = searched(lambda recipe, route: row(2, kernels="int8"), monkeypatch, insure=True)
+    assert [name for name, _ in judged] == ["int8", "int8-keep3"]
 
 
 def test_mending_stops_once_it_cannot_win_and_slow_candidates_are_never_checked(monkeypatch):
@@ -128,7 +135,7 @@ def test_the_three_shares_never_overlap(count):
     shares = share_out(count, 8, True, 30)
     searching, confirming, judging = (set(p.indices(count)) for p in (shares.search, shares.confirm, shares.judging))
     assert not searching & confirming and searching | confirming <= judging and len(judging) <= count - 4
-    assert 8 <= min(len(searching), len(confirming)) and max(len(searching), len(confirming)) <= 40
+    assert min(len(searching), len(confirming)) >= 8 and max(len(searching), len(confirming)) <= 40
     assert set(shares.one.indices(count)) <= searching
 
 
@@ -138,7 +145,8 @@ def with_a_touchy_layer():
     mixing = [dice.normal(size=(64, 64)).astype(np.float32) / 8 for _ in range(4)]
     spread = np.concatenate([np.eye(64), np.zeros((64, 1))], axis=1).astype(np.float32)
     text = """(float[n,64] x) => (float[n,64] y) {
-        a = Gemm(x, spread, offset)  b = Gemm(a, gather)  c = Gemm(b, w0)  d = Gemm(c, w1)  e = Gemm(d, w2)  y = Gemm(e, w3)
+        a = Gemm(x, spread, offset)  b = Gemm(a, gather)
+        c = Gemm(b, w0)  d = Gemm(c, w1)  e = Gemm(d, w2)  y = Gemm(e, w3)
     }"""
     weights = {"spread": spread, "gather": spread.T.copy(), "offset": np.eye(65, dtype=np.float32)[64] * 3000}
     saved("x.npy", dice.normal(size=(20, 64)).astype(np.float32))

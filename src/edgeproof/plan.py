@@ -28,6 +28,22 @@ class Timing(Struct, frozen=True):
     warmup: int | None = None
     timeout: float = 120.0
     profile: bool = False
+    # One worker a route for all groups, and no interval.
+    survey: bool = False
+    # Exactly this many fresh loads, each with `runs` calls, of which the first is recorded apart.
+    rounds: int | None = None
+
+
+class Loads(Struct, frozen=True):
+    """The load patterns to apply after the timing. `duration` is for each of their passes, in seconds."""
+
+    streams: tuple[int, ...] = ()
+    batch: tuple[int, ...] = ()
+    rate: tuple[float, ...] = ()
+    sustain: float | None = None
+    energy: bool = False
+    power_log: str | None = None
+    duration: float | None = None
 
 
 class Position(Struct, frozen=True):
@@ -90,6 +106,8 @@ class Checking(Struct, frozen=True):
     expected: tuple[str, ...] = ()
     locate: bool = False
     require_offload: bool = False
+    # Whether each variant is also held against the baseline.
+    across_variants: bool = True
 
 
 class GroupPlan(Struct, frozen=True):
@@ -107,14 +125,19 @@ class GroupPlan(Struct, frozen=True):
     save_inputs: str | None = None
     # By variant, the SHA-256 that its catalog promises.
     hashes: dict[str, str] = {}
+    loads: Loads = field(default_factory=Loads)
     making: Making = field(default_factory=Making)
     # By variant, how it was made.
     recipes: dict[str, str] = {}
     # Variants' numbers with their routes, in place of every variant on every route.
     candidates: tuple[tuple[int, Route], ...] = ()
+    # By its place among those, why a candidate must not run.
+    ruled_out: dict[int, str] = {}
 
 
 class Plan(Struct, frozen=True):
     groups: tuple[GroupPlan, ...]
     # Whether a model that cannot be run is a skipped row, and not a refusal of the whole run.
     skips: bool = False
+    # Whether the groups are the networks of the micro-benchmark suite.
+    micro: bool = False

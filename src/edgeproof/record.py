@@ -8,6 +8,9 @@ from edgeproof.plan import Plan, Route
 from edgeproof.result import Divergence, EngineLayer, Machine, Note, Placement, Search, Status
 
 RECORD_SCHEMA = "edgeproof.record/1"
+OUTSIDE_METER = "outside meter"
+
+Pattern = Literal["streams", "batch", "rate", "sustain", "energy"]
 
 
 class VariantRecord(Struct, frozen=True):
@@ -105,7 +108,7 @@ class Opened(Tagged, frozen=True):
     runtime: str
     python: str
     placement: Placement
-    outputs: str
+    outputs: str | None
 
 
 class Failed(Tagged, frozen=True):
@@ -272,6 +275,29 @@ class Profiled(Tagged, frozen=True):
     kernels: list[Kernel]
 
 
+class Driven(Tagged, frozen=True):
+    """A pass under a load pattern, or one window of a sustained one. `calls` has a count for each stream."""
+
+    row: int
+    pattern: Pattern
+    setting: float
+    seconds: float
+    calls: list[int]
+    # How many calls took 1.002 to the power of each number, in nanoseconds.
+    bins: list[tuple[int, int]]
+    due: int = 0
+    missed: int = 0
+    agrees: bool | None = None
+    celsius: float | None = None
+    mhz: float | None = None
+    memory_bytes: int | None = None
+    throttled: list[str] = []
+    # Idle, busy and idle again: their spans in Unix time, and each meter's mean power in them.
+    phases: list[tuple[float, float]] = []
+    watts: dict[str, list[float]] = {}
+    unreadable: list[str] = []
+
+
 class Tuned(Tagged, frozen=True):
     """The search that led to this run. The first of the rows in `finalists` that holds up is the winner."""
 
@@ -304,6 +330,7 @@ Event = (
     | Conditions
     | SetEnded
     | Profiled
+    | Driven
     | Tuned
     | GroupEnded
 )

@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from edgeproof.device_profile import DeviceProfile
+
 Status = Literal["ok", "unavailable", "unsupported", "failed", "crashed", "timeout", "interrupted"]
 Verdict = Literal["pass", "fail", "unchecked"]
 Change = Literal["baseline", "faster", "slower", "equivalent", "inconclusive"]
@@ -256,6 +258,72 @@ class Engine(Struct, frozen=True):
     layers: list[EngineLayer]
 
 
+class Streamed(Struct, frozen=True):
+    streams: int
+    fps: float
+    stream_fps: list[float]
+    latency_ms: Latency
+
+
+class Batched(Struct, frozen=True):
+    """`fps` counts samples. `agrees` is whether they get the answers that they get alone."""
+
+    batch: int
+    fps: float
+    latency_ms: Latency
+    agrees: bool | None
+
+
+class Paced(Struct, frozen=True):
+    rate: float
+    frames: int
+    missed: int
+    fps: float
+    latency_ms: Latency
+
+
+class Window(Struct, frozen=True):
+    """`seconds` is its end."""
+
+    seconds: float
+    fps: float
+    p50_ms: float | None
+    p95_ms: float | None
+    celsius: float | None
+    mhz: float | None
+    memory_mb: float | None
+
+
+class Sustained(Struct, frozen=True):
+    """`slowdown` is the p50 of the last quarter over that of the start. `throttled` has what the sensors show."""
+
+    seconds: float
+    fps: float
+    latency_ms: Latency
+    slowdown: float | None
+    throttled: list[str]
+    growth_mb_a_minute: float | None
+    windows: list[Window]
+
+
+class Energy(Struct, frozen=True):
+    """Millijoules a call, net of idle."""
+
+    mj: float
+    meter: str
+    idle_w: float
+    busy_w: float
+    mj_by_meter: dict[str, float]
+
+
+class Load(Struct, frozen=True):
+    streams: list[Streamed]
+    batches: list[Batched]
+    paced: list[Paced]
+    sustained: Sustained | None
+    energy: Energy | None
+
+
 class Row(Struct, frozen=True):
     group: int
     variant: int | None
@@ -291,6 +359,7 @@ class Row(Struct, frozen=True):
     divergence: Divergence | None = None
     placement: Placement = field(default_factory=Placement)
     profile: Profile | None = None
+    load: Load | None = None
     checks: Checks = field(default_factory=Checks)
     outputs: str | None = None
     notes: list[Note] = []
@@ -356,6 +425,13 @@ class Tuning(Struct, frozen=True):
     search: Search
 
 
+class Micro(Struct, frozen=True):
+    """How the micro-benchmark suite was timed."""
+
+    survey: bool
+    rounds: int | None
+
+
 class Result(Struct, frozen=True, kw_only=True):
     schema: str = "edgeproof.result/1"
     folder: str
@@ -368,6 +444,8 @@ class Result(Struct, frozen=True, kw_only=True):
     groups: list[Group]
     rows: list[Row]
     tuning: Tuning | None = None
+    micro: Micro | None = None
+    device_profile: DeviceProfile | None = None
 
 
 class RouteHealth(Struct, frozen=True):

@@ -9,6 +9,12 @@ int cuDeviceGetPCIBusId(char *bus, int size, int device) { return strncpy(bus, "
 int nvmlInit_v2(void) { return 0; }
 int nvmlDeviceGetHandleByPciBusId_v2(const char *bus, void **handle) { return strcmp(bus, "0000:01:00.0"); }
 
+int nvmlDeviceGetCount_v2(unsigned *count) { return *count = 1, 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) { return index; }
+/* As before Volta: NVML_ERROR_NOT_SUPPORTED. */
+int nvmlDeviceGetTotalEnergyConsumption(void *handle, unsigned long long *millijoules) { return 3; }
+int nvmlDeviceGetPowerUsage(void *handle, unsigned *milliwatts) { return *milliwatts = 71500, 0; }
+
 int nvmlDeviceGetMemoryInfo(void *handle, unsigned long long *total_free_used) {
   static unsigned long long used;
   return total_free_used[2] = used += 100000000, 0;

@@ -6,7 +6,7 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from edgeproof.analysis import caveats, closeness, engine, offload, profiles, speed, tradeoff, tuning
+from edgeproof.analysis import caveats, closeness, engine, loads, offload, profiles, speed, tradeoff, tuning
 from edgeproof.analysis.advice import advise
 from edgeproof.analysis.ledger import Ledger
 from edgeproof.analysis.naming import variant_labels
@@ -15,6 +15,7 @@ from edgeproof.record import (
     Block,
     Conditions,
     Counted,
+    Driven,
     Failed,
     GroupEnded,
     Loaded,
@@ -28,7 +29,7 @@ from edgeproof.record import (
     Tasked,
     Tuned,
 )
-from edgeproof.result import Group, Note, Result, Row, Speedup, Variant
+from edgeproof.result import Group, Micro, Note, Result, Row, Speedup, Variant
 
 
 def analyze(record: Record) -> Result:
@@ -38,6 +39,7 @@ def analyze(record: Record) -> Result:
         notes = [Note("skipped", skipped.message)]
         rows[skipped.row] = Row(skipped.group, None, skipped.path, "", "unavailable", notes=notes)
     groups = [_group(ledger, number, rows) for number in range(len(record.header.groups))]
+    timing = record.header.plan.groups[0].timing
     return Result(
         folder=record.folder,
         best=groups[0].best if len(groups) == 1 else None,
@@ -49,6 +51,7 @@ def analyze(record: Record) -> Result:
         groups=groups,
         rows=[rows[number] for number in sorted(rows)],
         tuning=next((tuning.summary(each, groups[0], rows) for each in ledger.all(Tuned)), None),
+        micro=Micro(timing.survey, timing.rounds) if record.header.plan.micro else None,
     )
 
 
@@ -63,6 +66,8 @@ def _group(ledger: Ledger, number: int, all_rows: dict[int, Row]) -> Group:
         for k, row in rows.items()
         if row.calls
     }
+    if header.plan.groups[number].timing.survey:
+        rounds = {k: speed.as_one_set(each) for k, each in rounds.items()}
     for k in rounds:
         found = speed.speedup(rounds[min(rounds)], rounds[k])
         found = replace(found, verdict="baseline") if k == min(rounds) else found
@@ -132,8 +137,11 @@ def _row(ledger: Ledger, number: int) -> Row:
     notes = judged.notes
     notes += (event.note for event in ledger.all(Noted, row=number))
     notes += caveats.on_placement(candidate.route, opened.placement, variant.precision, ledger.header.machine)
+    load, load_notes = loads.load_of(ledger.all(Driven, row=number), candidate.route)
+    notes += load_notes
     row = replace(
         row,
+        load=load,
         status="ok" if ledger.all(GroupEnded, group=candidate.group) else "interrupted",
         verdict=judged.verdict,
         runtime=opened.runtime,
@@ -154,12 +162,12 @@ def _row(ledger: Ledger, number: int) -> Row:
     )
 
 
-def _with_times(row: Row, loads: list[Loaded], blocks: list[Block], memory: list[Memory]) -> Row:
-    if loads:
-        load_ns, first_ns = median(each.load_ns for each in loads), median(each.first_ns for each in loads)
+def _with_times(row: Row, starts: list[Loaded], blocks: list[Block], memory: list[Memory]) -> Row:
+    if starts:
+        load_ns, first_ns = median(each.load_ns for each in starts), median(each.first_ns for each in starts)
         row = replace(row, load_ms=load_ns / 1e6, first_ms=first_ns / 1e6)
     if peak := max((each.peak_bytes or 0 for each in memory), default=0):
-        before = median(each.bytes_before or 0 for each in loads)
+        before = median(each.bytes_before or 0 for each in starts)
         row = replace(row, memory_mb=peak / 1e6, model_memory_mb=(peak - before) / 1e6)
     times = [time for block in blocks for time in block.times_ns]
     if not times:

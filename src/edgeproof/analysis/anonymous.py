@@ -10,6 +10,7 @@ from edgeproof.plan import GroupPlan, Inputs, Route
 from edgeproof.record import (
     Answered,
     Compared,
+    Driven,
     Event,
     Failed,
     GroupRecord,
@@ -27,8 +28,9 @@ from edgeproof.result import Machine, Note, Placement
 HIDDEN = "hidden"
 SAFE_NOTES = {
     *("empty-output", "expected-differs", "expected-partly", "first-divergence", "flags-unused", "hidden-state"),
-    *("lockstep-mismatch", "layer-declined", "simulated"),
+    *("lockstep-mismatch", "layer-declined", "load-not-applied", "simulated"),
     *("int8-saturation", "limits-unused", "non-finite", "normalization-guessed", "not-repeatable"),
+    *("folded", "optimized-reference"),
     *("outputs-paired", "outputs-swapped", "outputs-unpaired", "signature", "weights-as-inputs"),
 }
 SUMMARIES = {
@@ -142,6 +144,8 @@ def _event(event: Event, devices: dict[int, str | None]) -> Event:
         case Tuned(search=search):
             tried = [replace(each, route=each.route.partition(",")[0], detail="") for each in search.tried]
             return replace(event, search=replace(search, tried=tried))
+        case Driven():
+            return replace(event, unreadable=["A meter"] * bool(event.unreadable))
         case Failed():
             return replace(event, message=LEFT_OUT)
         case Noted():

@@ -36,8 +36,16 @@ def on_conditions(spans: Sequence[Conditions], machine: Machine) -> Iterator[Not
 
 def on_timing(rows: Sequence[Row], sets: Sequence[SetEnded], timing: Timing) -> Iterator[Note]:
     timed = [row for row in rows if row.status == "ok" and not row.placement.simulated and timing.runs != 0]
+    if timing.survey:
+        message = (
+            "A survey: one set in a reused worker, so there is no interval and no memory figure, and the load and the "
+            "first call find the runtime warm. --thorough uses the full method."
+        )
+        yield from [Note("survey", message)] * bool(timed)
+        return
     if len(timed) > 1 and len(sets) < MIN_SETS:
         fix = "Raise --budget." if timing.runs is None or timing.runs >= 10 * MIN_SETS else "Use --runs 60 or more."
+        fix = f"Use --rounds {MIN_SETS} or more." if timing.rounds else fix
         yield Note("no-interval", f"An interval needs {MIN_SETS} sets of fresh processes, not {len(sets)}. {fix}")
     if any(row.latency_ms.p95 is None for row in timed):
         needed = CALLS_NEEDED[95]

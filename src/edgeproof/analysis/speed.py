@@ -44,6 +44,11 @@ def round_medians(blocks: Iterable[Block]) -> dict[int, dict[int, float]]:
     return rounds
 
 
+def as_one_set(rounds: Rounds) -> dict[int, dict[int, float]]:
+    """Loads into one and the same process are not independent, and so give no interval."""
+    return {0: dict(enumerate(median(each.values()) for each in rounds.values()))} if rounds else {}
+
+
 def speedup(baseline: Rounds, candidate: Rounds) -> Speedup:
     """How many times as fast the candidate is. Only rounds that both ran are compared."""
     sets = []

@@ -43,7 +43,7 @@ class _Judge:
     def judge(self) -> Judgement:
         found = self.found
         runtime: Check | None = self._runtime()
-        precision = self._precision() if self.variant else None
+        precision = self._precision() if self.variant and self.checking.across_variants else None
         if self.record.variants[self.variant].format == "xmodel":
             runtime, precision = self._on_dpu(runtime, precision)
         comparison = self._comparison("overall", self.row, 0, self._baseline_name())

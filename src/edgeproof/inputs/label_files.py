@@ -37,7 +37,7 @@ def text_lines(path: str) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def read_table(path: str) -> list[Line]:
+def read_table(path: str, delimited_share: float = 0.75) -> list[Line]:
     if Path(path).suffix.lower() in (".npy", ".npz"):
         return [Line(number, [str(value)]) for number, value in enumerate(_array(path), 1)]
     lines = [(number, line) for number, line in text_lines(path) if not re.fullmatch(r'"?sep=."?', line)]
@@ -50,7 +50,7 @@ def read_table(path: str) -> list[Line]:
 
     # Names may hold commas, so a delimiter counts only if nearly every line has it.
     present = Counter(each for _, line in lines for each in DELIMITERS if each in line)
-    delimiter = next((each for each in DELIMITERS if present[each] >= max(1, 0.75 * len(lines))), "\t")
+    delimiter = next((each for each in DELIMITERS if present[each] >= max(1, delimited_share * len(lines))), "\t")
     try:
         return split(delimiter)
     except csv.Error as error:

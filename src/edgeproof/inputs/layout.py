@@ -1,6 +1,7 @@
 """How axes are arranged: which inputs are pictures, and how one variant's arrangement maps to another's."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgeproof.models.description import Shape, Tensor
@@ -42,6 +43,15 @@ def with_batch_of_one(tensor: Tensor) -> Shape | None:
         1 if size is None and ("batch" in name.lower() or (axis == 0 and first_is_batch)) else size
         for axis, (size, name) in enumerate(zip(tensor.shape, names, strict=True))
     )
+
+
+def batch_axes(tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> list[int | None]:
+    """For each input, the axis that is its open batch, where `shapes` has one sample."""
+    found = []
+    for tensor, shape in zip(tensors, shapes, strict=True):
+        sizes = zip(tensor.shape or (), with_batch_of_one(tensor) or (), shape, strict=False)
+        found.append(next((axis for axis, each in enumerate(sizes) if each == (None, 1, 1)), None))
+    return found
 
 
 def matches(shape: Shape, wanted: Shape | None) -> bool:

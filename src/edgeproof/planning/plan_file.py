@@ -22,6 +22,7 @@ MODEL_KEYS = ("name", "variants", "catalog")
 PATH_KEYS = (
     "inputs",
     "calibration",
+    "power_log",
     "expected",
     "labels",
     "label_names",

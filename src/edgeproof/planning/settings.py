@@ -9,7 +9,7 @@ from edgeproof.analysis.tasks import TASKS
 from edgeproof.errors import Refusal, suggest
 from edgeproof.functions import Function
 from edgeproof.inputs import framing, normalization
-from edgeproof.plan import Checking, GroupPlan, Inputs, Making, Timing
+from edgeproof.plan import Checking, GroupPlan, Inputs, Loads, Making, Timing
 from edgeproof.planning import values
 from edgeproof.variants.recipe import read_recipe
 
@@ -50,6 +50,13 @@ READERS: dict[str, Callable[[Any], object]] = {
     "locate": values.flag,
     "require_offload": values.flag,
     "profile": values.flag,
+    "streams": values.list_of(values.whole(1, routes.MAX_STREAMS)),
+    "batch": values.list_of(values.whole(1, 4096)),
+    "rate": values.list_of(values.between(0.1, 10**4)),
+    "sustain": values.between(1, 7 * 86400),
+    "energy": values.flag,
+    "power_log": values.text,
+    "duration": values.between(0.05, 3600),
     "budget": values.above_zero,
     "runs": values.whole(0, MOST_CALLS),
     "warmup": values.whole(0, MOST_CALLS),
@@ -142,6 +149,7 @@ def group_plan(
         inputs=inputs,
         checking=Checking(**part(Checking)),
         timing=Timing(**part(Timing)),
+        loads=Loads(**part(Loads)),
         making=Making(**part(Making)),
         name=name,
         hashes=dict(hashes or {}),

@@ -81,6 +81,19 @@ def whole(least: int, most: int) -> Callable[[object], int]:
     return read
 
 
+def between(least: float, most: float) -> Callable[[object], float]:
+    def read(value: object) -> float:
+        if not least <= number(value) <= most:
+            raise Unreadable(f"Give a number from {least:g} to {most:,.10g}.")
+        return number(value)
+
+    return read
+
+
+def list_of(read: Callable[[object], T]) -> Callable[[object], tuple[T, ...]]:
+    return lambda value: tuple(dict.fromkeys(map(read, words(value))))
+
+
 def choice(choices: Iterable[str]) -> Callable[[object], str]:
     def read(value: object) -> str:
         if str(value).strip().lower() not in choices:

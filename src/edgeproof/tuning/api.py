@@ -23,7 +23,7 @@ from edgeproof.hosts.local import LocalHost
 from edgeproof.inputs.feed import Feed
 from edgeproof.models.description import Model
 from edgeproof.models.read import read_model, require_signature
-from edgeproof.plan import GroupPlan, Making, Plan, Route
+from edgeproof.plan import GroupPlan, Loads, Making, Plan, Route
 from edgeproof.planning.settings import READERS, group_plan, read_arguments
 from edgeproof.progress import Progress, no_progress
 from edgeproof.result import Result
@@ -36,7 +36,7 @@ from edgeproof.variants.maker import Maker, why_not_convertible
 from edgeproof.variants.recipe import read_recipe
 
 GOALS = ("latency", "throughput", "size")
-ONLY_FOR_RUN = ("runs", "warmup", "profile", "locate", "samples", "save_inputs")
+ONLY_FOR_RUN = ("runs", "warmup", "profile", "locate", "samples", "save_inputs", *Loads.__struct_fields__)
 # Three shares of the samples are needed, so a video gives more than it does to `run`.
 FRAMES = 60
 

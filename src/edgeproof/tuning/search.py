@@ -19,6 +19,7 @@ from edgeproof.variants.tool import NotMade
 AT_ONCE = 3
 # A failing candidate is mended only if it leads by this much, since float layers will slow it.
 WORTH_MENDING = 0.9
+NARROW_DB = 6
 
 
 def size_of(path: str, model_format: Format) -> int:
@@ -33,6 +34,7 @@ class Search:
         self.trials, self.maker, self.shares, self.goal, self.deadline = trials, maker, shares, goal, deadline
         self.notes: list[Note] = []
         self.cut = False
+        self._rankings: dict[Recipe, list[str]] = {}
         self._files: dict[Recipe, File | None] = {}
 
     @property
@@ -98,6 +100,14 @@ class Search:
                 self._keep_in_float(candidate)
             self.settle()
 
+    def insure(self) -> None:
+        """A narrow pass may fail on new samples, so a more exact runner-up is made ready."""
+        best = next(iter(self.passing), None)
+        if best and best.file.lossy and best.margin_db < NARROW_DB and (recipe := best.file.recipe):
+            layers, count = self._most_sensitive(recipe), 2 * len(recipe.in_float) + 3
+            if count < len(layers) and (file := self.file(replace(recipe, in_float=tuple(layers[:count])))):
+                self._judge([self.trials.candidate(file, best.route)])
+
     def vary(self, threads: Sequence[int], cores: int) -> None:
         """Options, and then threads, for the best that passes on each runtime."""
         for step in ("options", "threads"):
@@ -127,18 +137,20 @@ class Search:
         if (recipe := candidate.file.recipe) and recipe.precision == "int8" and not candidate.route.options:
             self.screen([self.file(replace(recipe, precision="int8-7bit"))], [candidate.route])
 
+    def _most_sensitive(self, recipe: Recipe) -> list[str]:
+        plain = replace(recipe, in_float=())
+        if plain not in self._rankings and self.maker.calibration and self._affordable([None] * 3, 1) == 3:
+            try:
+                self._rankings[plain] = self.maker.most_sensitive(plain, min(self.left / 5, 20))
+            except NotMade as reason:
+                self.notes.append(Note("variant-not-made", f"The layers could not be ranked. {reason}"))
+        return self._rankings.setdefault(plain, [])
+
     def _keep_in_float(self, failing: Candidate) -> None:
         """Doubles the number of float layers until it passes, and then narrows down on the fewest."""
-        recipe = failing.file.recipe
-        if recipe is None or self.maker.calibration is None or self._affordable([None] * 4, 1) < 4:
-            return
-        try:
-            layers = self.maker.most_sensitive(recipe, min(self.left / 5, 20))
-        except NotMade as reason:
-            self.notes.append(Note("variant-not-made", f"The layers could not be ranked. {reason}"))
-            return
-        too_few, enough = 0, None
-        while counts := _next_counts(too_few, enough, len(layers)):
+        recipe, too_few, enough = failing.file.recipe, 0, None
+        layers = self._most_sensitive(recipe) if recipe else []
+        while recipe and (counts := _next_counts(too_few, enough, len(layers))):
             files = {count: self.file(replace(recipe, in_float=tuple(layers[:count]))) for count in counts}
             made = {self.trials.candidate(file, failing.route): count for count, file in files.items() if file}
             if not (judged := self._judge(list(made))):

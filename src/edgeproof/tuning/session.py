@@ -28,6 +28,7 @@ FINALISTS = 3
 CHECK_SHARE, VARYING_SHARE = 0.025, 0.12
 # A sample costs about this many calls: on trusted kernels, on those again for the rounding noise, and its own.
 CALLS_A_SAMPLE = 6
+CALLS_A_SET = 10
 CLOSING_SECONDS = 2
 
 
@@ -71,6 +72,7 @@ class Session:
         search.settle()
         search.deadline = self._deadline() - VARYING_SHARE * self.budget
         search.mend()
+        search.insure()
         search.deadline = self._deadline()
         search.vary(threads or settings.thread_counts(cores), cores)
 
@@ -83,11 +85,15 @@ class Session:
         wrong = self.search.ranked(c for c in self.trials.candidates if c.judged and not c.passes and c.file.lossy)
         # The fastest wrong one is there to be seen in the report. It cannot win.
         shown = [Candidate(c.file, replace(c.route, threads=route.threads, streams=route.streams)) for c in wrong[:1]]
-        rows = [same, *finalists, *shown * (not self.search.cut)]
-        samples = self.search.shares.size(self.search.shares.confirm)
-        left = self.started + self.budget - time.monotonic() - CLOSING_SECONDS
-        left -= 1.2 * self.trials.seconds(len(rows) - 1, samples)
-        result = self.trials.run(rows, self.search.shares.confirm, max(1, min(left, self._timing(len(rows)))))
+        rows, samples = [same, *finalists, *shown], self.search.shares.size(self.search.shares.confirm)
+
+        def left() -> float:
+            checking = 1.2 * self.trials.seconds(len(rows) - 1, samples)
+            return self.started + self.budget - time.monotonic() - CLOSING_SECONDS - checking
+
+        if left() < self._timing(len(rows)):
+            del rows[1 + len(finalists) :]
+        result = self.trials.run(rows, self.search.shares.confirm, max(1, min(left(), 1.2 * self._timing(len(rows)))))
         return Path(result.folder), self._events(list(range(1, len(finalists) + 1)), True)
 
     def best_so_far(self) -> tuple[Path, list[Event]] | None:
@@ -96,9 +102,10 @@ class Session:
 
     def _timing(self, rows: int) -> float:
         """What six sets take."""
-        seen = [c.row for c in self.trials.candidates if c.row and c.ran and (c.speedup or 0) > 0.5]
-        slowest = max(((row.load_ms or 0) + 14 * (row.latency_ms.p50 or 0) for row in seen), default=0)
-        return speed.MIN_SETS * rows * (0.45 + slowest / 1000)
+        default, best = self.trials.default, next(iter(self.search.ranked(self.trials.candidates)), None)
+        seen = [each.row for each in (default, *[best] * (rows - 1)) if each and each.row]
+        milliseconds = sum((row.load_ms or 0) + CALLS_A_SET * (row.latency_ms.p50 or 0) for row in seen)
+        return speed.MIN_SETS * (0.5 * rows + milliseconds / 1000)
 
     def _deadline(self) -> float:
         checks = self.trials.seconds(FINALISTS - 1, self.search.shares.size(self.search.shares.confirm))

@@ -56,6 +56,12 @@ class Candidate:
     def passes(self) -> bool:
         return bool(self.judged and self.row and is_right(self.row))
 
+    @property
+    def margin_db(self) -> float:
+        """How far its file's values are from failing. 0 where only a task's own figures tell."""
+        errors = self.row.checks.precision.errors if self.row and self.row.checks.precision else []
+        return min((e.snr_db - e.limit_db for e in errors if e.snr_db and e.limit_db), default=0)
+
     def cost(self, goal: str) -> float:
         if not self.ran:
             return math.inf

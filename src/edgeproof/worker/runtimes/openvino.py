@@ -8,7 +8,7 @@ import shutil
 import sys
 import tempfile
 from functools import lru_cache
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 
@@ -141,6 +141,26 @@ class OpenVinoSession(Session):
         twin = copy.copy(self)
         twin._new_request()
         return twin
+
+    def keep_busy(self, inputs: list[Array], starting: Callable[[int], bool], ended: Callable[[int], None]) -> None:
+        import openvino
+
+        queue = openvino.AsyncInferQueue(self.compiled, self.spec["streams"])
+        buffers = [[request.get_input_tensor(k).data for k in self.inputs] for request in queue]
+
+        def finish(request: Any, stream: int) -> None:
+            for tensor in request.output_tensors:
+                tensor.data.copy()
+            ended(stream)
+
+        queue.set_callback(finish)
+        stream = queue.get_idle_request_id()
+        while starting(stream):
+            for buffer, value in zip(buffers[stream], inputs):
+                np.copyto(buffer, value)
+            queue.start_async(userdata=stream)
+            stream = queue.get_idle_request_id()
+        queue.wait_all()
 
     def _new_request(self) -> None:
         import openvino

@@ -69,7 +69,7 @@ class VartSession(Session):
         # Runners point into the graph without keeping it alive.
         self._graph = xir.Graph.deserialize(spec["path"])
         subgraphs = {each.get_name(): each for each in self._graph.get_root_subgraph().toposort_child_subgraph()}
-        self._lanes = [Lane(subgraphs, spec["dpu"]["steps"]) for _ in range(spec["threads"])]
+        self._lanes = [Lane(subgraphs, spec["dpu"]["steps"]) for _ in range(spec["threads"] * spec.get("streams", 1))]
         self.lanes = [lane.call for lane in self._lanes]
         self._calls = 0
 

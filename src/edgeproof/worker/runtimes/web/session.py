@@ -8,7 +8,7 @@ import time
 from functools import partial
 from typing import Any, Callable
 
-from ... import system
+from ... import driving, system
 from ...devices import native_log
 from ...devices.vulkan import SOFTWARE
 from ...protocol import Message
@@ -81,6 +81,11 @@ class PageSession(Session):
             # The browser's processes are not counted one by one, so all that ran meanwhile is taken to be theirs.
             "awake_cpu_ns": (time.perf_counter_ns() - started) * len(system.usable_cores()),
         }
+
+    def drive(self, inputs: list[Array], seconds: float, rate: float | None) -> Fields:
+        reply = self._ask("drive", inputs=inputs, streams=self.spec.get("streams", 1), seconds=seconds, rate=rate)
+        tallies = [driving.Tally(map(_nanoseconds, times)) for times in reply["times"]]
+        return driving.report(tallies, max(_nanoseconds(reply["ms"]), 1), int(reply["missed"]), int(reply["due"]))
 
     def peak_memory(self) -> None:
         """It is the browser's, and mixed with the browser's own."""

@@ -6,6 +6,43 @@ import { Unavailable } from "./wire.js";
 
 let engine, spec, timedInputs;
 
+let turn = Promise.resolve();
+
+/** A model takes one call at a time, so calls queue for it. LiteRT.js can read one back while the next runs. */
+async function call(inputs) {
+  const sharesBuffers = spec.format === "onnx" && engine.readsBack;
+  turn = turn.then(() => engine.submit(inputs)).then((results) => (sharesBuffers ? engine.read(results) : results));
+  const results = await turn;
+  if (!sharesBuffers && !engine.endsOnHost) await engine.read(results);
+}
+
+async function saturate(inputs, streams, seconds) {
+  const prepared = Array.from({ length: streams }, () => engine.prepare(inputs));
+  const began = performance.now();
+  const stream = async (own) => {
+    const times = [];
+    for (let started = began; started - began < 1000 * seconds; started += times.at(-1)) {
+      await call(own);
+      times.push(performance.now() - started);
+    }
+    return times;
+  };
+  return { times: await Promise.all(prepared.map(stream)), ms: performance.now() - began, missed: 0, due: 0 };
+}
+
+async function pace(inputs, rate, seconds) {
+  const period = 1000 / rate, due = Math.ceil(seconds * rate), times = [], began = performance.now();
+  const now = () => performance.now() - began;
+  for (let frame = 0; frame < due && now() < due * period; frame++) {
+    // A timer fires up to 4 ms late, which a camera's callback does not.
+    if (frame * period - now() > 6) await new Promise((resolve) => setTimeout(resolve, frame * period - now() - 5));
+    while (now() < frame * period);
+    await call(inputs);
+    times.push(now() - frame * period);
+  }
+  return { times: [times], ms: Math.max(now(), due * period), missed: due - times.filter((ms) => ms <= period).length, due };
+}
+
 const requests = {
   async load(job) {
     spec = job.spec;
@@ -44,6 +81,9 @@ const requests = {
     }
     return { times, submits };
   },
+
+  drive: ({ inputs, streams, seconds, rate }) =>
+    rate ? pace(engine.prepare(inputs), rate, seconds) : saturate(inputs, streams, seconds),
 
   describe: () => ({
     agent: navigator.userAgent,

@@ -1,0 +1,85 @@
+"""Our single-stream p90 against MLPerf LoadGen's, and our OpenVINO throughput against benchmark_app's, in alternation.
+
+It needs `pip install mlcommons-loadgen`.
+"""
+
+import argparse
+import re
+import statistics
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from common import CORPUS, program, run_edgeproof
+
+MODELS = [CORPUS / "onnx/winml_resnet_fp32/model.onnx", CORPUS / "onnx/ultraface_slim320.onnx"]
+SECONDS, STREAMS = 2, 2
+
+
+def ours(model, route, streams):
+    flags = "--on", route, "--runs", 0, "--streams", streams, "--duration", SECONDS
+    return run_edgeproof(model, *flags)[0]["rows"][0]["load"]["streams"][0]
+
+
+def loadgen_p90(model):
+    import mlperf_loadgen as lg
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    session = onnxruntime.InferenceSession(model, options)
+    shapes = {x.name: [size if isinstance(size, int) else 1 for size in x.shape] for x in session.get_inputs()}
+    inputs = {name: np.random.default_rng(0).random(shape, np.float32) for name, shape in shapes.items()}
+
+    def issue(queries):
+        session.run(None, inputs)
+        lg.QuerySamplesComplete([lg.QuerySampleResponse(query.id, 0, 0) for query in queries])
+
+    for _ in range(10):
+        session.run(None, inputs)
+    settings, logs = lg.TestSettings(), lg.LogSettings()
+    settings.scenario, settings.mode = lg.TestScenario.SingleStream, lg.TestMode.PerformanceOnly
+    settings.min_duration_ms, settings.min_query_count = 1000 * SECONDS, 64
+    system, samples = lg.ConstructSUT(issue, lambda: None), lg.ConstructQSL(1, 1, lambda _: None, lambda _: None)
+    with tempfile.TemporaryDirectory() as folder:
+        logs.log_output.outdir, logs.enable_trace = folder, False
+        lg.StartTestWithLogSettings(system, samples, settings, logs)
+        summary = Path(folder, "mlperf_log_summary.txt").read_text()
+    lg.DestroyQSL(samples)
+    lg.DestroySUT(system)
+    return int(re.search(r"90\.00 percentile latency \(ns\)\s*: (\d+)", summary)[1]) / 1e6
+
+
+def benchmark_app_fps(model):
+    counts = [word for flag in ("-nstreams", "-nireq", "-nthreads") for word in (flag, str(STREAMS))]
+
+    command = [program("benchmark_app"), "-m", model, "-hint", "none", "-t", str(SECONDS), *counts]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return float(re.search(r"Throughput:\s+([\d.]+)", printed)[1])
+
+
+def compare(name, repeats, mine, theirs):
+    pairs = [(mine(), theirs()) if k % 2 else (theirs(), mine())[::-1] for k in range(repeats)]
+    gaps = sorted(a / b - 1 for a, b in pairs)
+    peer = statistics.median(b for _, b in pairs)
+    print(
+        f"{name}: theirs {peer:.4g}, ours {statistics.median(gaps):+.1%} ({gaps[0]:+.1%} to {gaps[-1]:+.1%})",
+        flush=True,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=7)
+    repeats = parser.parse_args().repeats
+    for model in MODELS:
+        name = model.relative_to(CORPUS)
+        mine, theirs = (lambda m=model: ours(m, "ort:cpu", 1)["latency_ms"]["p90"]), lambda m=model: loadgen_p90(m)
+        compare(f"{name}, p90 in ms", repeats, mine, theirs)
+        mine, theirs = (lambda m=model: ours(m, "openvino:cpu", STREAMS)["fps"]), lambda m=model: benchmark_app_fps(m)
+        compare(f"{name}, FPS of {STREAMS} streams", repeats, mine, theirs)
+
+
+if __name__ == "__main__":
+    main()

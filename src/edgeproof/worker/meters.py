@@ -1,0 +1,136 @@
+"""The host's own sensors: power meters, temperature and clock."""
+
+from __future__ import annotations
+
+import ctypes
+import glob
+import os
+import re
+import sys
+import threading
+import time
+from typing import Callable, NamedTuple
+
+from .system import read_text
+
+POLL_SECONDS = 0.05
+
+
+def _files(pattern: str) -> list[str]:
+    return sorted(glob.glob(os.path.join(os.environ.get("EDGEPROOF_SYSFS", "/sys"), pattern)))
+
+
+def _number(path: str) -> int | None:
+    text = read_text(path)
+    return int(text) if re.fullmatch(r"-?\d+", text) else None
+
+
+def celsius() -> float | None:
+    """The hottest sensor's."""
+    files = _files("class/thermal/thermal_zone*/temp") + _files("class/hwmon/hwmon*/temp*_input")
+    return max((value / 1000 for value in map(_number, files) if value and 0 < value < 150_000), default=None)
+
+
+def megahertz(cores: list[int]) -> float | None:
+    files = [
+        path
+        for core in list(map(str, cores)) or ["*"]
+        for path in _files(f"devices/system/cpu/cpu{core}/cpufreq/scaling_cur_freq")
+    ]
+    return max((value / 1000 for value in map(_number, files) if value), default=None)
+
+
+class Sensor(NamedTuple):
+    """It reads microwatts or, with `wraps_at`, a count of microjoules. Sensors of one meter are added up."""
+
+    meter: str
+    read: Callable[[], int | None]
+    wraps_at: int | None = None
+
+
+def _from_file(meter: str, path: str, wraps_at: int | None = None) -> Sensor:
+    return Sensor(meter, lambda: _number(path), wraps_at)
+
+
+def sensors() -> tuple[list[Sensor], list[str]]:
+    """Those that can be read, and the files of those that cannot."""
+    files: dict[str, Sensor] = {}
+    for zone in _files("class/powercap/intel-rapl:*"):
+        # The other zones are parts of a package, or hold the packages.
+        if re.fullmatch(r"package.*|dram", read_text(zone + "/name")):
+            wraps_at = (_number(zone + "/max_energy_range_uj") or 2**32 - 1) + 1
+            files[zone + "/energy_uj"] = _from_file("RAPL", zone + "/energy_uj", wraps_at)
+    for chip in _files("class/hwmon/hwmon*"):
+        for path in (glob.glob(chip + "/power1_input") + glob.glob(chip + "/power1_average"))[:1]:
+            files[path] = _from_file(f"{read_text(chip + '/name')} ({os.path.basename(chip)})", path)
+    readable = [sensor for sensor in files.values() if sensor.read() is not None]
+    return readable + _nvidia(), [path for path, sensor in files.items() if sensor not in readable]
+
+
+def _nvidia() -> list[Sensor]:
+    count = ctypes.c_uint()
+    try:
+        nvml = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+        if nvml.nvmlInit_v2() or nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)):
+            return []
+    except (OSError, AttributeError):
+        return []
+
+    def reader(index: int, function: str, value: ctypes.c_uint | ctypes.c_ulonglong) -> Callable[[], int | None]:
+        handle = ctypes.c_void_p()
+        nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle))
+        return lambda: None if getattr(nvml, function)(handle, ctypes.byref(value)) else 1000 * value.value
+
+    found = []
+    for index in range(count.value):
+        # Only GPUs from Volta on count energy.
+        counter = Sensor(
+            f"NVML GPU {index}", reader(index, "nvmlDeviceGetTotalEnergyConsumption", ctypes.c_ulonglong()), 2**74
+        )
+        gauge = Sensor(counter.meter, reader(index, "nvmlDeviceGetPowerUsage", ctypes.c_uint()))
+        found += [each for each in (counter, gauge) if each.read() is not None][:1]
+    return found
+
+
+class Metering:
+    """The mean power of each meter, from `__enter__` to `__exit__`."""
+
+    def __init__(self, found: list[Sensor], clock: Callable[[], float] = time.monotonic) -> None:
+        self._sensors, self._clock = found, clock
+        self._microjoules = [0.0] * len(found)
+        self._lost: set[str] = set()
+        self._began = self._then = clock()
+        self._last = [sensor.read() for sensor in found]
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+
+    def __enter__(self) -> Metering:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+        self.poll()
+
+    def _watch(self) -> None:
+        while not self._done.wait(POLL_SECONDS):
+            self.poll()
+
+    def poll(self) -> None:
+        now, values = self._clock(), [sensor.read() for sensor in self._sensors]
+        for k, (sensor, before, value) in enumerate(zip(self._sensors, self._last, values)):
+            if before is None or value is None:
+                self._lost.add(sensor.meter)
+            elif sensor.wraps_at:
+                self._microjoules[k] += (value - before) % sensor.wraps_at
+            else:
+                self._microjoules[k] += (before + value) / 2 * (now - self._then)
+        self._then, self._last = now, values
+
+    def watts(self) -> dict[str, float]:
+        found: dict[str, float] = {}
+        for sensor, microjoules in zip(self._sensors, self._microjoules):
+            if sensor.meter not in self._lost:
+                found[sensor.meter] = found.get(sensor.meter, 0) + microjoules / 1e6 / (self._then - self._began)
+        return found
