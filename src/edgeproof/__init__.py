@@ -8,9 +8,10 @@ from edgeproof.version import __version__
 
 if TYPE_CHECKING:
     from edgeproof.accel.api import accel_dump, accel_library, accel_replay, accel_synth
-    from edgeproof.api import Interrupted, demo, doctor, export, inspect, read_compiler_log, report, run
+    from edgeproof.api import Interrupted, demo, doctor, export, fit_device, inspect, read_compiler_log, report, run
     from edgeproof.dpu.api import dpu_check, dpu_config, dpu_fingerprint, dpu_load, dpu_package
     from edgeproof.dpu.planner.api import dpu_calibrate, dpu_plan
+    from edgeproof.micro.api import micro, micro_export
     from edgeproof.models.description import Model
     from edgeproof.result import Health, Result, Row
     from edgeproof.tuning.api import tune
@@ -38,7 +39,10 @@ __all__ = [
     "dpu_package",
     "dpu_plan",
     "export",
+    "fit_device",
     "inspect",
+    "micro",
+    "micro_export",
     "read_compiler_log",
     "report",
     "run",
@@ -50,9 +54,14 @@ _HOMES = {"Model": "models.description", "Health": "result", "Result": "result",
 _HOMES |= dict.fromkeys(("accel_dump", "accel_library", "accel_replay", "accel_synth"), "accel.api")
 _HOMES |= dict.fromkeys(("dpu_check", "dpu_config", "dpu_fingerprint", "dpu_load", "dpu_package"), "dpu.api")
 _HOMES |= dict.fromkeys(("dpu_calibrate", "dpu_plan"), "dpu.planner.api")
+_HOMES |= dict.fromkeys(("micro", "micro_export"), "micro.api")
 _HOMES["tune"] = "tuning.api"
 
 if not TYPE_CHECKING:
+    # A package's first import binds its name here, where it would hide the function of the same name.
+    import_module("edgeproof.micro")
+    del globals()["micro"]
+
     # Imported on first use, so that `edgeproof --help` does not wait for NumPy.
     def __getattr__(name: str) -> object:
         if name not in __all__:

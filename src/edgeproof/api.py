@@ -5,13 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from edgeproof import example, store
 from edgeproof.analysis.analyze import analyze
 from edgeproof.analysis.anonymous import anonymized
+from edgeproof.device_profile import PROFILE_FILE, DeviceProfile
 from edgeproof.errors import Refusal, suggest
 from edgeproof.execute.browsers import print_link
 from edgeproof.execute.doctor import examine
 from edgeproof.execute.run import execute
+from edgeproof.inputs.power_log import with_log_added
 from edgeproof.inputs.slots import make_slots
 from edgeproof.models.description import CompilerLog, Model
 from edgeproof.models.read import read_model, require_signature
@@ -19,15 +23,19 @@ from edgeproof.planning.build import build_plan
 from edgeproof.planning.settings import READERS, read_arguments, read_settings
 from edgeproof.progress import Progress, no_progress
 from edgeproof.record import Record
-from edgeproof.render import csv, markdown, terminal, trace
+from edgeproof.render import csv, markdown, rounds, terminal, trace
 from edgeproof.result import Health, Result
+from edgeproof.roofline.estimate import with_estimates
+from edgeproof.roofline.measured import measured_profile
+from edgeproof.roofline.profile_file import read_profile
+from edgeproof.roofline.surveys import profile_of
 from edgeproof.sources.download import fetch_model
 from edgeproof.targets.edgetpu.log import read_log
 from edgeproof.targets.inspection import with_target
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
-ExportFormat = Literal["text", "json", "html", "markdown", "csv", "calls", "trace"]
+ExportFormat = Literal["text", "json", "html", "markdown", "csv", "calls", "single", "avg", "trace"]
 
 DEMO_PICTURES = 64
 
@@ -77,6 +85,13 @@ def run(
     locate: bool | None = None,
     require_offload: bool | None = None,
     profile: bool | None = None,
+    streams: int | Sequence[int] | None = None,
+    batch: int | Sequence[int] | None = None,
+    rate: float | Sequence[float] | None = None,
+    sustain: float | None = None,
+    energy: bool | None = None,
+    power_log: PathLike | None = None,
+    duration: float | None = None,
     budget: float | None = None,
     runs: int | None = None,
     warmup: int | None = None,
@@ -107,8 +122,10 @@ def conclude(folder: Path, interrupted: bool, anonymous: bool = False) -> Result
     record = _record(folder, anonymous)
     if anonymous:
         store.replace_with_anonymous(record)
-    result = analyze(record)
+    result = _analyzed(record)
     exports = {store.REPORT: _html(result, record)}
+    if result.device_profile:
+        exports[PROFILE_FILE] = store.to_json(result.device_profile).decode()
     store.write_result(
         result, exports | ({store.TRACE: trace.trace(result)} if any(r.profile for r in result.rows) else {})
     )
@@ -130,23 +147,31 @@ def demo(
         return run(*files, inputs=folder, budget=budget, out=out, anonymous=anonymous, progress=progress)
 
 
-def report(run: PathLike, *, anonymous: bool = False) -> Result:
-    """The result of an earlier run, worked out again from its folder."""
+def report(run: PathLike, *, anonymous: bool = False, power_log: PathLike | None = None) -> Result:
+    """The result of an earlier run, worked out again from its folder. `power_log` is added to that run for good."""
+    if power_log is not None:
+        store.rewrite(record := with_log_added(store.read_record(Path(run)), Path(power_log)))
+        conclude(Path(record.folder), interrupted=False)
     record = _record(run, anonymous)
     try:
-        return analyze(record)
+        return _analyzed(record)
     except (LookupError, ValueError, ArithmeticError) as error:
         raise Refusal(f"The record in {run} is damaged: its parts do not fit together.", "Run again.") from error
 
 
 def export(result: Result, format: ExportFormat = "text") -> str:
-    """A result as text, JSON, HTML, Markdown, CSV with a line a row, CSV with a line a call ("calls"), or a trace."""
+    """A result as text, JSON, HTML, Markdown, CSV with a line a row, CSV with a line a call ("calls"), or a trace.
+
+    "single" and "avg" are CSV in seconds: each call, and each round's first call with the mean of the others.
+    """
     writers: dict[str, Callable[[Result], str]] = {
         "text": terminal.result_text,
         "json": lambda result: store.to_json(result).decode(),
         "markdown": markdown.result_markdown,
         "csv": csv.summary,
         "calls": lambda result: csv.calls(_record(result.folder, result.anonymous)),
+        "single": lambda result: rounds.table("single", _record(result.folder, result.anonymous)),
+        "avg": lambda result: rounds.table("avg", _record(result.folder, result.anonymous)),
         "html": lambda result: _html(result, _record(result.folder, result.anonymous)),
         "trace": trace.trace,
     }
@@ -161,11 +186,14 @@ def inspect(
     shapes: Mapping[str, Sequence[int]] | None = None,
     signature: str | None = None,
     target: str | None = None,
+    device: PathLike | None = None,
 ) -> Model:
     """What a model file holds. No runtime is loaded. `shapes` settles open sizes, so that MACs can be counted.
 
-    `target` is the command's `--for`: the device whose placement to predict.
+    `target` is the command's `--for`: the device whose placement to predict. `device` is a profile from `micro`, or its
+    run's folder, from which to estimate the time.
     """
+    profile = None if device is None else read_profile(Path(device))
     found = read_model(fetch_model(os.fspath(model), no_progress).path, signature)
     require_signature([found], signature)
     settled = {}
@@ -173,7 +201,18 @@ def inspect(
         ports = [slot.baseline for slot in make_slots([found], read_settings({"shapes": shapes})["shapes"])]
         settled = {port.tensor.name: port.sizes for port in ports if not port.open}
         found = read_model(found.path, signature, settled)
+    if profile:
+        found = with_estimates(found, profile, settled)
     return with_target(os.fspath(model), found, target, no_progress, settled)
+
+
+def fit_device(measured: PathLike, *, out: PathLike | None = None) -> DeviceProfile:
+    """Fit a device profile to a CSV of the `micro` networks' times, and save it with a report."""
+    from edgeproof.render.html.report import profile_html
+
+    profile = measured_profile(Path(measured))
+    files = {PROFILE_FILE: store.to_json(profile), store.REPORT: profile_html(profile).encode()}
+    return replace(profile, folder=str(store.write_folder(None if out is None else Path(out), "device", files)))
 
 
 def read_compiler_log(path: PathLike) -> CompilerLog:
@@ -184,6 +223,11 @@ def read_compiler_log(path: PathLike) -> CompilerLog:
 def doctor(*, on: str | Sequence[str] = (), progress: Progress | None = None) -> Health:
     """Compute on every route, or on those named, and say how to get the ones that are missing."""
     return examine(_texts(on), progress or no_progress)
+
+
+def _analyzed(record: Record) -> Result:
+    result = analyze(record)
+    return replace(result, device_profile=profile_of(result)) if result.micro else result
 
 
 def _record(run: PathLike, anonymous: bool) -> Record:

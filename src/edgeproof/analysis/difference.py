@@ -54,7 +54,10 @@ def measure(reference: Array, output: Array, tolerance: Tolerance) -> tuple[floa
 
 
 def _finite(values: Array) -> Array:
-    return np.nan_to_num(values.astype(np.float64).ravel(), posinf=0, neginf=0).clip(-HUGE, HUGE)
+    wide = values.astype(np.float64).ravel()
+    if values.itemsize <= 4 and np.isfinite(values).all():  # The usual case, and several times as quick.
+        return wide
+    return np.nan_to_num(wide, posinf=0, neginf=0).clip(-HUGE, HUGE)
 
 
 def differences(

@@ -13,11 +13,16 @@ class Ledger:
     def __init__(self, record: Record) -> None:
         self.header = record.header
         self._events: dict[type, list[Any]] = defaultdict(list)
+        self._indexes: dict[tuple[object, ...], dict[tuple[object, ...], list[Any]]] = {}
         for event in record.events:
             self._events[type(event)].append(event)
 
     def all(self, kind: type[T], /, **fields: object) -> list[T]:
-        return [e for e in self._events[kind] if all(getattr(e, name) == value for name, value in fields.items())]
+        if (index := self._indexes.get((kind, *fields))) is None:
+            index = self._indexes[kind, *fields] = defaultdict(list)
+            for event in self._events[kind]:
+                index[tuple(getattr(event, name) for name in fields)].append(event)
+        return list(index.get(tuple(fields.values()), ()))
 
     def last(self, kind: type[T], /, **fields: object) -> T | None:
         return next(reversed(self.all(kind, **fields)), None)

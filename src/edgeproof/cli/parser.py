@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from edgeproof.cli.dpu_flags import DPU_COMMANDS
 from edgeproof.cli.dpu_plan_flags import PLANNER_COMMANDS
+from edgeproof.cli.micro_flags import micro_flags
 from edgeproof.errors import Refusal, suggest
 from edgeproof.version import __version__
 
@@ -82,6 +83,14 @@ def _run(parser: Parser) -> None:
     add("--warmup", metavar="N", help="warm up each process with exactly this many calls")
     add("--profile", action="store_true", default=None, help="also time each operator, in a pass of its own")
     add("--timeout", metavar="SECONDS", help="for a load or a call (default: 120)")
+    add = parser.add_argument_group("load patterns, each a pass of its own").add_argument
+    add("--streams", action="append", metavar="N", help="calls under way at once, such as 1,2,4")
+    add("--batch", action="append", metavar="N", help="sizes for an open batch, such as 1,4,16")
+    add("--rate", action="append", metavar="FPS", help="feed frames like a camera, and count missed deadlines")
+    add("--sustain", metavar="SECONDS", help="watch latency, temperature, clock and memory for this long")
+    add("--energy", action="store_true", default=None, help="energy a call, net of idle, by the host's own meter")
+    add("--power-log", metavar="FILE.csv", help="the same by an outside meter, which logs to this file meanwhile")
+    add("--duration", metavar="SECONDS", help="of each of these passes but --sustain (default: 3; energy longer)")
 
 
 def _tune(parser: Parser) -> None:
@@ -139,9 +148,11 @@ def _check_flags(add: Add) -> None:
 def _report(parser: Parser) -> None:
     parser.add_argument("run", metavar="RUN", help="the run's folder")
     text = (
-        "text (default), json, html, markdown, csv (a line a row), calls (CSV, a line a call) or trace (for Perfetto)"
+        "text (default), json, html, markdown, csv (a line a row), calls (CSV, a line a call), "
+        "single or avg (CSV in seconds, by round) or trace (for Perfetto)"
     )
     parser.add_argument("--format", default="text", metavar="FORMAT", help=text)
+    parser.add_argument("--power-log", metavar="FILE.csv", help="add an outside meter's log to a run with --energy")
     _anonymous(parser.add_argument)
 
 
@@ -149,6 +160,9 @@ def _inspect(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a .tflite, .onnx, .xml or .xmodel file, or an Edge TPU log")
     parser.add_argument(
         "--for", dest="target", metavar="TARGET", help="predict what this device would take: edgetpu, accel or dpu"
+    )
+    parser.add_argument(
+        "--device", metavar="PROFILE", help="estimate its time from the folder or profile of a `micro` run"
     )
     _model_choices(parser.add_argument)
 
@@ -197,6 +211,7 @@ COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "demo": ("run a small bundled model; needs no files and no network", _demo),
     "run": ("time a model on each runtime, check its answers, and say which to use", _run),
     "tune": ("search routes, repairs and precisions, and hand back the best file that passes", _tune),
+    "micro": ("measure what single layers cost on each route, with generated networks", micro_flags),
     "serve": ("the same in a local app, for those who would rather click", _serve),
     "report": ("print an earlier run again, or export it", _report),
     "inspect": ("show a model's inputs, outputs, precision, operators and MACs", _inspect),

@@ -25,6 +25,8 @@ from edgeproof.result import Note
 from edgeproof.worker.protocol import Message
 
 KEPT_SAMPLES = 16
+# The outputs of all micro-networks would fill gigabytes.
+KEPT_MICRO_VALUES = 50_000
 
 
 class CheckPass:
@@ -37,6 +39,8 @@ class CheckPass:
         self.gallery: Gallery | None = None
 
     def run(self) -> None:
+        for place, reason in self.group.plan.ruled_out.items():
+            self.context.fail(list(self.group.candidates)[place], "unsupported", reason)
         self._drop_unreadable()
         feed, start, size = self.group.feed, 0, KEPT_SAMPLES
         while start < feed.count and self.context.alive:
@@ -67,7 +71,8 @@ class CheckPass:
     def _check(self, batch: Batch) -> int:
         """Gives the size for the next batch."""
         alive, count = self.context.alive, len(batch.samples)
-        variants = sorted({0, *(candidate.variant for candidate in alive.values())})
+        across = self.group.plan.checking.across_variants
+        variants = sorted({*[0] * across, *(candidate.variant for candidate in alive.values())})
         for variant in variants:
             self._queue_reference(variant, batch)
         for row, candidate in alive.items():
@@ -88,7 +93,9 @@ class CheckPass:
             self.comparer.meet(shown)
             task = self.comparer.tasks.get(0)
             self.answers = AnswerLog(self.context, task) if isinstance(task, Classification) else None
-            self.gallery = Gallery(self.context, task) if task else None
+            self.gallery = Gallery(self.context, task) if task and across else None
+        if not across:
+            own.clear()
         if self.answers and 0 in own:
             self.answers.add(None, batch.samples, own[0])
         for variant in variants:
@@ -112,7 +119,8 @@ class CheckPass:
         return found
 
     def _repeats(self, row: int, batch: Batch) -> bool:
-        return batch.first and not routes.device_of(self.group.candidates[row].route).simulated
+        simulated = routes.device_of(self.group.candidates[row].route).simulated
+        return batch.first and not simulated and not self.group.plan.timing.survey
 
     def _add(self, kind: Literal["runtime", "precision", "overall"], subject: int, seen: Observations) -> None:
         self.context.writer.add(Compared(self.group.number, kind, subject, seen))
@@ -159,7 +167,9 @@ class CheckPass:
         if (program := self.group.programs.get(candidate.variant)) and program.unknown:
             self.context.note(row, Note("cpu-part-unchecked", program.why_unchecked()))
         self.context.peak_bytes[row] = reply["peak_bytes"]
-        place = self.context.writer.add_outputs(row, outputs)
+        values = sum(value.size for value in outputs[0].values())
+        kept = self.group.plan.checking.across_variants or values <= KEPT_MICRO_VALUES
+        place = self.context.writer.add_outputs(row, outputs) if kept else None
         self.context.writer.add(Opened(row, runtime_of(reply), reply["python"], placement, place))
         return True
 

@@ -59,7 +59,7 @@ class Comparer:
     def meet(self, expected: dict[int, list[Outputs]]) -> None:
         """Settle the pairing and the task from each variant's first reference outputs."""
         for variant, outputs in expected.items():
-            if variant and 0 in expected:
+            if variant and 0 in expected and self._group.plan.checking.across_variants:
                 pairing = self._pairings[variant] = pair_outputs(
                     self._models[0], self._models[variant], expected[0], outputs
                 )

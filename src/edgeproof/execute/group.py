@@ -22,6 +22,9 @@ from edgeproof.sources.download import Fetched
 from edgeproof.targets.dpu.program import Program
 from edgeproof.worker.protocol import Message
 
+# The runtimes that let go of a model, so that one process can load many.
+REUSABLE = ("litert", "ort", "openvino")
+
 
 @dataclass
 class PreparedGroup:
@@ -81,6 +84,8 @@ class PreparedGroup:
         ]
         job = worker_job(key, route, self.plan.timing.timeout)
         job["bytes"] = model.bytes
+        if self.plan.timing.survey and route.runtime in REUSABLE:
+            job["regular"] = str(route)
         job["spec"] |= {
             "path": os.path.abspath(model.path),
             "format": model.format,

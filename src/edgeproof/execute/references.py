@@ -16,6 +16,8 @@ OPENVINO_F32 = Route("openvino", "cpu", options={"precision": "f32", "safe_int8"
 # It must give LiteRT's own bits on the first sample of each process, or the plain kernels take over.
 SPED_UP = Route("accel", "exact", options={"verify": "1"}), "LiteRT's reference kernels, sped up by accel:exact"
 REFERENCE_MACS_A_SECOND, BUILD_SECONDS = 2e9, 4
+# Above this, a survey cannot wait for LiteRT's reference kernels.
+SURVEYED_MACS = 1e9
 
 
 def choices(model: Model) -> list[tuple[Route, str]]:
@@ -53,8 +55,13 @@ class References:
         self._context = context
         self._choices = [choices(model) for model in context.group.models]
         self._first_failure: dict[int, str] = {}
+        self._optimized: set[int] = set()
         for variant, model in enumerate(context.group.models):
-            if _is_worth_speeding_up(context, context.group.plain.get(variant, model)):
+            plain = context.group.plain.get(variant, model)
+            if context.group.plan.timing.survey:
+                if model.format == "tflite" and (plain.macs or 0) > SURVEYED_MACS:
+                    self._choose_optimized(variant)
+            elif _is_worth_speeding_up(context, plain):
                 self._choices[variant].insert(0, SPED_UP)
             if model.compiled_for and self._choices[variant] and variant not in context.group.plain:
                 self._choices[variant].clear()
@@ -62,6 +69,15 @@ class References:
                     "A compiled file is checked against the plain model that it was made from. "
                     "Give that too, or put it beside this one under the name that it had."
                 )
+
+    def _choose_optimized(self, variant: int) -> None:
+        """Kernels that are not themselves on trial come first."""
+        on_trial = {
+            (each.route.runtime, each.route.device) for each in self._context.alive.values() if each.variant == variant
+        }
+        optimized = self._choices[variant][1:]
+        self._choices[variant] = sorted(optimized, key=lambda each: (each[0].runtime, each[0].device) in on_trial)
+        self._optimized.add(variant)
 
     def route(self, variant: int) -> Route | None:
         return self._choices[variant][0][0] if self._choices[variant] else None
@@ -80,7 +96,14 @@ class References:
     def record(self, variant: int) -> None:
         route, kernels = self._choices[variant][0] if self._choices[variant] else (None, "nothing")
         failure = self._first_failure.get(variant)
-        self._context.writer.add(Referenced(self._context.group.number, variant, route, kernels, not failure))
+        trusted = not failure and variant not in self._optimized
+        self._context.writer.add(Referenced(self._context.group.number, variant, route, kernels, trusted))
+        if route and variant in self._optimized:
+            message = (
+                f"Above 1 GMAC, a survey checks a TFLite file against a second set of optimized kernels ({kernels}), "
+                "not the slow reference ones. --thorough uses those."
+            )
+            self._context.note_variant(variant, Note("optimized-reference", message))
         if failure:
             outcome = f"The reference is {kernels}." if route else "There is no reference."
             self._context.note_variant(variant, Note("reference-fallback", f"{outcome} {failure}"))

@@ -32,10 +32,15 @@ class RoundingProbes:
         self._spread, self._aimed = Observations(), 0
 
     def queue(self, batch: Batch, route: Route) -> None:
-        self._queue("rounding", batch, route, self._spread_samples(batch))
+        """A survey probes only once a candidate turns out to need it."""
+        if not self._context.group.plan.timing.survey:
+            self._queue("rounding", batch, route, self._spread_samples(batch))
 
     def record(self, batch: Batch, route: Route, expected: list[Outputs], candidates: list[Observations]) -> None:
         """Record the probes that were spread evenly, and then probe where the candidates differ most."""
+        if self._context.group.plan.timing.survey and any(map(self._suspects, candidates)):
+            self._queue("rounding", batch, route, self._spread_samples(batch))
+            batch.send(f"Checking {self._context.group.name}")
         seen = self._record("rounding", batch, route, self._spread_samples(batch), expected)
         self._spread = merge([self._spread, seen])
         if batch.first and seen.samples and any(map(self._task_in_doubt, candidates)):

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
@@ -46,6 +47,8 @@ class Schedule:
         runs = self.timing.runs
         if runs is None:
             return None
+        if self.timing.rounds:
+            return runs - 1 if number < self.timing.rounds else 0
         sets = speed.MIN_SETS if runs >= speed.MIN_SETS * FEWEST_CALLS_A_SET else 1
         return runs // sets + (number < runs % sets) if number < sets else 0
 
@@ -65,7 +68,7 @@ class Schedule:
             return False
         if self.timing.runs is not None:
             return bool(self.calls(done))
-        if done >= speed.MIN_SETS and (narrow or done >= MOST_SETS):
+        if self.timing.survey or (done >= speed.MIN_SETS and (narrow or done >= MOST_SETS)):
             return False
         allowed = self.refining_seconds if done >= speed.MIN_SETS else GIVING_UP_SECONDS * self.candidates
         return self.timing.budget is not None or spent + last <= allowed
@@ -84,7 +87,7 @@ def time_group(context: Context) -> None:
     cores = context.host.ask("rank_cores")["cores"]
     rounds: dict[int, dict[int, dict[int, float]]] = defaultdict(dict)
     started, overhead = time.monotonic(), None
-    for number in range(MOST_SETS):
+    for number in range(timing.rounds or MOST_SETS):
         spent = time.monotonic() - started
         context.progress(f"Timing {group.name}, set {number + 1}", schedule.share_done(number, spent))
         jobs = [
@@ -92,16 +95,17 @@ def time_group(context: Context) -> None:
             | {"inputs": inputs[c.variant], "peak_bytes": context.peak_bytes[row]}
             for row, c in context.timed.items()
         ]
-        replies = context.host.request(
-            "run_set",
-            jobs=jobs,
-            cores=cores,
-            seed=group.plan.seed * MOST_SETS + number,
-            seconds=schedule.seconds(number, spent, overhead),
-            calls=schedule.calls(number),
-            warmup=timing.warmup,
-            limit=timing.budget and timing.budget - spent,
-        )
+        request = partial(context.host.request, jobs=jobs, cores=cores, calls=schedule.calls(number))
+        if timing.survey:
+            replies = request("survey_set")
+        else:
+            replies = request(
+                "run_set",
+                seed=group.plan.seed * MOST_SETS + number,
+                seconds=schedule.seconds(number, spent, overhead),
+                warmup=timing.warmup,
+                limit=timing.budget and timing.budget - spent,
+            )
         events = [event for reply in replies for event in _record(context, number, reply["events"])]
         for row in context.timed:
             rounds[row] |= speed.round_medians(e for e in events if isinstance(e, Block) and e.row == row)

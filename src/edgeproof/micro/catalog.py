@@ -132,6 +132,7 @@ _FAMILIES: list[tuple[Suite, str, Shape, Design]] = [
     ("study", "strided_conv2d", PICTURE, Design("conv", "conv", 12, window=3, stride=5)),
     ("mobile", "depthwise_conv2d", FEATURES, _DEPTHWISE),
     ("mobile", "pointwise_conv2d", FEATURES, _POINTWISE),
+    ("mobile", "leaky_relu_map", FEATURES, Design("activation", "leaky_relu")),
     ("mobile", "max_pool", FEATURES, Design("pooling", "max_pool", window=3)),
     ("mobile", "average_pool", FEATURES, Design("pooling", "average_pool", window=3)),
 ]
@@ -145,6 +146,7 @@ _FAMILIES += [
         ("pointwise", _POINTWISE, _STAGES[::2]),
         # Next to no arithmetic, so these show what it costs to move data.
         ("relu", Design("activation", "relu"), ((32, 16), (64, 32), (128, 64))),
+        ("sigmoid", Design("activation", "sigmoid"), ((56, 64),)),
     )
     for side, channels in stages
 ]

@@ -90,6 +90,8 @@ class Graph:
         for node in self.nodes:
             if node.precision:
                 work[node.precision] += node.macs or 1
+        if not work and {"QuantizeLinear", "DequantizeLinear"} <= {node.type for node in self.nodes}:
+            return "int8"
         if not work:
             tensors = [*self.inputs, *self.outputs]
             edges = [precision_of(t.dtype) for t in tensors if t.scale or "float" in t.dtype]

@@ -13,7 +13,7 @@ from edgeproof.result import Check, Result, Row
 
 def summary(result: Result) -> str:
     lines = [_summary_line(result, number, row) for number, row in enumerate(result.rows)]
-    return _text(list(lines[0]) if lines else [], (list(line.values()) for line in lines))
+    return as_text(list(lines[0]) if lines else [], (list(line.values()) for line in lines))
 
 
 def _summary_line(result: Result, number: int, row: Row) -> dict[str, object]:
@@ -43,6 +43,7 @@ def _summary_line(result: Result, number: int, row: Row) -> dict[str, object]:
         **_check_columns("precision", row.checks.precision),
         "task": group.task,
         **{f"accuracy_{name}": getattr(row.accuracy, name, None) for name in ("top1", "low", "high", "p_value")},
+        "energy_mj": row.load and row.load.energy and row.load.energy.mj,
         "runtime": row.runtime,
         "notes": " ".join(note.code for note in row.notes),
     }
@@ -67,10 +68,10 @@ def calls(record: Record) -> str:
         if isinstance(block, Block)
         for call, time in enumerate(block.times_ns)
     )
-    return _text(["row", "model", "route", "set", "round", "call", "latency_ms"], lines)
+    return as_text(["row", "model", "route", "set", "round", "call", "latency_ms"], lines)
 
 
-def _text(headings: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+def as_text(headings: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(headings)

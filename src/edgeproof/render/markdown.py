@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from edgeproof.render import cells, devices, engine
+from edgeproof.render import cells, devices, engine, loads, micro
 from edgeproof.result import Group, Result
 
 MOST_CHANGES = 50
@@ -11,8 +11,8 @@ MOST_OPERATORS = 10
 
 
 def result_markdown(result: Result) -> str:
-    lines = [line for group in result.groups for line in _group(result, group)]
-    if len(result.groups) > 1:
+    lines = list(_micro(result)) if result.micro else [line for g in result.groups for line in _group(result, g)]
+    if len(result.groups) > 1 and not result.micro:
         lines += ["## Summary", "", _line(cells.SUMMARY_HEADINGS), "|---" * len(cells.SUMMARY_HEADINGS) + "|"]
         lines += [*map(_line, cells.summary(result)), ""]
     if not result.complete:
@@ -34,6 +34,14 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["", _line(rows[0]), "|---" * len(rows[0]) + "|", *map(_line, rows[1:])] if rows else []
 
 
+def _micro(result: Result) -> Iterator[str]:
+    yield from (f"## {escaped(micro.headline(result))}", *_table(micro.table(result)), "")
+    yield from (f"- `{mark}` {meaning}" for mark, meaning in micro.legend(result))
+    yield from (*_table(micro.column_table(result)), "")
+    yield from (f"- {escaped(about)}: {escaped(text)}" for about, text in micro.notes(result))
+    yield from ("", escaped(micro.method(result)), "")
+
+
 def _group(result: Result, group: Group) -> Iterator[str]:
     yield from (f"## {escaped(cells.headline(result, group))}", "", f"**{escaped(group.advice)}**", "")
     yield _line([f"{name} ({unit})" if unit else name for name, unit in zip(cells.HEADINGS, cells.UNITS, strict=True)])
@@ -46,6 +54,8 @@ def _group(result: Result, group: Group) -> Iterator[str]:
         yield from ("", f"### {engine.TITLE}", *_table(engine.summary_table(result, group)))
     for number, each in engines.items():
         yield from ("", f"Where row {number}'s cycles go:", *_table(engine.layer_table(each)))
+    for title, table in loads.tables(cells.rows_of(result, group)).items():
+        yield from ("", f"### {title}", *_table(table))
     yield from ("", escaped(cells.task_line(group)))
     for title, checks in cells.check_lines(result, group).items():
         yield from ("", f"### {escaped(title)}", "")

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from edgeproof.render import cells, devices, engine, search
+from edgeproof.render import cells, devices, engine, loads, micro, search
 from edgeproof.render.layout import WIDTH, columns, paragraph
-from edgeproof.result import Group, Health, Profile, Result, Tuning
+from edgeproof.result import Group, Health, Profile, Result, Row, Tuning
 from edgeproof.store import REPORT, TRACE, shown_folder
 
 VARIANT, ROUTE, SPEEDUP, PLACEMENT = map(cells.HEADINGS.index, ("variant", "route", "speed-up", "placement"))
@@ -15,6 +15,7 @@ MOST_CHANGES = 10
 MOST_OPERATORS = 12
 PROFILES_ACROSS = 7
 MOST_LAYERS = 72
+CURVE_WIDTH = 60
 
 
 def result_text(result: Result) -> str:
@@ -22,10 +23,13 @@ def result_text(result: Result) -> str:
 
 
 def result_lines(result: Result) -> Iterator[Text]:
-    for group in result.groups:
+    if result.micro:
+        yield from micro.micro_lines(result)
+        yield Text()
+    for group in [] if result.micro else result.groups:
         yield from _group_lines(result, group)
         yield Text()
-    if len(result.groups) > 1:
+    if len(result.groups) > 1 and not result.micro:
         yield Text("Summary", "bold")
         shrink = ((0, 28), (2, 17), (0, 12), (2, 12))
         yield from columns(
@@ -68,6 +72,7 @@ def _group_lines(result: Result, group: Group) -> Iterator[Text]:
         yield from columns(named, indent=2)
         yield from columns(devices.accelerator_table(result, group), indent=2, headings=1)
     yield from _engine_lines(result, group)
+    yield from _load_lines(cells.rows_of(result, group))
     yield from paragraph(cells.task_line(group)) if group.task else ()
     for title, checks in cells.check_lines(result, group).items():
         yield from paragraph(title)
@@ -86,6 +91,21 @@ def _group_lines(result: Result, group: Group) -> Iterator[Text]:
     if notes := cells.note_lines(result, group):
         yield Text("Notes")
         yield from columns([(rows, note.message) for rows, note in notes], indent=2)
+
+
+def _load_lines(rows: dict[int, Row]) -> Iterator[Text]:
+    for title, table in loads.tables(rows).items():
+        yield Text(title)
+        yield from columns(table, right=range(1, len(table[0])), indent=2, headings=1)
+    curves = [
+        (str(number), name, span, "".join(cells.BARS[round(7 * v)] for v in values[:: -(-len(values) // CURVE_WIDTH)]))
+        for number, row in rows.items()
+        if row.load and row.load.sustained
+        for name, span, values in loads.series(row.load.sustained.windows)
+    ]
+    if curves:
+        yield Text("Over time, each on its own scale")
+        yield from columns(curves, indent=2)
 
 
 def _tuning_lines(result: Result, tuning: Tuning) -> Iterator[Text]:

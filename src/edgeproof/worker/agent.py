@@ -13,6 +13,7 @@ from typing import IO, Any, Callable, Iterable, NoReturn
 from . import machine, process, protocol, system
 from .checking import Checker
 from .forker import Forker
+from .patterns import apply_load
 from .protocol import Message
 from .timing import run_set
 
@@ -57,6 +58,10 @@ def main() -> None:
         checker.release()  # No worker of an earlier pass may sit beside those that are timed.
         return run_set(**arguments)
 
+    def under_load(**arguments: Any) -> Iterable[Message]:
+        checker.release()
+        return apply_load(**arguments)
+
     handlers: dict[str, Callable[..., Iterable[Message]]] = {
         "describe": lambda: [machine.describe()],
         "rank_cores": lambda: [{"cores": machine.rank_cores()}],
@@ -65,6 +70,8 @@ def main() -> None:
         "use": checker.use,
         "accelerators": _accelerators,
         "run_set": time_set,
+        "survey_set": checker.regulars.run_set,
+        "apply_load": under_load,
     }
     try:
         while True:

@@ -9,6 +9,7 @@ from . import system
 from .forker import Forker
 from .process import Failure, WorkerProcess
 from .protocol import Message
+from .survey import Regulars
 
 # A worker's memory is not known before it has run: allow for the runtime, and for many copies of the weights.
 ASSUMED_RUNTIME_BYTES = 300 * 10**6
@@ -19,6 +20,7 @@ class Checker:
     def __init__(self, forker: Forker | None = None) -> None:
         self.forker = forker
         self.resident: dict[str, WorkerProcess] = {}
+        self.regulars = Regulars()
         # Never shut down: Linux would take a thread's end for the death of its workers' parent.
         self.pool = ThreadPoolExecutor(min(4, len(system.usable_cores())))
 
@@ -32,7 +34,7 @@ class Checker:
         alone = [job for job in jobs if not job["accelerator"]]
         roomy = needed < (system.available_memory() or needed + 1)
         if roomy:
-            running = {self.pool.submit(self._run, job, more): job for job in alone}
+            running = {self.pool.submit(self._run, job, more): job for job in _dealt(alone)}
             alone.clear()
             for future in as_completed(running):
                 try:
@@ -56,14 +58,13 @@ class Checker:
             self.resident.pop(key).close()
 
     def profile(self, job: Message, calls: int) -> Iterator[Message]:
-        """In a fresh process, with no other beside it."""
+        """In a fresh process or a survey's own, with no other running beside it."""
         self.release()
         try:
-            worker = WorkerProcess(job)
-            worker.ready()
-            worker.ask("load", spec=job["spec"], inputs=job["inputs"], cores=job["cores"])
-            yield worker.ask("profile", calls_allowed=2, calls=calls)
-            worker.close()
+            with self.regulars.borrowed(job) as (worker, _):
+                worker.ask("load", spec=job["spec"], inputs=job["inputs"], cores=job["cores"])
+                reply = worker.ask("profile", calls_allowed=2, calls=calls)
+            yield reply
         except Failure as failure:
             yield failure.event(job)
 
@@ -85,33 +86,53 @@ class Checker:
             self.release()
 
     def _run(self, job: Message, keep: bool) -> Message:
-        event = {"event": "outputs", "key": job["key"]}
-        worker = self.resident.pop(job["key"], None)
-        watched = job.get("placement") and job["accelerator"]
-        before: dict[str, int] = {}
+        if "regular" in job:
+            with self.regulars.borrowed(job) as (regular, started):
+                return _outputs(regular, job, started)
+        worker, ready = self.resident.pop(job["key"], None), None
         if worker is None:
             # A device's driver gets a process that is like a user's own from its start.
             worker = WorkerProcess(job, None if job["accelerator"] else self.forker)
-            event.update(worker.ready())
-            before = worker.ask("device_memory", spec=job["spec"])["bytes"] if watched else {}
-            worker.ask("load", spec=dict(job["spec"], checking=True), inputs=job["calls"][0]["inputs"], cores=[])
-        replies = [worker.ask("infer", **call) for call in job["calls"]]
-        event["outputs"] = [reply["outputs"] for reply in replies]
-        event["counted"] = [reply["counted"] for reply in replies if reply["counted"]]
-        event["faults"] = {code: text for reply in reversed(replies) for code, text in reply["faults"].items()}
-        event.update(worker.ask("memory"))
-        if job.get("placement"):
-            event.update(worker.ask("device"))
-            after = worker.ask("device_memory", spec=job["spec"])["bytes"] if watched else {}
-            event["device_bytes"] = [each.get(event["device"].get("device")) for each in (before, after)]
-            # Its second copy of the model stays in the process, so the next batch gets a fresh one.
-            keep = keep and not watched
-            try:
-                event.update(worker.ask("placement"))
-            except Failure as failure:
-                return dict(event, placement={"evidence": "unknown", "reason": str(failure)})
-        if keep:
+            ready = worker.ready()
+        event = _outputs(worker, job, ready)
+        # Looking at a device leaves a second copy of the model in the process, so the next batch gets a fresh one.
+        if keep and worker.alive and not _is_watched(job):
             self.resident[job["key"]] = worker
         else:
             worker.close()
         return event
+
+
+def _dealt(jobs: list[Message]) -> list[Message]:
+    """Jobs for one worker wait for each other, so those of different workers alternate."""
+    names = [job.get("regular", job["key"]) for job in jobs]
+    return [jobs[k] for k in sorted(range(len(jobs)), key=lambda k: names[:k].count(names[k]))]
+
+
+def _is_watched(job: Message) -> bool:
+    return bool(job.get("placement") and job["accelerator"])
+
+
+def _outputs(worker: WorkerProcess, job: Message, started: Message | None) -> Message:
+    """`started` is what the worker said at its start, if it has no model yet."""
+    event = {"event": "outputs", "key": job["key"], **(started or {})}
+    before: dict[str, int] = {}
+    if started is not None:
+        before = worker.ask("device_memory", spec=job["spec"])["bytes"] if _is_watched(job) else {}
+        # A survey's worker is still held to the cores on which it was last timed.
+        cores = system.usable_cores() if "regular" in job else []
+        worker.ask("load", spec=dict(job["spec"], checking=True), inputs=job["calls"][0]["inputs"], cores=cores)
+    replies = [worker.ask("infer", **call) for call in job["calls"]]
+    event["outputs"] = [reply["outputs"] for reply in replies]
+    event["counted"] = [reply["counted"] for reply in replies if reply["counted"]]
+    event["faults"] = {code: text for reply in reversed(replies) for code, text in reply["faults"].items()}
+    event.update(worker.ask("memory"))
+    if job.get("placement"):
+        event.update(worker.ask("device"))
+        after = worker.ask("device_memory", spec=job["spec"])["bytes"] if _is_watched(job) else {}
+        event["device_bytes"] = [each.get(event["device"].get("device")) for each in (before, after)]
+        try:
+            event.update(worker.ask("placement"))
+        except Failure as failure:
+            event["placement"] = {"evidence": "unknown", "reason": str(failure)}
+    return event

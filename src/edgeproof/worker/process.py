@@ -74,6 +74,10 @@ class WorkerProcess:
             preexec_fn=os.setpgrp if POSIX else None,
         )
 
+    @property
+    def alive(self) -> bool:
+        return self in _alive
+
     def ready(self) -> Message:
         # Importing is not the model's doing, so a short time-out does not apply to it.
         return self._receive(max(self.timeout, 60), "start")

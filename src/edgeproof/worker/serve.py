@@ -13,7 +13,7 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from . import protocol, system
+from . import driving, protocol, system
 from .lanes import time_lanes
 from .protocol import Message
 from .runtimes.base import Array, Session, Unavailable, as_array
@@ -49,9 +49,17 @@ class Worker:
         self.session = self.runtime.open(spec)
         load_ns = getattr(self.session, "load_ns", time.perf_counter_ns() - started)
         self.streams = [self.session]
-        for _ in range(1, 1 if spec["checking"] else spec.get("streams", 1)):
+        own_streams = hasattr(self.session, "lanes") or hasattr(self.session, "drive")
+        for _ in range(1, 1 if spec["checking"] or own_streams else spec.get("streams", 1)):
             self.streams.append(self.session.another() or self.runtime.open(spec))
         return {"load_ns": load_ns, "bytes_before": before}
+
+    def unload(self) -> Message:
+        """So that the next load is not timed with the freeing of this one."""
+        for name in ("session", "streams"):
+            vars(self).pop(name, None)
+        gc.collect()
+        return {}
 
     def infer(self, inputs: list[Array], reset: bool) -> Message:
         if reset:
@@ -93,6 +101,21 @@ class Worker:
         ended = time.process_time_ns()
         gc.enable()
         return {"times_ns": times, "submit_ns": submits, "cpu_ns": ended - counted, "awake_cpu_ns": ended - awake}
+
+    def drive(self, seconds: float, rate: float | None) -> Message:
+        """Calls without a pause on every stream or, with a rate, at that pace on one."""
+        session = self.session
+        if hasattr(session, "drive"):
+            return dict(session.drive(self.inputs, seconds, rate))
+        lanes = getattr(session, "lanes", None) or [partial(_call, each, self.inputs) for each in self.streams]
+        if rate:
+            found = driving.pace(lanes[0], rate, seconds)
+        elif len(lanes) > 1 and hasattr(session, "keep_busy"):
+            found = driving.saturate_queue(session, self.inputs, len(lanes), seconds)
+        else:
+            found = driving.saturate(lanes, seconds)
+        kibibytes = system.read_field("/proc/self/status", "VmRSS")
+        return dict(found, memory_bytes=kibibytes and 1024 * kibibytes)
 
     def memory(self) -> Message:
         return {"peak_bytes": getattr(self.session, "peak_memory", system.peak_memory)()}

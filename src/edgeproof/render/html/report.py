@@ -13,9 +13,10 @@ from PIL import Image
 from edgeproof import store
 from edgeproof.analysis import offload
 from edgeproof.analysis.ledger import Ledger
+from edgeproof.device_profile import DeviceProfile
 from edgeproof.record import Block, Labelled, Mark, Record, Shown
-from edgeproof.render import cells, devices, engine, search
-from edgeproof.render.html import charts
+from edgeproof.render import cells, devices, engine, loads, micro, profiles, search
+from edgeproof.render.html import charts, roofline
 from edgeproof.render.html.axis import LogAxis, short
 from edgeproof.result import Result, Row
 
@@ -38,7 +39,7 @@ class Card:
 
 
 @cache
-def _template() -> jinja2.Template:
+def _template(name: str = "report.html") -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -51,14 +52,18 @@ def _template() -> jinja2.Template:
     environment.globals.update(
         cells=cells,
         search=search,
+        loads=loads,
+        micro=micro,
         devices=devices,
         engine=engine,
         charts=charts,
+        profiles=profiles,
+        roofline=roofline,
         offload=offload,
         short=short,
         limbs=_limbs,
     )
-    return environment.get_template("report.html")
+    return environment.get_template(name)
 
 
 def report_html(result: Result, record: Record) -> str:
@@ -68,7 +73,7 @@ def report_html(result: Result, record: Record) -> str:
         blocks[block.row + 1].append(block)
     pictures: dict[str, tuple[str, int, int]] = {}
     groups = []
-    for number, group in enumerate(result.groups):
+    for number, group in enumerate([] if result.micro else result.groups):
         rows = cells.rows_of(result, group)
         timed = {k: row for k, row in rows.items() if row.calls}
         speeds = [value for row in timed.values() for value in (row.speedup.value, row.speedup.low, row.speedup.high)]
@@ -86,6 +91,10 @@ def report_html(result: Result, record: Record) -> str:
             }
         )
     return _template().render(result=result, groups=groups, pictures=pictures)
+
+
+def profile_html(profile: DeviceProfile) -> str:
+    return _template("measured.html").render(profile=profile)
 
 
 def _cards(

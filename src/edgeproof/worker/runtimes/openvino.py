@@ -25,6 +25,8 @@ LIBRARY = "openvino"
 INSTALL = "pip install openvino"
 
 HEAVY = ("convolution", "deconvolution", "fullyconnected", "matmul", "gemm", "rnnseq", "rnncell")
+# Without a heavy kernel, these tell the precision.
+LIGHT = ("MaxPool", "AvgPool", "Eltwise")
 NOT_WORK = ("Const", "Input", "Output", "Result", "Parameter", "input_layout", "data")
 DRIVERS = {"GPU": "Intel's OpenCL runtime (intel-opencl-icd)", "NPU": "Intel's NPU driver"}
 APIS = {"GPU": "OpenVINO on OpenCL", "NPU": "OpenVINO on Level Zero"}
@@ -201,6 +203,7 @@ class OpenVinoSession(Session):
         nodes = [(info["layerType"].astype(str), info["primitiveType"].astype(str)) for info in infos]
         nodes = [node for node in nodes if node[0] not in NOT_WORK]
         heavy = [node for node in nodes if node[0].lower().replace("_", "") in HEAVY]
+        heavy = heavy or [node for node in nodes if node[0] in LIGHT]
         # The kernel's name ends in the type that it computes in; runtimePrecision is only its input's type.
         kernels = list(filter(None, (PRECISIONS.get(code.rsplit("_", 1)[-1].lower()) for _, code in heavy)))
         return observed([step(kind, 0 if there else None) for kind, _ in nodes], filter(None, kernels or [hint]))

@@ -10,7 +10,7 @@ from .providers import CPU, SUFFIX, Provider
 
 ENDING = "_kernel_time"
 HEAVY = re.compile(r"Conv|Gemm|MatMul|LSTM|GRU|RNN|Attention|Einsum")
-MOVES_DATA = re.compile(r"Cast|Reorder|Memcpy|Transpose|Reshape")
+MOVES_DATA = re.compile(r"Cast|Reorder|Memcpy|Transpose|Reshape|QuantizeLinear|DequantizeLinear")
 CONTROL_FLOW = ("If", "Loop", "Scan")
 PRECISIONS = {"float": "fp32", "double": "fp64", "float16": "fp16", "int8": "int8", "uint8": "int8"}
 

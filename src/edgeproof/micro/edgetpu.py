@@ -1,0 +1,89 @@
+"""The networks for the Edge TPU: compiled here, or elsewhere and taken back."""
+
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from edgeproof import store
+from edgeproof.errors import Refusal
+from edgeproof.models.read import read_model
+from edgeproof.targets import twins
+
+COMPILER = "edgetpu_compiler"
+# Its own limit is 180 s.
+COMPILER_SECONDS = 240
+SCRIPT_NAME = "compile_for_edgetpu.sh"
+SCRIPT = f"""#!/bin/sh
+# One call a network: those compiled together share the chip's memory, and even small ones then stream their weights.
+cd "$(dirname "$0")" || exit 1
+status=0
+for model in *_int8.tflite; do
+    {COMPILER} "$model" || status=1
+done
+exit $status
+"""
+ELSEWHERE = (
+    f"Write the networks with `edgeproof micro --export DIR`, run DIR/{SCRIPT_NAME} on x86-64 Linux with "
+    f"{COMPILER}, and give that folder to --compiled."
+)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """The file for the device, or why there is none."""
+
+    path: Path | None = None
+    reason: str = ""
+
+
+def has_source(folder: Path | None) -> bool:
+    if folder is None:
+        return shutil.which(COMPILER) is not None
+    if not any(folder.glob("*_int8_edgetpu.tflite")):
+        raise Refusal(f"{folder} holds no compiled network, such as relu_act_int8_edgetpu.tflite.", ELSEWHERE)
+    return True
+
+
+def compiled_for(plain: Path, folder: Path | None) -> Compiled:
+    """From the user's folder or, without one, from the compiler."""
+    path = (folder or plain.parent / "edgetpu") / f"{plain.stem}_edgetpu.tflite"
+    if folder is None and (failure := _compile(plain, path)):
+        return Compiled(reason=failure)
+    if not path.is_file():
+        return Compiled(reason="The folder of compiled networks lacks this one.")
+    try:
+        model = read_model(path)
+    except Refusal as refusal:
+        return Compiled(reason=f"{refusal.problem} Compile it again.")
+    if model.compiled_for != "Edge TPU":
+        return Compiled(reason="The compiler mapped nothing to the Edge TPU, so a time would be the CPU's.")
+    if not twins.fits(model, read_model(plain)):
+        return Compiled(reason="The compiled file was made from another network. Export and compile it again.")
+    return Compiled(path)
+
+
+def _compile(plain: Path, target: Path) -> str:
+    """Each network on its own, for the reason that SCRIPT gives. Gives what went wrong, if anything did."""
+    with store.writing(target.parent):
+        target.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            try:
+                done = subprocess.run(
+                    [COMPILER, "-o", scratch, str(plain)],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    timeout=COMPILER_SECONDS,
+                    check=False,
+                )
+            except subprocess.TimeoutExpired:
+                return f"{COMPILER} did not finish in {COMPILER_SECONDS} s."
+            except OSError as error:
+                return f"{COMPILER} cannot be started: {error.strerror}."
+            if done.returncode or not Path(scratch, target.name).is_file():
+                return f"{COMPILER} failed: " + " ".join(done.stdout.decode("utf-8", "replace").split())[-300:]
+            for made in Path(scratch).iterdir():
+                made.replace(target.parent / made.name)
+    return ""

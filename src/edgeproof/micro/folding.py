@@ -1,0 +1,38 @@
+"""Notices a stack that a runtime ran as fewer layers than the file holds."""
+
+import re
+
+from edgeproof.micro.catalog import FOLDED, NETWORKS, Network
+from edgeproof.record import Noted
+from edgeproof.result import Note, Result, Row
+
+NOT_A_LAYER = re.compile(r"quantize|convert|reorder|transpose|reshape|copy|memcpy", re.I)
+# One kernel that stands for all that a device took.
+OPAQUE = re.compile(r"PARTITION|edgetpu|TRTKernel|delegate", re.I)
+
+
+def needs_profile(network: Network) -> bool:
+    """XNNPACK drops such layers behind the interpreter's back, which only its profiler shows."""
+    return network.depth > 1 and not network.macs
+
+
+def folded_notes(result: Result) -> list[Noted]:
+    found = []
+    for number, row in enumerate(result.rows):
+        depth, ran = NETWORKS[result.groups[row.group].name].depth, _layers_run(row)
+        if row.status == "ok" and ran is not None and ran < depth and depth > 1:
+            message = (
+                f"The runtime folded or fused these {depth} layers into {ran or 'no'} kernel{'s' * (ran != 1)}, "
+                f"so this is not the time of {depth} separate layers."
+            )
+            found.append(Noted(row.group, number, Note(FOLDED, message)))
+    return found
+
+
+def _layers_run(row: Row) -> int | None:
+    """The most that can have run, by the placement and by the profile."""
+    counts = [row.placement.ops] if row.placement.evidence == "observed" and row.placement.ops is not None else []
+    kernels = row.profile.operators if row.profile else []
+    if kernels and not any(OPAQUE.search(f"{kernel.type} {kernel.kernel}") for kernel in kernels):
+        counts.append(sum(not NOT_A_LAYER.search(kernel.type) for kernel in kernels))
+    return min(counts, default=None)
