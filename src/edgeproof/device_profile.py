@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 PROFILE_SCHEMA = "edgeproof.device/1"
 PROFILE_FILE = "device.json"
+DISTURBED = "disturbed"
 
 Bound = Literal["call", "transfer", "layers", "memory", "compute"]
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
@@ -21,12 +22,13 @@ class FitError(Struct, frozen=True):
 
 
 class Point(Struct, frozen=True):
-    """A network that entered the fit. `bytes` is all that its layers read and write."""
+    """A network that entered the fit. `bytes` is all that its layers read and write, apart from weights."""
 
     network: str
     kind: str
     ops: Amount
     bytes: Amount
+    transfer_bytes: Amount
     ms: Positive
     fitted_ms: Amount
 
@@ -45,7 +47,6 @@ class Device(Struct, frozen=True, kw_only=True):
     transfer_mb_s: Positive | None
     layer_us: Amount | None
     memory_gb_s: Positive | None
-    weights_gb_s: Positive | None
     gops: dict[str, Positive | None]
     error: FitError | None
     bound: Bound | None
@@ -63,11 +64,12 @@ class DeviceProfile(Struct, frozen=True, kw_only=True):
     # Where `fit_device` saved it.
     folder: str | None = None
     devices: list[Device]
-    notes: list[str] = []
+    # By their codes.
+    notes: dict[str, str] = {}
 
 
 class Estimate(Struct, frozen=True, kw_only=True):
-    """Not a measurement. The operators in `uncounted` add to the time, and to neither bound."""
+    """Not a measurement. The operators in `uncounted` add to the time, which then has no upper bound."""
 
     evidence: Literal["estimated"] = "estimated"
     route: str

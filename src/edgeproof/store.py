@@ -70,6 +70,18 @@ def new_folder(home: Path, name: str) -> Path:
     return folder
 
 
+def write_folder(folder: Path | None, name: str, files: Mapping[str, bytes]) -> Path:
+    """For a command that measures nothing, and so has no record."""
+    if folder:
+        require_unused(folder)
+    with writing(folder or Path(RUNS)):
+        folder = folder or new_folder(Path(RUNS), name)
+        folder.mkdir(parents=True, exist_ok=True)
+        for file, data in files.items():
+            (folder / file).write_bytes(data)
+    return folder.absolute()
+
+
 class RunWriter:
     def __init__(self, header: Header, folder: Path | None) -> None:
         self._timed = False

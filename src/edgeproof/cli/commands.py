@@ -46,7 +46,7 @@ def demo(flags: Namespace) -> int:
 
 
 def report(flags: Namespace) -> int:
-    result = api.report(flags.run, anonymous=flags.anonymous)
+    result = api.report(flags.run, anonymous=flags.anonymous, power_log=flags.power_log)
     if flags.json or flags.format == "text":
         output.show(result, terminal.result_lines, flags.json)
     else:
@@ -68,7 +68,8 @@ def inspect(flags: Namespace) -> int:
     if flags.model.lower().endswith((".log", ".txt")):
         output.show(api.read_compiler_log(flags.model), inspection.log_lines, flags.json)
         return 0
-    model = api.inspect(flags.model, shapes=flags.shapes, signature=flags.signature, target=flags.target)
+    choices = {key: getattr(flags, key) for key in ("shapes", "signature", "target", "device")}
+    model = api.inspect(flags.model, **choices)
     output.show(model, inspection.model_lines, flags.json)
     return 0
 

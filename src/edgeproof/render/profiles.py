@@ -38,7 +38,6 @@ def overheads(devices: Sequence[Device]) -> list[list[str]]:
         "transfer, MB/s": [each.transfer_mb_s for each in devices],
         "layer, µs": [each.layer_us for each in devices],
         "memory, GB/s": [each.memory_gb_s for each in devices],
-        "weights, GB/s": [each.weights_gb_s for each in devices],
     }
     return [[title, *map(figure, values)] for title, values in figures.items()]
 
@@ -72,7 +71,7 @@ def profile_lines(profile: DeviceProfile) -> Iterator[Text]:
         table = [["", *map(str, numbers)], *overheads(devices), *rates, *quality(devices)]
         yield Text()
         yield from columns(table, right=range(1, len(devices) + 1), indent=2, headings=1)
-    for note in [LEGEND] * bool(fitted) + profile.notes:
+    for note in [LEGEND] * bool(fitted) + list(profile.notes.values()):
         yield from paragraph(note, "dim")
     if profile.folder:
         yield Text(f"Saved in {cells.printable(profile.folder)}: {PROFILE_FILE} and {REPORT}", "dim")
@@ -84,7 +83,8 @@ def estimate_lines(estimates: Sequence[Estimate]) -> Iterator[Text]:
     notes: dict[str, list[str]] = {}
     for each in estimates:
         time = "over " * bool(each.uncounted) + cells.figure(each.ms, 2) if each.ms else cells.NOTHING
-        band = f"{cells.figure(each.low_ms, 2)}-{cells.figure(each.high_ms, 2)}" if each.low_ms else cells.NOTHING
+        upper = f"-{cells.figure(each.high_ms, 2)}" if each.high_ms else " or more"
+        band = cells.figure(each.low_ms, 2) + upper * bool(each.low_ms)
         mostly = PARTS[max(each.parts_ms, key=each.parts_ms.__getitem__)] if each.ms else ""
         table.append((each.route, each.precision, time, band, mostly))
         for note in [f"Not counted: {counted(each.uncounted, 100)}."] * bool(each.uncounted) + each.notes:

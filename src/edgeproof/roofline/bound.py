@@ -8,31 +8,37 @@ from edgeproof.roofline.work import OVERHEADS
 
 # Slower than USB 3 or one lane of PCIe delivers.
 USB2_MB_S = 60
+FIXED = ("call", "layers")
+CLEAR_SHARE = 0.6
 
 
 def parts_ms(costs: Mapping[str, float], terms: Mapping[str, float]) -> dict[Bound, float]:
     parts: dict[Bound, float] = defaultdict(float)
     for name, amount in terms.items():
-        parts[OVERHEADS.get(name, "compute")] += amount * costs.get(name, 0)
+        parts[name if name in OVERHEADS else "compute"] += amount * costs.get(name, 0)
     return dict(parts)
 
 
 def explain(device: Device, networks: Sequence[Mapping[str, float]]) -> tuple[Bound | None, str]:
     """The bound is the largest cost of most networks, among those that outweigh the fixed costs."""
     if not device.costs:
-        return None, f"Too few networks to fit: {len(networks)} ran, and {len(device.left_out)} were left out."
+        return None, f"Too few networks to fit: {len(networks)}."
     shares = (parts_ms(device.costs, terms) for terms in networks)
     leaders = Counter(max(parts, key=parts.__getitem__) for parts in shares)
     evidence = _evidence(device)
-    order = sorted(leaders, key=lambda bound: (bound in ("call", "layers"), -leaders[bound]))
+    order = sorted(leaders, key=lambda bound: (bound in FIXED, -leaders[bound]))
     if order[0] not in evidence:
         return None, "These networks do not tell what bounds it: several costs explain their times equally well."
     first, *others = (bound for bound in order if bound in evidence)
+    rivals = sum(count for bound, count in leaders.items() if (bound in FIXED) == (first in FIXED))
+    if others and leaders[first] < CLEAR_SHARE * rivals:
+        each = "; ".join(f"{evidence[bound]} in {leaders[bound]}" for bound in (first, *others))
+        return None, f"No one cost bounds it. Of {len(networks)} networks, the largest is {each}."
     text = f"Bound by {evidence[first]}: the largest cost in {leaders[first]} of {len(networks)} networks."
     if first == "transfer" and device.accelerator and (device.transfer_mb_s or 0) < USB2_MB_S:
         text += " That is no faster than USB 2, so check the port and the cable."
     if others:
-        text += " In others it is " + "; ".join(f"{evidence[bound]}, in {leaders[bound]}" for bound in others) + "."
+        text += " In others it is " + "; ".join(f"{evidence[bound]} in {leaders[bound]}" for bound in others) + "."
     return first, text
 
 
@@ -46,8 +52,8 @@ def _evidence(device: Device) -> dict[Bound, str]:
     if device.transfer_mb_s:
         what = "its link to the host" if device.accelerator else "moving inputs and outputs"
         found["transfer"] = f"{what} ({_figure(device.transfer_mb_s)} MB/s)"
-    if memory := device.memory_gb_s or device.weights_gb_s:
-        found["memory"] = f"memory traffic ({_figure(memory)} GB/s{'' if device.memory_gb_s else ' of weights'})"
+    if device.memory_gb_s:
+        found["memory"] = f"memory traffic ({_figure(device.memory_gb_s)} GB/s)"
     if rates := {kind: rate for kind, rate in device.gops.items() if rate}:
         kind = max(rates, key=lambda kind: device.largest[kind])
         found["compute"] = f"arithmetic ({_figure(rates[kind])} GOP/s in {kind} layers)"

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from edgeproof.device_profile import Device, DeviceProfile, Estimate
+from edgeproof.device_profile import DISTURBED, Device, DeviceProfile, Estimate
 from edgeproof.errors import Refusal, listing
 from edgeproof.models.description import Model, Tensor
 from edgeproof.models.diagnosis import FORMAT_NAMES
@@ -17,12 +17,14 @@ from edgeproof.roofline.work import Work, running_layers, terms_of, work_of
 from edgeproof.targets.dpu.layer import Network
 from edgeproof.targets.dpu.predict import read_network
 
+# Where a rate is open, the fitted costs together still hold for this many times the most work that was measured.
+REACH = 4
+
 
 def with_estimates(model: Model, profile: DeviceProfile, shapes: Mapping[str, tuple[int, ...]]) -> Model:
     _require_layers(model)
     precision = model.precision.partition("+")[0]
-    # Narrow weights are widened on loading, and the arithmetic is that of fp32.
-    arithmetic = "fp32" if precision == "fp16-weights" else precision
+    arithmetic = "fp32" if precision.endswith("-weights") else precision
     devices = [d for d in profile.devices if d.costs and model.format in d.formats and d.precision == arithmetic]
     if not devices:
         has = [f"{d.route} ({'/'.join(d.formats)}, {d.precision})" for d in profile.devices if d.costs]
@@ -33,7 +35,14 @@ def with_estimates(model: Model, profile: DeviceProfile, shapes: Mapping[str, tu
     network = read_network(Path(model.path), shapes, model.signature, strict_names=False)
     transfer = sum(_bytes(tensor, network) for tensor in (*model.inputs, *model.outputs))
     layers = [(layer.type, work_of(layer)) for layer in running_layers(network)]
-    return replace(model, estimates=[_estimate(device, layers, transfer) for device in devices])
+    notes = [f"It is {model.precision}, and is priced as {arithmetic} throughout."] * (model.precision != arithmetic)
+    if model.format == "tflite" and not all(d.accelerator for d in devices) and _computes_in_uint8(model):
+        notes.append("It computes in uint8, whose kernels can be far slower than the int8 ones that were measured.")
+    if any(note.code == "weights-as-inputs" for note in model.notes):
+        notes.append("Its weights are listed as inputs, which can make it far slower than this.")
+    if DISTURBED in profile.notes:
+        notes.append(profile.notes[DISTURBED])
+    return replace(model, estimates=[_estimate(device, layers, transfer, notes) for device in devices])
 
 
 def _require_layers(model: Model) -> None:
@@ -46,6 +55,13 @@ def _require_layers(model: Model) -> None:
         raise Refusal(f"{model.path} has open sizes, and an estimate needs fixed ones.", "Convert it with fixed sizes.")
 
 
+def _computes_in_uint8(model: Model) -> bool:
+    from edgeproof.models import tflite
+
+    heavy = (op for op in tflite.operators_of(Path(model.path), model.subgraph) if op.type in tflite.HEAVY)
+    return any(op.outputs[0].dtype == "uint8" for op in heavy)
+
+
 def _bytes(tensor: Tensor, network: Network) -> int:
     """The layer that reads or makes a tensor knows its open sizes."""
     seen = [layer.source for layer in network.layers if layer.inputs[:1] == (tensor.tensor,)]
@@ -54,15 +70,17 @@ def _bytes(tensor: Tensor, network: Network) -> int:
     return values * (np.dtype(tensor.dtype).itemsize if tensor.dtype in np.sctypeDict else 1)
 
 
-def _estimate(device: Device, layers: list[tuple[str, Work | None]], transfer: int) -> Estimate:
+def _estimate(device: Device, layers: list[tuple[str, Work | None]], transfer: int, caveats: list[str]) -> Estimate:
     asked = terms_of((work for _, work in layers if work), device.precision, transfer)
-    # An open rate is still known to cost little, but only up to the sizes that were measured.
-    priced = {"", *(k for k, rate in device.gops.items() if rate or asked.get(k, 0) <= device.largest.get(k, 0))}
+    priced = {
+        "",
+        *(k for k, rate in device.gops.items() if rate or asked.get(k, 0) <= REACH * device.largest.get(k, 0)),
+    }
     counted = [work for _, work in layers if work and work.kind in priced]
     uncounted = Counter(name for name, work in layers if not (work and work.kind in priced))
     parts = parts_ms(device.costs, terms_of(counted, device.precision, transfer))
     ms = sum(parts.values()) if counted or not layers else None
-    notes = []
+    notes = list(caveats)
     if unpriced := sorted({work.kind for _, work in layers if work} - priced):
         notes.append(f"The profile has no rate for these layers: {', '.join(unpriced)}.")
     if device.accelerator:
@@ -73,7 +91,7 @@ def _estimate(device: Device, layers: list[tuple[str, Work | None]], transfer: i
         precision=device.precision,
         ms=ms,
         low_ms=ms / band if ms and band else None,
-        high_ms=ms * band if ms and band else None,
+        high_ms=ms * band if ms and band and not uncounted else None,
         parts_ms={str(name): value for name, value in parts.items()},
         uncounted=dict(uncounted.most_common()),
         notes=notes,

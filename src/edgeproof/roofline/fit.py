@@ -62,7 +62,6 @@ def fit(survey: Survey) -> Device:
         transfer_mb_s=rate("transfer", 1e6),
         layer_us=1000 * known["layers"] if "layers" in known else None,
         memory_gb_s=rate("memory", 1e9),
-        weights_gb_s=rate("weights", 1e9),
         gops={kind: rate(kind, 1e9) for kind in KINDS if kind in names},
         error=_left_out_error(terms, times, [each.family for each in samples]) if costs else None,
         bound=None,
@@ -78,9 +77,10 @@ def fit(survey: Survey) -> Device:
 
 def _point(sample: Sample, costs: Mapping[str, float]) -> Point:
     ops = {kind: sample.terms.get(kind, 0) for kind in KINDS}
-    moved = sample.terms.get("memory", 0) + sample.terms.get("weights", 0)
+    moved = sample.terms.get("memory", 0)
     fitted = sum(cost * sample.terms.get(name, 0) for name, cost in costs.items())
-    return Point(sample.network, max(ops, key=ops.__getitem__), sum(ops.values()), moved, sample.ms, fitted)
+    kind = max(ops, key=ops.__getitem__)
+    return Point(sample.network, kind, sum(ops.values()), moved, sample.terms["transfer"], sample.ms, fitted)
 
 
 def _left_out_error(terms: Array, times: Array, families: Sequence[str]) -> FitError | None:

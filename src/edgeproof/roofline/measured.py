@@ -81,7 +81,7 @@ def measured_profile(path: Path) -> DeviceProfile:
                 survey.samples.append(sample_of(network, survey.precision, ms, entry.transfer_bytes(chip)))
         devices.append(fit(survey))
     note = f"Bytes are counted as fp32 for {', '.join(assumed)}. To change that, put int8 or fp16 in the column's name."
-    return DeviceProfile(source=path.name, devices=devices, notes=[note] * bool(assumed))
+    return DeviceProfile(source=path.name, devices=devices, notes={"precision-assumed": note} if assumed else {})
 
 
 def _read(path: Path) -> list[_Entry]:

@@ -19,6 +19,8 @@ def read_profile(path: Path) -> DeviceProfile:
     path = path / PROFILE_FILE if path.is_dir() else path
     try:
         document = msgspec.json.decode(read_text(path, MOST_MIB), type=dict)
+    except Refusal as refusal:
+        raise Refusal(refusal.problem, FIX) from None
     except (msgspec.DecodeError, RecursionError) as error:
         raise Refusal(f"{path} is not a device profile: {error}.", FIX) from None
     if isinstance(document.get("device_profile"), dict):

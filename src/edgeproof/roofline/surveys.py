@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator
 
-from edgeproof.device_profile import DeviceProfile
+from edgeproof.device_profile import DISTURBED, DeviceProfile
 from edgeproof.micro.catalog import FOLDED, NETWORKS, Network
 from edgeproof.result import Result, Row
 from edgeproof.roofline.fit import Sample, Survey, fit
 from edgeproof.roofline.work import bytes_per_value, terms_of, work_of
 from edgeproof.targets.dpu.layer import Kind, Layer, Map
 
+DISTURBANCES = ("machine-busy", "throttled")
 KINDS: dict[str, Kind] = {
     "activation": "activation",
     "elementwise": "scale",
@@ -31,8 +32,15 @@ def profile_of(result: Result) -> DeviceProfile:
         if reason := _why_left_out(row):
             survey.left_out[group.name] = reason
         elif row.latency_ms.p50:
-            survey.samples.append(sample_of(NETWORKS[group.name], variant.precision, row.latency_ms.p50))
-    return DeviceProfile(source=result.machine.cpu, devices=[fit(surveys[key]) for key in sorted(surveys)])
+            network = NETWORKS[group.name]
+            # The int8 ONNX files take and give floats.
+            transfer = edge_bytes(network, "fp32" if variant.format == "onnx" else variant.precision)
+            survey.samples.append(sample_of(network, variant.precision, row.latency_ms.p50, transfer))
+    noted = [group.notes for group in result.groups] + [row.notes for row in result.rows]
+    notes = {}
+    if any(note.code in DISTURBANCES for each in noted for note in each):
+        notes[DISTURBED] = "The machine was busy or throttled during the measuring, so the profile may be too slow."
+    return DeviceProfile(source=result.machine.cpu, devices=[fit(surveys[key]) for key in sorted(surveys)], notes=notes)
 
 
 def _why_left_out(row: Row) -> str:
@@ -45,15 +53,20 @@ def _why_left_out(row: Row) -> str:
         return "folded"
     if placement.software or placement.simulated:
         return "an emulated device"
-    if not placement.proven or (placement.accelerator and (placement.ops_on_device or 0) < (placement.ops or 1)):
-        return "not on the device"
+    if not placement.proven:
+        return "placement unknown"
+    if placement.ops and (placement.ops_on_device or 0) < placement.ops:
+        return "not on the device" if placement.accelerator else "on fallback kernels"
     return "" if row.latency_ms.p50 else "not timed"
+
+
+def edge_bytes(network: Network, precision: str) -> int:
+    return (math.prod(network.input_shape) + math.prod(network.output_shape)) * bytes_per_value(precision)
 
 
 def sample_of(network: Network, precision: str, ms: float, transfer_bytes: float | None = None) -> Sample:
     if transfer_bytes is None:
-        values = math.prod(network.input_shape) + math.prod(network.output_shape)
-        transfer_bytes = values * bytes_per_value(precision)
+        transfer_bytes = edge_bytes(network, precision)
     work = filter(None, map(work_of, _layers(network)))
     return Sample(network.name, network.family, terms_of(work, precision, transfer_bytes), ms)
 

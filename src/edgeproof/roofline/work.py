@@ -3,25 +3,24 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from edgeproof.device_profile import Bound
-from edgeproof.targets.dpu.layer import Layer, Network
+from edgeproof.targets.dpu.layer import Kind, Layer, Network
 
 KINDS = ("conv", "narrow conv", "pointwise", "depthwise", "dense", "pool", "elementwise", "activation")
-# The terms that are no kind of layer, with what each counts towards.
-OVERHEADS: dict[str, Bound] = {
-    "call": "call",
-    "transfer": "transfer",
-    "layers": "layers",
-    "memory": "memory",
-    "weights": "memory",
-}
+OVERHEADS: tuple[Bound, ...] = ("call", "transfer", "layers", "memory")
 # Below this many channels on either side, a convolution cannot fill a vector unit.
 NARROW = 16
 CLAMPS = ("relu", "relu6", "clip")
 CHEAP = (*CLAMPS, "leaky_relu", "other_leaky_relu", "prelu", "hard_sigmoid", "hard_swish")
 WEIGHTED = ("conv", "depthwise", "deconv")
+# Operators that the lowering leaves as "other", by their names without case or underscores.
+OTHERS: dict[str, Kind] = {
+    **dict.fromkeys(("transpose", "pack", "unpack", "tile", "expand", "gather", "gathernd"), "copy"),
+    **dict.fromkeys(("add", "sub", "mul", "div", "neg", "abs", "min", "max", "minimum", "maximum"), "scale"),
+    **dict.fromkeys(("exp", "log", "sqrt", "rsqrt", "pow", "erf"), "activation"),
+}
 
 
 @dataclass(frozen=True)
@@ -31,10 +30,9 @@ class Work:
     kind: str
     ops: int
     values: int
-    weights: int = 0
 
     def terms(self, value_bytes: int) -> Counter[str]:
-        found = Counter(layers=1, memory=self.values * value_bytes, weights=self.weights * value_bytes)
+        found = Counter(layers=1, memory=self.values * value_bytes)
         return found + Counter({self.kind: self.ops} if self.kind else {})
 
 
@@ -49,17 +47,18 @@ def terms_of(layers: Iterable[Work], precision: str, transfer_bytes: float) -> d
 
 def work_of(layer: Layer) -> Work | None:
     """None for an operator whose work is unknown."""
+    if layer.kind == "other":
+        layer = replace(layer, kind=OTHERS.get(layer.type.lower().replace("_", ""), "other"))
     if layer.source is None or layer.result is None or layer.kind == "other":
         return None
     read, written = math.prod(layer.source), math.prod(layer.result)
     if layer.kind in WEIGHTED:
-        weights = math.prod(layer.kernel) * layer.source.channels * layer.result.channels // layer.groups
         kind = "depthwise" if layer.kind == "depthwise" else "conv"
         if kind == "conv" and layer.kernel == (1, 1):
             kind = "dense" if written == layer.result.channels else "pointwise"
         elif kind == "conv" and min(layer.source.channels, layer.result.channels) < NARROW * layer.groups:
             kind = "narrow conv"
-        return Work(kind, 2 * layer.macs, read + written, weights)
+        return Work(kind, 2 * layer.macs, read + written)
     if layer.kind == "pool":
         return Work("pool", written * math.prod(layer.kernel), read + written)
     if layer.kind == "reduce":

@@ -34,8 +34,13 @@ class Roofline:
     roofs: list[tuple[int, str]]
 
 
-def intensity(point: Point) -> float:
-    return point.ops / max(point.bytes, 1)
+def by_link(device: Device) -> bool:
+    """Whether the slope is that of the transfer, which then says more than the memory's."""
+    return bool(device.transfer_mb_s) and (device.bound == "transfer" or not device.memory_gb_s)
+
+
+def intensity(device: Device, point: Point) -> float:
+    return point.ops / max(point.transfer_bytes if by_link(device) else point.bytes, 1)
 
 
 def gops(point: Point) -> float:
@@ -45,24 +50,31 @@ def gops(point: Point) -> float:
 def rooflines(devices: Sequence[Device]) -> list[Roofline]:
     """All on the same axes, so that they can be compared."""
     points = [point for device in devices for point in device.points]
-    across = LogAxis.around(map(intensity, points), least_ratio=10)
+    across = LogAxis.around((intensity(each, point) for each in devices for point in each.points), least_ratio=10)
     up = LogAxis.around([*map(gops, points), *(rate for each in devices for rate in each.gops.values())], 10)
     return [
         Roofline(
             device,
             across,
             up,
-            [Dot(p, KINDS.index(p.kind), across(intensity(p)), round(100 - up(gops(p)), 2)) for p in device.points],
-            [(KINDS.index(kind), _roof(device, rate, across, up)) for kind, rate in device.gops.items() if rate],
+            [
+                Dot(p, KINDS.index(p.kind), across(intensity(device, p)), round(100 - up(gops(p)), 2))
+                for p in device.points
+            ],
+            [(KINDS.index(kind), _roof(device, rate, across, up)) for kind, rate in device.gops.items() if rate]
+            or [(len(KINDS) - 1, _roof(device, None, across, up))] * bool(device.transfer_mb_s or device.memory_gb_s),
         )
         for device in devices
     ]
 
 
-def _roof(device: Device, rate: float, across: LogAxis, up: LogAxis) -> str:
-    bandwidth = max(device.memory_gb_s or math.inf, device.weights_gb_s or 0)
-    corners = np.clip([up.low / bandwidth, rate / bandwidth, across.high], across.low, across.high)
-    return " ".join(f"{across(x)},{100 - up(min(rate, x * bandwidth)):.2f}" for x in corners.tolist())
+def _roof(device: Device, rate: float | None, across: LogAxis, up: LogAxis) -> str:
+    """Without a rate, only the slope."""
+    memory = device.memory_gb_s or math.inf
+    bandwidth = device.transfer_mb_s / 1000 if device.transfer_mb_s and by_link(device) else memory
+    top = rate or up.high
+    corners = np.clip([up.low / bandwidth, top / bandwidth, *[across.high] * bool(rate)], across.low, across.high)
+    return " ".join(f"{across(x)},{100 - up(min(top, x * bandwidth)):.2f}" for x in corners.tolist())
 
 
 Heat = list[tuple[str, list[tuple[str, int | None]]]]
