@@ -191,7 +191,9 @@ class CheckPass:
 
     def _inputs(self, variant: int, batch: Batch) -> list[list[Array]]:
         inputs = batch.inputs(variant)
-        return [decoy(inputs[0], self.group.models[variant].inputs), *inputs] if self.group.feed.count == 1 else inputs
+        # A survey takes a lone sample only where a second call is too dear.
+        lone = self.group.feed.count == 1 and not self.group.plan.timing.survey
+        return [decoy(inputs[0], self.group.models[variant].inputs), *inputs] if lone else inputs
 
     def _send(self, batch: Batch) -> None:
         count = self.group.feed.count

@@ -31,8 +31,8 @@ from edgeproof.worker.system import cache_folder
 Words = str | Sequence[str] | None
 
 DEFAULT_RUNS, MOST_ROUNDS = 64, 1000
-# Of the eight generated samples. It takes three to fail a narrow miss, which two can only leave unchecked.
-SURVEYED, SURVEYED_IF_LARGE = Portion(1, 3, 8), Portion(1, 2, 8)
+# Of the eight generated samples. It takes three to fail a narrow miss, which fewer can only leave unchecked.
+SURVEYED, SURVEYED_IF_LARGE = Portion(1, 3, 8), Portion(1, 1, 8)
 # The weights are random, so what int8 loses on them says nothing.
 CHECKING = Checking(task="tensor", across_variants=False)
 

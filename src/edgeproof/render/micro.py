@@ -111,7 +111,7 @@ def notes(result: Result) -> list[tuple[str, str]]:
 
 def method(result: Result) -> str:
     assert result.micro is not None
-    micro, samples = result.micro, " or ".join(map(str, sorted({group.samples for group in result.groups})))
+    micro, samples = result.micro, sorted({group.samples for group in result.groups}, reverse=True)
     text = (
         "A survey: one worker a route loads network after network, and the times have no interval; "
         "--thorough uses the full method."
@@ -120,7 +120,8 @@ def method(result: Result) -> str:
     )
     if micro.rounds:
         text += f" The calls of the {micro.rounds} round{'s' * (micro.rounds != 1)} are in {FOLDER}/."
-    return f"{text} Each row is checked against the same file on other kernels, on {samples} generated samples."
+    text += f" Each row is checked against the same file on other kernels, on {samples[0]} generated sample"
+    return text + "s" * (samples[0] > 1) + f" ({samples[-1]} above 1 GMAC)" * (len(samples) > 1) + "."
 
 
 def micro_lines(result: Result) -> Iterator[Text]:

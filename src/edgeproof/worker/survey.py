@@ -12,7 +12,7 @@ from .protocol import Message
 from .timing import MAX_BLOCK_CALLS, warm_up
 
 # What is timed of one candidate. The most calls are enough for a p99.
-AIM_NS = 10**8
+AIM_NS = 6 * 10**7
 FEWEST_CALLS, MOST_CALLS = 3, 1000
 # Beside a call this long, what is still cold after the first hardly counts, so it gets no warm-up.
 SLOW_NS = 5 * 10**7
