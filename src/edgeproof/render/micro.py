@@ -103,10 +103,10 @@ def notes(result: Result) -> list[tuple[str, str]]:
                 texts.append((f"{route} {file}", f"{check.verdict.capitalize()}: {check.summary}."))
             for column, text in texts:
                 about.setdefault((column, re.sub(r"-?\d[\d.e+-]*", "", text)), (text, {}))[1][group.name] = None
-    return [
-        (("all" if len(names) == len(result.groups) else listing(names, 2)) + f" on {column}" * bool(column), text)
-        for (column, _), (text, names) in about.items()
-    ]
+    merged: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for (column, _), (text, names) in about.items():
+        merged["all" if len(names) == len(result.groups) else listing(names, 2), text] += filter(None, [column])
+    return [(names + f" on {listing(where)}" * bool(where), text) for (names, text), where in merged.items()]
 
 
 def method(result: Result) -> str:
@@ -142,7 +142,7 @@ def micro_lines(result: Result) -> Iterator[Text]:
         times = range(1, len(lines[0]), 2)
         yield Text()
         shrink = [(k, width) for width in (12, 9, 7) for k in times]
-        yield from columns(lines, right=times, headings=3, shrink=shrink, breaks=" ,:")
+        yield from columns(lines, right=times, headings=3, shrink=shrink, breaks=" ,:=")
     yield Text()
     yield from columns(legend(result), indent=2)
     yield from [Text()] * bool(legend(result))
