@@ -21,6 +21,7 @@ from edgeproof.inputs import saving
 from edgeproof.inputs.feed import Feed
 from edgeproof.inputs.label_files import embedded_class_names
 from edgeproof.inputs.labels import read_labels
+from edgeproof.inputs.layout import batch_axes
 from edgeproof.models.description import Model
 from edgeproof.models.diagnosis import compiled_elsewhere
 from edgeproof.models.read import read_model, require_signature
@@ -168,6 +169,12 @@ class Preparation:
         feed.sample(0)
         if feed.generated and (checking.labels or checking.expected):
             raise Refusal("Labels and expected outputs belong to your own samples.", "Give those with --inputs.")
+        open_batches = (batch_axes(model.inputs, feed.shapes(k)) for k, model in enumerate(models))
+        if plan.loads.batch and not self.plan.skips and all(axis is None for each in open_batches for axis in each):
+            raise Refusal(
+                f"--batch sweeps an open batch size, and that of {sources[0][0]} is fixed.",
+                "Export the model with a dynamic first axis, or measure throughput with --streams.",
+            )
         if checking.expected:
             feed.expected.take_from(checking.expected)
         feed.expected.settle(feed.count)

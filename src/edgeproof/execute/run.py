@@ -14,6 +14,7 @@ from edgeproof.execute.checking import CheckPass
 from edgeproof.execute.choosing import survey_of
 from edgeproof.execute.context import Context
 from edgeproof.execute.diagnosing import Diagnosis
+from edgeproof.execute.loading import apply_loads
 from edgeproof.execute.prepare import Preparation
 from edgeproof.execute.profiling import profile_group
 from edgeproof.execute.timing import time_group
@@ -66,6 +67,7 @@ def _measure(context: Context) -> None:
         time_group(context)
         if group.plan.timing.profile:
             profile_group(context, Ledger(context.writer.take_recent()))
+        apply_loads(context)
     except HostLost as lost:
         for row in context.alive:
             context.fail(row, "crashed", f"The process that runs the workers died ({lost}).")
