@@ -55,6 +55,7 @@ def benchmark_app_fps(model):
     counts = [word for flag in ("-nstreams", "-nireq", "-nthreads") for word in (flag, str(STREAMS))]
 
     command = [program("benchmark_app"), "-m", model, "-hint", "none", "-t", str(SECONDS), *counts]
+    command += ["-inference_only", "false"]  # So that it hands over the input for each call, as we do.
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return float(re.search(r"Throughput:\s+([\d.]+)", printed)[1])
 

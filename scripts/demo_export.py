@@ -6,7 +6,7 @@ from ai_edge_litert import schema_py_generated as schema
 from demo_network import KERNEL, Floats, Network
 from onnx import helper, numpy_helper
 
-from edgeproof.micro.tflite_writer import Graph, options, serialize
+from edgeproof.microbench.tflite_writer import Graph, options, serialize
 
 INPUT_NAME = "image"
 OUTPUT_NAME = "probabilities"

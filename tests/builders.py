@@ -7,7 +7,7 @@ import onnx
 import onnx.parser
 from onnx import numpy_helper
 
-from edgeproof.micro.tflite_writer import Graph, options, serialize
+from edgeproof.microbench.tflite_writer import Graph, options, serialize
 
 
 def onnx_model(name, text, opset=17, ir_version=8, **weights):

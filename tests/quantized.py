@@ -5,7 +5,7 @@ import itertools
 import builders
 import numpy as np
 
-from edgeproof.micro.tflite_writer import Graph, options
+from edgeproof.microbench.tflite_writer import Graph, options
 
 STEPS = {"strideH": 1, "strideW": 1, "dilationHFactor": 1, "dilationWFactor": 1}
 KINDS = {  # the filter's shape and the options of a layer from 1 channel to 64

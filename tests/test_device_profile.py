@@ -11,7 +11,7 @@ import edgeproof
 from edgeproof import example
 from edgeproof.cli.main import dispatch
 from edgeproof.device_profile import DeviceProfile
-from edgeproof.micro.catalog import NETWORKS
+from edgeproof.microbench.catalog import NETWORKS
 from edgeproof.result import Latency, Note, Placement
 from edgeproof.roofline.fit import Survey, fit
 from edgeproof.roofline.surveys import profile_of, sample_of

@@ -11,7 +11,7 @@ import pytest
 from helpers import cli, notes, refusal
 
 import edgeproof
-from edgeproof.micro.tflite_writer import Graph, options
+from edgeproof.microbench.tflite_writer import Graph, options
 from edgeproof.targets.edgetpu.rules import RULES
 
 LOG = """Edge TPU Compiler version 16.0.384591198

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 from statistics import fmean
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,11 +18,13 @@ import edgeproof
 from edgeproof.cli.main import dispatch
 from edgeproof.execute import references
 from edgeproof.execute.group import worker_job
-from edgeproof.micro import weights
-from edgeproof.micro.catalog import NETWORKS
-from edgeproof.micro.selection import select
+from edgeproof.microbench import weights
+from edgeproof.microbench.catalog import NETWORKS
+from edgeproof.microbench.folding import folded_notes
+from edgeproof.microbench.selection import select
 from edgeproof.models.read import read_model
 from edgeproof.plan import Route
+from edgeproof.result import Latency, Row
 from edgeproof.worker.process import Failure
 from edgeproof.worker.survey import Regulars
 
@@ -190,9 +193,19 @@ def test_rounds_are_exported_in_seconds(thorough, rounds, capfd):
     assert [{key: line[key] for key in avg[0]} for line in again if line["precision"] == "int8"] == avg
 
 
-def test_the_function_and_its_package_share_a_name(capfd):
-    code = "import edgeproof.micro.catalog, edgeproof; assert callable(edgeproof.micro)"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_a_stack_that_is_no_slower_than_its_layer_counts_as_folded():
+    times = {
+        "relu_act": 0.003,
+        "leaky_relu_map": 0.025,
+        "leaky_relu_map_stacked3": 0.07,
+        "leaky_relu_map_stacked8": 0.02,
+    }
+    rows = [Row(k, 0, "m", "r", "ok", latency_ms=Latency(ms)) for k, ms in enumerate(times.values())]
+    result = SimpleNamespace(rows=rows, groups=[SimpleNamespace(name=name) for name in times])
+    assert [noted.row for noted in folded_notes(result)] == [3]
+
+
+def test_the_list_has_the_study_s_networks(capfd):
     dispatch(["micro", "--list", "--only", "study", "--json"])
     assert len(json.loads(capfd.readouterr().out)["networks"]) == 41
 

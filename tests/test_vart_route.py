@@ -131,7 +131,9 @@ def test_another_fingerprint_is_unsupported_and_the_option_is_named(tools, reque
     """Without the board's tools, only VART's abort tells."""
     request.getfixturevalue(tools)
     (row,) = checked(xmodels.two_heads(fingerprint=0x101000016010407)[1]).rows
-    assert row.status == "unsupported" and "Argmax is off for the model and on for the DPU." in notes(row)["unsupported"]
+    assert (
+        row.status == "unsupported" and "Argmax is off for the model and on for the DPU." in notes(row)["unsupported"]
+    )
     assert '{"fingerprint":"0x101000056010407"}' in notes(row)["unsupported"]
 
 

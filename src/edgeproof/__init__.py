@@ -8,16 +8,19 @@ from edgeproof.version import __version__
 
 if TYPE_CHECKING:
     from edgeproof.accel.api import accel_dump, accel_library, accel_replay, accel_synth
+    from edgeproof.analysis.regression.comparison import Comparison
     from edgeproof.api import Interrupted, demo, doctor, export, fit_device, inspect, read_compiler_log, report, run
     from edgeproof.dpu.api import dpu_check, dpu_config, dpu_fingerprint, dpu_load, dpu_package
     from edgeproof.dpu.planner.api import dpu_calibrate, dpu_plan
-    from edgeproof.micro.api import micro, micro_export
+    from edgeproof.lab.compare import compare, export_comparison
+    from edgeproof.microbench.api import micro, micro_export
     from edgeproof.models.description import Model
     from edgeproof.result import Health, Result, Row
     from edgeproof.tuning.api import tune
     from edgeproof.web.serve import serve
 
 __all__ = [
+    "Comparison",
     "Health",
     "Interrupted",
     "Model",
@@ -29,6 +32,7 @@ __all__ = [
     "accel_library",
     "accel_replay",
     "accel_synth",
+    "compare",
     "demo",
     "doctor",
     "dpu_calibrate",
@@ -39,6 +43,7 @@ __all__ = [
     "dpu_package",
     "dpu_plan",
     "export",
+    "export_comparison",
     "fit_device",
     "inspect",
     "micro",
@@ -54,14 +59,12 @@ _HOMES = {"Model": "models.description", "Health": "result", "Result": "result",
 _HOMES |= dict.fromkeys(("accel_dump", "accel_library", "accel_replay", "accel_synth"), "accel.api")
 _HOMES |= dict.fromkeys(("dpu_check", "dpu_config", "dpu_fingerprint", "dpu_load", "dpu_package"), "dpu.api")
 _HOMES |= dict.fromkeys(("dpu_calibrate", "dpu_plan"), "dpu.planner.api")
-_HOMES |= dict.fromkeys(("micro", "micro_export"), "micro.api")
+_HOMES |= dict.fromkeys(("micro", "micro_export"), "microbench.api")
+_HOMES |= dict.fromkeys(("compare", "export_comparison"), "lab.compare")
+_HOMES["Comparison"] = "analysis.regression.comparison"
 _HOMES["tune"] = "tuning.api"
 
 if not TYPE_CHECKING:
-    # A package's first import binds its name here, where it would hide the function of the same name.
-    import_module("edgeproof.micro")
-    del globals()["micro"]
-
     # Imported on first use, so that `edgeproof --help` does not wait for NumPy.
     def __getattr__(name: str) -> object:
         if name not in __all__:

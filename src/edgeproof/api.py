@@ -14,12 +14,14 @@ from edgeproof.device_profile import PROFILE_FILE, DeviceProfile
 from edgeproof.errors import Refusal, suggest
 from edgeproof.execute.browsers import print_link
 from edgeproof.execute.doctor import examine
-from edgeproof.execute.run import execute
 from edgeproof.inputs.power_log import with_log_added
 from edgeproof.inputs.slots import make_slots
+from edgeproof.lab.fanout import Fanout
+from edgeproof.lab.parts import read_whole
 from edgeproof.models.description import CompilerLog, Model
 from edgeproof.models.read import read_model, require_signature
 from edgeproof.planning.build import build_plan
+from edgeproof.planning.hosts import one_place
 from edgeproof.planning.settings import READERS, read_arguments, read_settings
 from edgeproof.progress import Progress, no_progress
 from edgeproof.record import Record
@@ -52,6 +54,12 @@ def run(
     *models: Paths,
     on: str | Sequence[str] | None = None,
     threads: int | str | Sequence[int] | None = None,
+    host: str | Sequence[str] | None = None,
+    hosts: PathLike | None = None,
+    tag: str | Sequence[str] | None = None,
+    host_python: str | None = None,
+    scheduler: str | None = None,
+    resume: PathLike | None = None,
     each: bool = False,
     catalog: Paths = (),
     inputs: Paths | None = None,
@@ -112,9 +120,13 @@ def run(
     settings, functions = read_arguments({key: value for key, value in locals().items() if key in READERS})
     progress = progress or no_progress
     words = [path for model in models for path in _texts(model)]
-    plan = build_plan(words, settings, each, _texts(catalog), progress)
-    folder, interrupted = execute(plan, None if out is None else Path(out), functions, progress, on_link or print_link)
-    return conclude(folder, interrupted, anonymous)
+    fanout = Fanout(functions, progress, on_link or print_link, scheduler)
+    if resume is None:
+        plan = build_plan(words, settings, each, _texts(catalog), progress)
+        return conclude(*fanout.run(plan, None if out is None else Path(out)), anonymous)
+    if words or out or catalog or settings.keys() - {"preprocess", "metric"}:
+        raise Refusal("--resume finishes a run as it was planned.", "Leave out the models, --out and the settings.")
+    return conclude(*fanout.resume(Path(resume)), anonymous)
 
 
 def conclude(folder: Path, interrupted: bool, anonymous: bool = False) -> Result:
@@ -220,9 +232,16 @@ def read_compiler_log(path: PathLike) -> CompilerLog:
     return read_log(Path(path))
 
 
-def doctor(*, on: str | Sequence[str] = (), progress: Progress | None = None) -> Health:
+def doctor(
+    *,
+    on: str | Sequence[str] = (),
+    host: str | None = None,
+    host_python: str | None = None,
+    progress: Progress | None = None,
+) -> Health:
     """Compute on every route, or on those named, and say how to get the ones that are missing."""
-    return examine(_texts(on), progress or no_progress)
+    place = one_place(read_settings({"host": host, "host_python": host_python}), "doctor")
+    return examine(_texts(on), place, progress or no_progress)
 
 
 def _analyzed(record: Record) -> Result:
@@ -231,7 +250,7 @@ def _analyzed(record: Record) -> Result:
 
 
 def _record(run: PathLike, anonymous: bool) -> Record:
-    record = store.read_record(Path(run))
+    record = read_whole(Path(run))
     return anonymized(record) if anonymous else record
 
 

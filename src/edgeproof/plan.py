@@ -5,6 +5,19 @@ from typing import Literal
 from msgspec import Struct, field
 
 Format = Literal["tflite", "onnx", "openvino", "xmodel"]
+LOCAL = "local"
+
+
+class Place(Struct, frozen=True):
+    """A board that is reached by SSH. `python` is its interpreter, and `routes` replace the default ones there."""
+
+    address: str
+    name: str | None = None
+    python: str | None = None
+    routes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return self.name or self.address
 
 
 class Route(Struct, frozen=True):
@@ -133,6 +146,11 @@ class GroupPlan(Struct, frozen=True):
     candidates: tuple[tuple[int, Route], ...] = ()
     # By its place among those, why a candidate must not run.
     ruled_out: dict[int, str] = {}
+    host: Place | None = None
+
+    @property
+    def host_name(self) -> str:
+        return str(self.host or LOCAL)
 
 
 class Plan(Struct, frozen=True):

@@ -57,6 +57,10 @@ class GroupRecord(Struct, frozen=True):
     # Whether the user's expected outputs are the baseline's reference.
     expected: bool
     notes: list[Note]
+    # Where it is not the header's.
+    machine: Machine | None = None
+    # Whether its host has yet to begin on it.
+    waiting: bool = False
 
 
 class Header(Struct, frozen=True, kw_only=True):
@@ -70,6 +74,11 @@ class Header(Struct, frozen=True, kw_only=True):
     candidates: dict[int, Candidate]
     skipped: list[Skipped]
     anonymous: bool = False
+    # Where the plan's relative paths start.
+    directory: str | None = None
+
+    def machine_of(self, group: int) -> Machine:
+        return self.groups[group].machine or self.machine
 
 
 class Difference(Struct, frozen=True):

@@ -26,6 +26,8 @@ class Machine(Struct, frozen=True):
     memory_mb: int | None
     governor: str | None
     python: str
+    board: str | None = None
+    celsius: float | None = None
 
     @property
     def saturates_int8(self) -> bool:
@@ -380,6 +382,7 @@ class Variant(Struct, frozen=True):
 class Group(Struct, frozen=True):
     name: str
     host: str
+    machine: Machine
     best: int | None
     tied: list[int]
     tradeoffs: list[int]
@@ -460,6 +463,7 @@ class Health(Struct, frozen=True, kw_only=True):
 
     schema: str = "edgeproof.doctor/1"
     version: str
+    host: str
     machine: Machine
     routes: list[RouteHealth]
     notes: list[Note]

@@ -37,6 +37,7 @@ class Runtime:
 
     @property
     def installed(self) -> bool:
+        """On this machine."""
         return importlib.util.find_spec(self.library) is not None
 
 

@@ -24,7 +24,7 @@ EVENTS = "events.jsonl"
 RESULT = "result.json"
 TRACE = "profile.trace.json"
 REPORT = "report.html"
-PICTURES = "pictures"
+OUTPUTS, PICTURES = "outputs", "pictures"
 RUNS = "edgeproof-runs"
 
 
@@ -99,7 +99,7 @@ class RunWriter:
     def discard_unless_timed(self) -> None:
         """After a refusal, so that the mended command can use the same folder."""
         if not self._timed:
-            for name in ("outputs", PICTURES):
+            for name in (OUTPUTS, PICTURES):
                 shutil.rmtree(self.folder / name, ignore_errors=True)
             with suppress(OSError):
                 for name in (EVENTS, HEADER):
@@ -127,7 +127,7 @@ class RunWriter:
 
     def add_outputs(self, row: int, samples: Sequence[Mapping[str, NDArray[Any]]]) -> str:
         """Store each output with the sample as a new first axis, and give the file's place in the folder."""
-        place = f"outputs/{row}.npz"
+        place = f"{OUTPUTS}/{row}.npz"
         with writing(self.folder):
             (self.folder / place).parent.mkdir(exist_ok=True)
             write_arrays(self.folder / place, dict(stack_samples(samples)))

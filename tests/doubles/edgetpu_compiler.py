@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeproof.micro.tflite_writer import Graph, serialize
+from edgeproof.microbench.tflite_writer import Graph, serialize
 from edgeproof.models.read import read_model
 
 parser = argparse.ArgumentParser()

@@ -13,6 +13,7 @@ from edgeproof.accel import npz, readmemh, tdump
 from edgeproof.accel.vectors import Vector
 from edgeproof.errors import Refusal, suggest
 from edgeproof.execute.browsers import Browsers
+from edgeproof.execute.choosing import Survey
 from edgeproof.execute.group import PreparedGroup
 from edgeproof.execute.prepare import Preparation
 from edgeproof.hosts.local import LocalHost
@@ -70,7 +71,7 @@ def dump(
         store.require_unused(out)
     except Refusal as refusal:  # Its advice is a run's, which can do without --out.
         raise Refusal(refusal.problem, "Give --out a new or empty folder that you can write to.") from None
-    (group,) = Preparation(plan, {}, progress, lambda runtime: {}, Browsers(progress)).groups
+    (group,) = Preparation(plan, {}, progress, Survey(None), Browsers(progress)).groups
     model = group.models[0]
     if model.format != "tflite" or model.compiled_for:
         raise Refusal(f"{model.path} is not a plain TFLite file.", "The delegate takes quantized .tflite models.")

@@ -43,7 +43,7 @@ def analyze(record: Record) -> Result:
     return Result(
         folder=record.folder,
         best=groups[0].best if len(groups) == 1 else None,
-        complete=len(ledger.all(GroupEnded)) == sum(bool(group.variants) for group in groups),
+        complete=len(ledger.all(GroupEnded)) == sum(bool(g.variants or g.waiting) for g in record.header.groups),
         anonymous=record.header.anonymous,
         created=record.header.created,
         version=record.header.version,
@@ -85,7 +85,7 @@ def _group(ledger: Ledger, number: int, all_rows: dict[int, Row]) -> Group:
     notes = [
         *record.notes,
         *(event.note for event in ledger.all(Noted, group=number, row=None)),
-        *caveats.on_conditions(ledger.all(Conditions, group=number), header.machine),
+        *caveats.on_conditions(ledger.all(Conditions, group=number), header.machine_of(number)),
         *caveats.on_timing(list(rows.values()), sets, header.plan.groups[number].timing),
     ]
     if record.samples < closeness.FEW_SAMPLES and any(row.verdict == "pass" for row in rows.values()):
@@ -98,6 +98,7 @@ def _group(ledger: Ledger, number: int, all_rows: dict[int, Row]) -> Group:
     return Group(
         name=record.name,
         host=record.host,
+        machine=header.machine_of(number),
         best=advice.best,
         tied=advice.tied,
         tradeoffs=tradeoff.best_tradeoffs(rows),
@@ -134,9 +135,9 @@ def _row(ledger: Ledger, number: int) -> Row:
     if opened is None:
         return row
     judged, located = judge_row(ledger, number), ledger.last(Located, row=number)
-    notes = judged.notes
+    notes, machine = judged.notes, ledger.header.machine_of(candidate.group)
     notes += (event.note for event in ledger.all(Noted, row=number))
-    notes += caveats.on_placement(candidate.route, opened.placement, variant.precision, ledger.header.machine)
+    notes += caveats.on_placement(candidate.route, opened.placement, variant.precision, machine)
     load, load_notes = loads.load_of(ledger.all(Driven, row=number), candidate.route)
     notes += load_notes
     row = replace(

@@ -6,7 +6,7 @@ from pathlib import PureWindowsPath
 from msgspec.structs import replace
 
 from edgeproof.analysis.naming import group_name
-from edgeproof.plan import GroupPlan, Inputs, Route
+from edgeproof.plan import LOCAL, GroupPlan, Inputs, Route
 from edgeproof.record import (
     Answered,
     Compared,
@@ -52,20 +52,25 @@ def anonymized(record: Record) -> Record:
     header = record.header
     if header.anonymous:
         return record
-    machine = header.machine
     hidden: dict[str, str] = {}
     devices = {e.row: _device(e.placement) for e in record.events if isinstance(e, Opened)}
-    groups = [_group(group, plan) for group, plan in zip(header.groups, header.plan.groups, strict=True)]
+    boards = list(dict.fromkeys(group.host for group in header.groups if group.host != LOCAL))
+    groups = [_group(group, plan, boards) for group, plan in zip(header.groups, header.plan.groups, strict=True)]
     header = replace(
         header,
         anonymous=True,
-        machine=Machine(machine.system.split(" ")[0], "", "a CPU", [], machine.cores, None, None, machine.python),
+        machine=_machine(header.machine),
+        directory=None,
         plan=replace(header.plan, groups=tuple(map(_plan, header.plan.groups, groups))),
         groups=groups,
         candidates={k: replace(c, route=_route(c.route, hidden)) for k, c in header.candidates.items()},
         skipped=[Skipped(each.row, each.group, _file(each.path), LEFT_OUT) for each in header.skipped],
     )
     return Record(record.folder, header, [_event(e, devices) for e in record.events if not isinstance(e, Shown)])
+
+
+def _machine(machine: Machine) -> Machine:
+    return Machine(machine.system.split(" ")[0], "", "a CPU", [], machine.cores, None, None, machine.python)
 
 
 def _file(path: str) -> str:
@@ -88,12 +93,14 @@ def _variant(variant: VariantRecord) -> VariantRecord:
     )
 
 
-def _group(group: GroupRecord, plan: GroupPlan) -> GroupRecord:
+def _group(group: GroupRecord, plan: GroupPlan, boards: list[str]) -> GroupRecord:
     # A name that was worked out from the paths may be a folder's.
     derived = not plan.name or plan.name.startswith(group_name(plan.variants))
     name = group_name([_file(path) for path in plan.variants]) if derived else group.name
     variants, notes = list(map(_variant, group.variants)), list(map(_note, group.notes))
-    return replace(group, name=name, host="local" if group.host == "local" else HIDDEN, variants=variants, notes=notes)
+    host = LOCAL if group.host == LOCAL else f"board {boards.index(group.host) + 1}"
+    machine = group.machine and _machine(group.machine)
+    return replace(group, name=name, host=host, machine=machine, variants=variants, notes=notes)
 
 
 def _plan(plan: GroupPlan, group: GroupRecord) -> GroupPlan:

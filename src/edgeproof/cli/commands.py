@@ -34,7 +34,9 @@ def tune(flags: Namespace) -> int:
 
 def run(flags: Namespace) -> int:
     _reclaim_models(flags)
-    arguments = {key: getattr(flags, key) for key in (*READERS, "each", "catalog", "out", "anonymous")}
+    arguments = {
+        key: getattr(flags, key) for key in (*READERS, "each", "catalog", "scheduler", "resume", "out", "anonymous")
+    }
     return _measure(lambda progress: api.run(*flags.models, **arguments, progress=progress), flags.json, flags.strict)
 
 
@@ -76,7 +78,7 @@ def inspect(flags: Namespace) -> int:
 
 def doctor(flags: Namespace) -> int:
     with output.progress() as progress:
-        health = api.doctor(on=flags.on or (), progress=progress)
+        health = api.doctor(on=flags.on or (), host=flags.host, host_python=flags.host_python, progress=progress)
     output.show(health, terminal.health_lines, flags.json)
     return 0 if any(route.status == "ok" for route in health.routes) else 1
 
@@ -89,6 +91,8 @@ def _measure(work: Callable[[Progress], Result], json: bool, strict: bool = Fals
         output.show(interrupted.result, terminal.result_lines, json)
         return 130
     output.show(result, terminal.result_lines, json)
+    if not result.complete:
+        return 1
     if strict:
         return int(any(row.status != "ok" or row.verdict != "pass" for row in result.rows))
     return int(all(row.status != "ok" or row.verdict == "fail" for row in result.rows))

@@ -31,7 +31,7 @@ def dispatch(arguments: Sequence[str]) -> int:
             return 0
         family, _, command = parsed.command.rpartition(" ")
         module = "dpu_plan" if parsed.command in PLANNER_COMMANDS else family or "commands"
-        module = "micro" if command == "micro" else module
+        module = command if command in ("micro", "compare") else module
         return int(getattr(import_module(f"edgeproof.cli.{module}"), command)(parsed))
     except Refusal as refusal:
         from edgeproof.cli.output import show_refusal

@@ -10,15 +10,27 @@ from edgeproof.api import fit_device
 from edgeproof.cli import output
 from edgeproof.cli.commands import _measure
 from edgeproof.errors import Refusal
-from edgeproof.micro import api
-from edgeproof.micro.catalog import Network
-from edgeproof.micro.selection import select
+from edgeproof.microbench import api
+from edgeproof.microbench.catalog import Network
+from edgeproof.microbench.selection import select
 from edgeproof.render import cells
 from edgeproof.render.layout import columns, paragraph
 from edgeproof.render.profiles import profile_lines
 
 FILTERS = ("only", "skip", "depth", "precision", "format")
-MEASURING = ("on", "threads", "thorough", "rounds", "runs", "compiled", "timeout", "out", "anonymous")
+MEASURING = (
+    "on",
+    "host",
+    "host_python",
+    "threads",
+    "thorough",
+    "rounds",
+    "runs",
+    "compiled",
+    "timeout",
+    "out",
+    "anonymous",
+)
 
 
 def micro(flags: Namespace) -> int:

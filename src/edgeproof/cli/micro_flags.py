@@ -2,12 +2,15 @@
 
 from argparse import ArgumentParser
 
+from edgeproof.cli.host_flags import host_flags
+
 
 def micro_flags(parser: ArgumentParser) -> None:
     parser.usage = "edgeproof micro [--on ROUTE]... [--only WORDS] [--thorough] [flags]"
     add = parser.add_argument
     text = "a route, such as litert:cpu; may be repeated (default: the tuned CPU routes and the real accelerators)"
     add("--on", action="append", metavar="ROUTE", help=text)
+    host_flags(add, several=False)
     add("--out", metavar="DIR", help="the run's folder (default: a new one in edgeproof-runs)")
     add("--anonymous", action="store_true", help="leave out host names, paths and device identity")
     add("--strict", action="store_true", help="exit with 1 unless every row passes")

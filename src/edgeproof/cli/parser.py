@@ -4,8 +4,10 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from edgeproof.cli.compare_flags import compare_flags
 from edgeproof.cli.dpu_flags import DPU_COMMANDS
 from edgeproof.cli.dpu_plan_flags import PLANNER_COMMANDS
+from edgeproof.cli.host_flags import host_flags
 from edgeproof.cli.micro_flags import micro_flags
 from edgeproof.errors import Refusal, suggest
 from edgeproof.version import __version__
@@ -69,6 +71,9 @@ def _run(parser: Parser) -> None:
     add("--catalog", action="append", default=[], metavar="FILE", help="take each MODEL as an id in this catalog")
     add("--strict", action="store_true", help="exit with 1 unless every candidate passes")
     _out(add)
+    add("--resume", metavar="RUN", help="finish a run that was cut short")
+    host_flags(add := parser.add_argument_group("hosts").add_argument, several=True)
+    add("--scheduler", metavar="ADDRESS", help="hand the hosts' jobs to this Dask cluster")
     _input_flags(add := parser.add_argument_group("inputs").add_argument)
     add("--samples", metavar="PORTION", help="use only some of the samples: 1/4 is the first of four portions")
     add("--save-inputs", metavar="PATH", help="write the prepared tensors: to a .npz file, or raw into a folder")
@@ -101,6 +106,7 @@ def _tune(parser: Parser) -> None:
     add("--budget", default=120, metavar="SECONDS", help="for the search and the confirmation (default: 120)")
     _on(add, "the tuned CPU routes and the real accelerators")
     _several(add, "--threads", "N", "the thread counts to try (default: 1, 2, 4 and so on, up to the cores)")
+    host_flags(add, several=False)
     _precision_flags(add, "the ones to try (default: int8,int8-dynamic,fp16); repaired alone tries none")
     add("--timeout", metavar="SECONDS", help="for a load or a call (default: 120)")
     add("--out", metavar="DIR", help="the folder for the winner and its report (default: a new one in edgeproof-runs)")
@@ -167,6 +173,11 @@ def _inspect(parser: Parser) -> None:
     _model_choices(parser.add_argument)
 
 
+def _doctor(parser: Parser) -> None:
+    _on(parser.add_argument, "all")
+    host_flags(parser.add_argument, several=False)
+
+
 def _serve(parser: Parser) -> None:
     add = parser.add_argument
     add("files", nargs="*", metavar="FILE", help="models, catalogs, inputs or folders of them, for the page to offer")
@@ -214,11 +225,9 @@ COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "micro": ("measure what single layers cost on each route, with generated networks", micro_flags),
     "serve": ("the same in a local app, for those who would rather click", _serve),
     "report": ("print an earlier run again, or export it", _report),
+    "compare": ("say what changed between two runs, and fail on a lost pass or a slowdown", compare_flags),
     "inspect": ("show a model's inputs, outputs, precision, operators and MACs", _inspect),
-    "doctor": (
-        "compute on each route, and say how to get the missing ones",
-        lambda parser: _on(parser.add_argument, "all"),
-    ),
+    "doctor": ("compute on each route, and say how to get the missing ones", _doctor),
     "accel library": ("build the int8 delegate for LiteRT, and print its path", _accel_library),
     "accel dump": ("write a model's layers as test vectors", _accel_dump),
     "accel replay": ("run test vectors on a back end of the delegate", _accel_replay),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from edgeproof.analysis.difference import Array, Outputs
 from edgeproof.execute.context import Context
+from edgeproof.hosts.base import Host
 from edgeproof.inputs.adapt import dequantize
 from edgeproof.models.description import Model
 from edgeproof.plan import Route
@@ -22,7 +23,7 @@ class Batch:
     more: bool = False
     # The agent's answers, by job key.
     replies: dict[str, Message] = field(default_factory=dict)
-    _waiting: list[Message] = field(default_factory=list)
+    _waiting: list[tuple[Host, Message]] = field(default_factory=list)
     _models: dict[str, Model] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -36,23 +37,35 @@ class Batch:
         return [self._tensors[sample][variant] for sample in (self.samples if samples is None else samples)]
 
     def queue(
-        self, key: str, variant: int, route: Route, inputs: list[list[Array]], copy: Model | None = None
+        self,
+        key: str,
+        variant: int,
+        route: Route,
+        inputs: list[list[Array]],
+        copy: Model | None = None,
+        on_trial: bool = False,
     ) -> Message:
-        """Gives the job, which may still be changed. State is reset before each call."""
+        """Gives the job, which may still be changed. State is reset before each call.
+
+        What is `on_trial` runs on the group's host, and references run here.
+        """
         group = self.context.group
         job = group.job(f"{group.number}/{key}", variant, route, copy)
         job["calls"] = [{"inputs": each, "reset": True} for each in inputs]
         self._models[key] = copy or group.models[variant]
-        self._waiting.append(job)
+        self._waiting.append((self.context.host if on_trial else self.context.home, job))
         return job
 
     def send(self, doing: str, start: float = 0, span: float = 1) -> None:
         """Run the queued jobs. Progress moves from `start` by `span`."""
-        jobs, self._waiting = self._waiting, []
-        if jobs:
-            for done, reply in enumerate(self.context.host.request("check", jobs=jobs, more=self.more), 1):
-                self.replies[reply["key"].partition("/")[2]] = reply
-                self.context.progress(doing, start + span * done / len(jobs))
+        waiting, self._waiting, done = self._waiting, [], 0
+        for host in dict.fromkeys(host for host, _ in waiting):
+            jobs = [job for where, job in waiting if where is host]
+            # Looked up by the keys that it was given, so that a board cannot answer for a reference.
+            keys = {job["key"]: job["key"].partition("/")[2] for job in jobs}
+            for reply in host.request("check", jobs=jobs, more=self.more):
+                self.replies[keys[reply["key"]]], done = reply, done + 1
+                self.context.progress(doing, start + span * done / len(waiting))
 
     def outputs(self, key: str) -> list[Outputs] | None:
         """A job's outputs as real values, or None if it failed or never ran."""

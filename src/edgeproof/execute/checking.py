@@ -76,7 +76,8 @@ class CheckPass:
         for variant in variants:
             self._queue_reference(variant, batch)
         for row, candidate in alive.items():
-            job = batch.queue(str(row), candidate.variant, candidate.route, self._inputs(candidate.variant, batch))
+            inputs = self._inputs(candidate.variant, batch)
+            job = batch.queue(str(row), candidate.variant, candidate.route, inputs, on_trial=True)
             job["placement"] = batch.first
             if self._repeats(row, batch):  # The first sample twice more: after a reset, and then without one.
                 job["calls"] += [

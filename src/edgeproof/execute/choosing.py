@@ -1,34 +1,45 @@
 """Which routes a variant runs on."""
 
-from collections.abc import Callable
 from functools import cache
 
 from edgeproof import routes
-from edgeproof.hosts.local import LocalHost
+from edgeproof.hosts.base import Host
 from edgeproof.models.description import Model
 from edgeproof.models.diagnosis import FORMAT_NAMES
 from edgeproof.plan import GroupPlan, Route
 from edgeproof.result import Note
+from edgeproof.worker.runtimes.litert.interpreter import PACKAGES
 
 EDGE_TPU = "litert:edgetpu"
 SURVEY_SECONDS = 30
 
-# For a runtime's name, the host's real accelerators, each with "" or with what is missing to use it.
-Survey = Callable[[str], dict[str, str]]
 
+class Survey:
+    """What a host has. Each question is asked once. Without a host, it is this machine's CPU alone."""
 
-def survey_of(host: LocalHost) -> Survey:
-    @cache
-    def survey(runtime: str) -> dict[str, str]:
+    def __init__(self, host: Host | None) -> None:
+        self._host = host
+        self.accelerators, self.installed = cache(self._accelerators), cache(self._installed)
+
+    def _accelerators(self, runtime: str) -> dict[str, str]:
+        """The real ones, each with "" or with what is missing to use it."""
         job = {"module": routes.runtimes()[runtime].module, "timeout": SURVEY_SECONDS, "spec": {"device": "cpu"}}
-        (reply,) = host.request("accelerators", job=job)
-        return dict(reply["devices"])
+        found = self._host.ask("accelerators", job=job)["devices"] if self._host else {}
+        return {name: str(found[name]) for name in routes.runtimes()[runtime].devices if name in found}
 
-    return survey
+    def _installed(self, runtime: str) -> bool:
+        if self._host is None or not self._host.remote:
+            return routes.runtimes()[runtime].installed
+        libraries = PACKAGES if runtime == "litert" else [routes.runtimes()[runtime].library]
+        return bool(self._host.ask("installed", libraries=libraries)["found"])
 
 
 def named_routes(plan: GroupPlan) -> list[Route]:
     return [route for text in plan.routes for route in routes.parse_route(text, plan.threads)]
+
+
+def all_named_routes(plan: GroupPlan) -> list[Route]:
+    return [*named_routes(plan), *(route for _, route in plan.candidates)]
 
 
 def is_edge_tpu(route: Route) -> bool:
@@ -41,15 +52,15 @@ def default_routes(plan: GroupPlan, model: Model, survey: Survey, notes: list[No
         return routes.parse_route(EDGE_TPU, plan.threads)
     tuned = routes.tuned_routes(model.format)
     # With none installed they all stay, and their rows say how to get them.
-    chosen = [name for name, runtime in tuned if runtime.installed] or [name for name, _ in tuned]
+    chosen = [name for name, _ in tuned if survey.installed(name.partition(":")[0])] or [name for name, _ in tuned]
     for name, runtime in tuned:
         if name not in chosen:
             message = f"{name} also reads {FORMAT_NAMES[model.format]}, but is not installed: {runtime.install}"
             notes.append(Note("route-missing", message))
     found = [route for name in chosen for route in routes.parse_route(name, plan.threads)]
     for name, runtime in routes.runtimes().items():
-        readable = model.format in runtime.formats and runtime.installed
-        for device, missing in survey(name).items() if readable else ():
+        readable = model.format in runtime.formats and survey.installed(name)
+        for device, missing in survey.accelerators(name).items() if readable else ():
             if missing:
                 notes.append(Note("route-missing", f"This host has a device for {name}:{device}. To use it: {missing}"))
             elif not runtime.devices[device].compiled:

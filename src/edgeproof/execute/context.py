@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from edgeproof.execute.group import PreparedGroup
-from edgeproof.hosts.local import LocalHost
+from edgeproof.hosts.base import Host
 from edgeproof.progress import Progress
 from edgeproof.record import Candidate, Failed, Noted
 from edgeproof.result import Note, Placement, Status
@@ -14,7 +14,9 @@ from edgeproof.store import RunWriter
 @dataclass
 class Context:
     group: PreparedGroup
-    host: LocalHost
+    host: Host
+    # This machine, where the references are computed. It may be `host` itself.
+    home: Host
     writer: RunWriter
     progress: Progress
     failed: set[int] = field(default_factory=set)

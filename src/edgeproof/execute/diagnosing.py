@@ -52,7 +52,7 @@ class Diagnosis(Inquiry):
         reference = self.ledger.last(Referenced, group=self.group.number, variant=variant)
         if not (prone and in_int8 and reference and reference.route):
             return
-        if not self.ledger.header.machine.saturates_int8:
+        if not self.ledger.header.machine_of(self.group.number).saturates_int8:
             return
         options = {key: value for key, value in route.options.items() if key != "optimize"}
         routes = {
@@ -62,7 +62,7 @@ class Diagnosis(Inquiry):
         }
         batch = self.worst_samples("runtime", row, CURE_SAMPLES)
         for key, each in routes.items():
-            batch.queue(key, variant, each, batch.inputs(variant))
+            batch.queue(key, variant, each, batch.inputs(variant), on_trial=key != "trusted")
         batch.send(self.doing)
         own, safe, trusted = map(batch.outputs, routes)
         if own and safe and trusted and _lowest_snr(trusted, safe) > _lowest_snr(trusted, own) + CURED_DB:

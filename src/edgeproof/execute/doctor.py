@@ -7,12 +7,13 @@ import numpy as np
 
 from edgeproof import example, routes
 from edgeproof.execute.browsers import Browsers
-from edgeproof.execute.choosing import is_edge_tpu
+from edgeproof.execute.choosing import Survey, is_edge_tpu
 from edgeproof.execute.group import PreparedGroup, worker_job
 from edgeproof.execute.placing import placement_of, runtime_of, why_idle
 from edgeproof.execute.prepare import Preparation
-from edgeproof.hosts.local import LocalHost
-from edgeproof.plan import GroupPlan, Inputs, Plan, Route, Timing
+from edgeproof.hosts.base import Host
+from edgeproof.hosts.opening import open_host, refusing_if_lost
+from edgeproof.plan import GroupPlan, Inputs, Place, Plan, Route, Timing
 from edgeproof.progress import Progress
 from edgeproof.result import Health, Machine, Note, RouteHealth
 from edgeproof.version import __version__
@@ -21,13 +22,18 @@ from edgeproof.worker.protocol import Message
 PICTURES = 8
 
 
-def examine(named: Sequence[str], progress: Progress) -> Health:
+def examine(named: Sequence[str], place: Place | None, progress: Progress) -> Health:
     tried = [route for text in named or routes.plain_route_names() for route in routes.parse_route(text)]
-    with Browsers(progress) as browsers, LocalHost() as host, example.picture_folder(PICTURES) as (folder, labels):
+    with (
+        Browsers(progress) as browsers,
+        open_host(place, tried, progress) as host,
+        refusing_if_lost(host),
+        example.picture_folder(PICTURES) as (folder, labels),
+    ):
         files = (str(example.TFLITE), str(example.ONNX), str(example.TFLITE_INT8))
         inputs = Inputs((str(folder),), normalize="unit")
         plan = Plan((GroupPlan(files, inputs=inputs, timing=Timing(timeout=60)),))
-        (group,) = Preparation(plan, {}, progress, lambda runtime: {}, browsers).groups
+        (group,) = Preparation(plan, {}, progress, Survey(None), browsers).groups
         samples = [group.feed.sample(index) for index in range(PICTURES)]
         jobs, dpus = [], {key: _ask_dpu(host, route) for key, route in enumerate(tried) if route.runtime == "vart"}
         for key, route in enumerate(tried):
@@ -43,6 +49,7 @@ def examine(named: Sequence[str], progress: Progress) -> Health:
             replies[int(reply["key"])] = reply
             progress("Trying each route", len(replies) / len(jobs))
         machine = msgspec.convert(host.ask("describe"), Machine)
+        health = [dpus.get(key) or _judge(group, route, replies[key], labels) for key, route in enumerate(tried)]
     notes = []
     if machine.saturates_int8:
         message = "This CPU has no VNNI, so ONNX Runtime and OpenVINO can give wrong int8 answers. `run` checks for it."
@@ -51,11 +58,10 @@ def examine(named: Sequence[str], progress: Progress) -> Health:
         notes.append(
             Note("not-tried", "These are tried only when named with --on: web:wasm, web:webgpu, accel:rtl, accel:fpga.")
         )
-    health = [dpus.get(key) or _judge(group, route, replies[key], labels) for key, route in enumerate(tried)]
-    return Health(version=__version__, machine=machine, routes=health, notes=notes)
+    return Health(version=__version__, host=host.name, machine=machine, routes=health, notes=notes)
 
 
-def _ask_dpu(host: LocalHost, route: Route) -> RouteHealth:
+def _ask_dpu(host: Host, route: Route) -> RouteHealth:
     """It runs only what was compiled for its own fingerprint, so we have nothing for it to compute."""
     (reply,) = host.request("use", job=worker_job("dpu", route, 60), method="describe", calls=[{}])
     if reply.get("event") == "failed":

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from edgeproof import routes
+from edgeproof import routes, store
 from edgeproof.analysis import layers
 from edgeproof.analysis.difference import Array
 from edgeproof.errors import Refusal
@@ -108,7 +108,7 @@ def _record(context: Context, row: int, pattern: Pattern, setting: float, reply:
 def _agrees(context: Context, row: int, outputs: list[Array], size: int) -> bool | None:
     """Whether each sample gets the answer that it got alone. None if no output can be cut into samples."""
     tensors, verdicts = context.group.models[context.group.candidates[row].variant].outputs, []
-    with np.load(context.writer.folder / "outputs" / f"{row}.npz") as alone:
+    with np.load(context.writer.folder / store.OUTPUTS / f"{row}.npz") as alone:
         for tensor, value in zip(tensors, outputs, strict=True):
             if tensor.name in alone and value.dtype.kind in "fiu" and value.ndim:
                 single = alone[tensor.name][:size]

@@ -39,7 +39,7 @@ class Locator(Inquiry):
         precision = closeness.coarsest(model.precision, opened.placement.precision if opened else None)
         rng = np.random.default_rng(self.group.plan.seed)
         with self.exposed(variant) as (copy, found):
-            batch.queue("own", variant, candidate.route, inputs, copy)
+            batch.queue("own", variant, candidate.route, inputs, copy, on_trial=True)
             batch.queue("trusted", variant, self.reference(variant), inputs, copy)
             if precision == "int":
                 batch.queue(
@@ -78,7 +78,7 @@ class Locator(Inquiry):
             middle = (low + high) // 2
             with tempfile.TemporaryDirectory(prefix="edgeproof-") as folder:
                 cut = cut_after(self.group.models[variant], found[middle], Path(folder, "cut.onnx"))
-                batch.queue("own", variant, candidate.route, batch.inputs(variant), cut)
+                batch.queue("own", variant, candidate.route, batch.inputs(variant), cut, on_trial=True)
                 batch.queue("trusted", variant, self.reference(variant), batch.inputs(variant), cut)
                 batch.send(self.doing)
             snr = _snr(self.outputs(batch, "trusted"), self.outputs(batch, "own"), found[middle].tensor.name)

@@ -114,7 +114,7 @@ class Preparation:
         models = {k: each[1] for k, each in enumerate(opened) if isinstance(each, tuple) and each[1].format == "tflite"}
         if not models or any(model.compiled_for for model in models.values()):
             return set()
-        if not (any(map(choosing.is_edge_tpu, named)) if named else "edgetpu" in self.survey("litert")):
+        if not (any(map(choosing.is_edge_tpu, named)) if named else "edgetpu" in self.survey.accelerators("litert")):
             return set()
         found = {
             k: twin for k, model in models.items() if (twin := twins.compiled_beside(given[k], model, self.progress))

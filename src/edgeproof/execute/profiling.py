@@ -6,7 +6,7 @@ from statistics import median
 from edgeproof.analysis.ledger import Ledger
 from edgeproof.analysis.placement import find
 from edgeproof.execute.context import Context
-from edgeproof.hosts.local import HostLost
+from edgeproof.hosts.base import HostLost
 from edgeproof.models.graph import Node
 from edgeproof.record import Block, Kernel, Loaded, Profiled
 from edgeproof.result import Note, Placement
@@ -29,7 +29,7 @@ def profile_group(context: Context, timed: Ledger) -> None:
         try:
             (reply,) = context.host.request("profile", job=job, calls=calls)
         except HostLost as lost:
-            context.host.restart()
+            context.home.restart()
             reply = {"message": str(lost)}
         if reply.get("kernels"):
             nodes = group.nodes(candidate.variant)

@@ -1,6 +1,7 @@
-"""Carries out a plan."""
+"""Carries out a plan on one host."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from edgeproof.analysis.ledger import Ledger
 from edgeproof.errors import Refusal
 from edgeproof.execute.browsers import Browsers
 from edgeproof.execute.checking import CheckPass
-from edgeproof.execute.choosing import survey_of
+from edgeproof.execute.choosing import Survey, all_named_routes
 from edgeproof.execute.context import Context
 from edgeproof.execute.diagnosing import Diagnosis
 from edgeproof.execute.loading import apply_loads
@@ -19,12 +20,14 @@ from edgeproof.execute.prepare import Preparation
 from edgeproof.execute.profiling import profile_group
 from edgeproof.execute.timing import time_group
 from edgeproof.functions import Function
-from edgeproof.hosts.local import HostLost, LocalHost
+from edgeproof.hosts.base import HostLost, LinkLost
+from edgeproof.hosts.local import LocalHost
+from edgeproof.hosts.opening import distrusting, open_host, refusing_if_lost
 from edgeproof.inputs.saving import save_inputs
 from edgeproof.plan import Plan
 from edgeproof.progress import Progress
-from edgeproof.record import GroupEnded, Header
-from edgeproof.result import Machine
+from edgeproof.record import GroupEnded, Header, Noted
+from edgeproof.result import Machine, Note
 from edgeproof.version import __version__
 
 
@@ -34,13 +37,21 @@ def execute(
     """Gives the run's folder, and whether Ctrl-C cut the run short."""
     if out is not None:
         store.require_unused(out)
-    with Browsers(progress, on_link) as browsers, LocalHost() as host:  # The host starts up while the models are read.
-        prepared = Preparation(plan, functions, progress, survey_of(host), browsers)
+    place, named = plan.groups[0].host, [route for group in plan.groups for route in all_named_routes(group)]
+    # The host starts up while the models are read.
+    with ExitStack() as stack:
+        browsers = stack.enter_context(Browsers(progress, on_link))
+        host = stack.enter_context(open_host(place, named, progress))
+        home = stack.enter_context(LocalHost()) if host.remote else host
+        with refusing_if_lost(host):
+            prepared = Preparation(plan, functions, progress, Survey(host), browsers)
+            machine = msgspec.convert(host.ask("describe"), Machine)
         header = Header(
             version=__version__,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             plan=plan,
-            machine=msgspec.convert(host.ask("describe"), Machine),
+            machine=machine,
+            directory=str(Path.cwd()),
             groups=prepared.records(host.name),
             candidates={row: candidate for group in prepared.groups for row, candidate in group.candidates.items()},
             skipped=prepared.skipped,
@@ -48,7 +59,10 @@ def execute(
         writer = store.RunWriter(header, out)
         try:
             for group in prepared.groups:
-                _measure(Context(group, host, writer, progress))
+                with distrusting(host):
+                    _measure(Context(group, host, home, writer, progress))
+        except LinkLost as lost:
+            writer.add(Noted(group.number, None, Note("link-lost", str(lost))))
         except KeyboardInterrupt:
             return writer.folder, True
         except Refusal:
@@ -71,7 +85,7 @@ def _measure(context: Context) -> None:
     except HostLost as lost:
         for row in context.alive:
             context.fail(row, "crashed", f"The process that runs the workers died ({lost}).")
-        context.host.restart()
+        context.home.restart()
     except Refusal as refusal:
         if not group.among_others:
             raise

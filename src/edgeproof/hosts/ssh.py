@@ -25,11 +25,16 @@ FIXES = {
 }
 
 
+def read_address(address: str) -> re.Match[str]:
+    parts = ADDRESS.fullmatch(address.strip())
+    if not parts or not 0 < int(parts["port"] or 22) < 2**16:
+        raise Refusal(f"{address!r} is not a host.", "Write [USER@]NAME[:PORT], such as ubuntu@kria or root@[::1].")
+    return parts
+
+
 class SshShell:
     def __init__(self, address: str) -> None:
-        parts = ADDRESS.fullmatch(address.strip())
-        if not parts or not 0 < int(parts["port"] or 22) < 2**16:
-            raise Refusal(f"{address!r} is not a host.", "Write [USER@]NAME[:PORT], such as ubuntu@kria or root@[::1].")
+        parts = read_address(address)
         self.name = parts[0]
         self._port = ["-p", parts["port"]] if parts["port"] else []
         self._target = "@".join(filter(None, (parts["user"], parts["name"] or parts["ipv6"])))
@@ -50,10 +55,14 @@ class SshShell:
             return Finished(int(code[0]), output, errors)
         if begun and ssh.code != 255:  # We ended it, for its time or its output.
             return Finished(ssh.code or 1, output, errors)
-        fix = next((fix for sign, fix in FIXES.items() if sign in ssh.errors), "See whether `{login}` works.")
-        cause = Finished(ssh.code, "", errors).last_line.rstrip(".") or "it ran no command"
-        raise Refusal(
-            f"{'Lost the connection to' if begun else 'Cannot reach'} {self.name}: {cause}.",
+        raise self.unreachable(errors, bool(begun))
+
+    def unreachable(self, errors: str, lost: bool = False) -> Refusal:
+        """`errors` is what ssh printed."""
+        fix = next((fix for sign, fix in FIXES.items() if sign in errors), "See whether `{login}` works.")
+        cause = Finished(1, "", errors).last_line.rstrip(".") or "it ran no command"
+        return Refusal(
+            f"{'Lost the connection to' if lost else 'Cannot reach'} {self.name}: {cause}.",
             fix.format(login=shlex.join(["ssh", *self._port, self._target])),
         )
 

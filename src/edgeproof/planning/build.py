@@ -11,7 +11,8 @@ from edgeproof.analysis.naming import group_name
 from edgeproof.errors import Refusal
 from edgeproof.inputs.files import files_in
 from edgeproof.models.diagnosis import SUFFIXES
-from edgeproof.plan import GroupPlan, Plan
+from edgeproof.plan import GroupPlan, Place, Plan
+from edgeproof.planning.hosts import places_of
 from edgeproof.planning.plan_file import PlannedModel, read_plan
 from edgeproof.planning.settings import Settings, group_plan, layered
 from edgeproof.progress import Progress
@@ -30,8 +31,17 @@ def build_plan(words: Sequence[str], flags: Settings, each: bool, catalogs: Sequ
         models = [PlannedModel(None, (file,), (), {}) for word in words for file in _model_files(word)]
     else:
         models = [PlannedModel(None, tuple(words), tuple(catalogs), {})]
-    groups = [group for model in models for group in _groups(model, flags, progress)]
-    return Plan(tuple(_told_apart(groups)), skips=is_plan or each)
+    found = [(group, layered(model.settings, flags)) for model in models for group in _groups(model, flags, progress)]
+    groups = [
+        _on_host(replace(group, save_inputs=None if k else group.save_inputs), place)
+        for group, (_, settings) in zip(_told_apart([group for group, _ in found]), found, strict=True)
+        for k, place in enumerate(places_of(settings))
+    ]
+    return Plan(tuple(groups), skips=is_plan or each)
+
+
+def _on_host(group: GroupPlan, place: Place | None) -> GroupPlan:
+    return replace(group, host=place, routes=group.routes or (place.routes if place else ()))
 
 
 def _model_files(word: str) -> list[str]:

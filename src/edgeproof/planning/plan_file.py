@@ -17,9 +17,11 @@ from edgeproof.textfile import read_text
 VERSION = 1
 MOST_MIB = 1
 MOST_MODELS = 1000
-OTHER_NAMES = {singular: plural for plural, singular in SINGULAR.items()} | {"routes": "on", "models": "model"}
+OTHER_NAMES = {singular: plural for plural, singular in SINGULAR.items()}
+OTHER_NAMES |= {"routes": "on", "models": "model", "tags": "tag"}
 MODEL_KEYS = ("name", "variants", "catalog")
 PATH_KEYS = (
+    "hosts",
     "inputs",
     "calibration",
     "power_log",
@@ -44,7 +46,7 @@ class PlannedModel:
 
 
 def read_plan(path: str) -> list[PlannedModel]:
-    top = _keys(_parse(path), ("version", "model", "catalog"), path)
+    top = _keys(parse_toml(path), ("version", "model", "catalog"), path)
     if top.pop("version", VERSION) != VERSION:
         raise Refusal(f"{path} is not of version {VERSION}, which is what this edgeproof reads.", "Upgrade edgeproof.")
     given = top.pop("model", [])
@@ -58,7 +60,7 @@ def read_plan(path: str) -> list[PlannedModel]:
     return [_model(table, catalogs, shared, folder, f"{path}, model {k}") for k, table in enumerate(tables, 1)]
 
 
-def _parse(path: str) -> dict[str, object]:
+def parse_toml(path: str) -> dict[str, object]:
     # A path pasted from Windows: TOML would refuse its backslashes, or read \n and \t in it as control characters.
     def literal(match: re.Match[str]) -> str:
         windows = (

@@ -19,6 +19,10 @@ MOST_CALLS = 10**7
 READERS: dict[str, Callable[[Any], object]] = {
     "on": values.texts,
     "threads": lambda value: routes.parse_threads(values.words(value)),
+    "host": values.texts,
+    "hosts": values.text,
+    "tag": values.tags,
+    "host_python": values.text,
     "inputs": values.texts,
     "shapes": values.shapes,
     "signature": values.text,
@@ -126,6 +130,8 @@ def layered(*layers: Settings) -> Settings:
     """Later layers win. Tables merge by name."""
     merged: Settings = {}
     for layer in layers:
+        if layer.keys() & {"host", "tag"}:  # Together they are one choice of hosts.
+            merged = {key: value for key, value in merged.items() if key not in ("host", "tag")}
         merged |= {k: {**merged.get(k, {}), **v} if isinstance(v, dict) else v for k, v in layer.items()}
     return merged
 

@@ -41,6 +41,10 @@ def words(value: object) -> tuple[str, ...]:
     return tuple(word for each in _several(value) for word in re.split(r"[\s,;]+", str(each).strip("[]() ")) if word)
 
 
+def tags(value: object) -> tuple[str, ...]:
+    return words(texts(value))
+
+
 def flag(value: object) -> bool:
     answer = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}.get(str(value).lower())
     if answer is None:

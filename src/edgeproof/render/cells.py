@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import PurePath
 
+from edgeproof.plan import LOCAL
 from edgeproof.result import (
     ChangedAnswer,
     Check,
@@ -93,6 +94,18 @@ def machine(value: Machine) -> str:
     return f"{value.cpu}, {value.cores} core{'s' * (value.cores != 1)}"
 
 
+def host(group: Group) -> str:
+    found = group.machine
+    if group.host == LOCAL:
+        return machine(found)
+    facts = [found.board, machine(found), found.governor, f"{found.celsius:.0f} C" if found.celsius else None]
+    return f"{group.host} ({', '.join(filter(None, facts))})"
+
+
+def title(group: Group) -> str:
+    return group.name + f" on {group.host}" * (group.host != LOCAL)
+
+
 def rows_of(result: Result, group: Group) -> dict[int, Row]:
     """By the number that people see, which starts at 1."""
     return {k: row for k, row in enumerate(result.rows, 1) if result.groups[row.group] is group}
@@ -106,7 +119,7 @@ def shared_threads(rows: dict[int, Row]) -> str | None:
 def headline(result: Result, group: Group) -> str:
     threads = shared_threads(rows_of(result, group))
     words = [group.data, group.task and f"task {group.task}", threads and f"{threads} thread{'s' * (threads != '1')}"]
-    return f"{group.name}: {', '.join(filter(None, words))}, on {machine(result.machine)}"
+    return f"{group.name}: {', '.join(filter(None, words))}, on {host(group)}"
 
 
 def variant_summary(variant: Variant) -> str:
@@ -214,7 +227,7 @@ def summary(result: Result) -> list[list[str]]:
             row, word = result.rows[group.best], "tie" if group.tied and result.rows[group.best].speedup.low else "pass"
             label = group.variants[row.variant or 0].label
             best = [label, row.route.removesuffix(",threads=1"), figure(row.latency_ms.p50), speedup(row.speedup)]
-        lines.append([group.name, *best, f"{passed}/{len(rows)}", str(failed), word])
+        lines.append([title(group), *best, f"{passed}/{len(rows)}", str(failed), word])
     return lines
 
 

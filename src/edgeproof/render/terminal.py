@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from edgeproof.plan import LOCAL
 from edgeproof.render import cells, devices, engine, loads, micro, search
 from edgeproof.render.layout import WIDTH, columns, paragraph
 from edgeproof.result import Group, Health, Profile, Result, Row, Tuning
@@ -39,13 +40,14 @@ def result_lines(result: Result) -> Iterator[Text]:
     if result.tuning:
         yield from _tuning_lines(result, result.tuning)
     if not result.complete:
-        yield from paragraph("This run was cut short; what it had measured is kept.", "yellow")
+        finish = f" To finish it: edgeproof run --resume {shown_folder(result)}" * (not result.anonymous)
+        yield from paragraph(f"This run was cut short; what it had measured is kept.{finish}", "yellow")
     yield Text(f"Saved in {cells.printable(shown_folder(result))}, with {REPORT}", "dim")
 
 
 def _group_lines(result: Result, group: Group) -> Iterator[Text]:
     if not group.variants:
-        yield from paragraph(f"{group.name}: skipped", "bold")
+        yield from paragraph(f"{cells.title(group)}: skipped", "bold")
         yield from columns([(rows, note.message) for rows, note in cells.note_lines(result, group)], indent=2)
         return
     yield from paragraph(cells.headline(result, group), "bold")
@@ -147,6 +149,7 @@ def _profile_lines(shown: dict[int, Profile]) -> Iterator[Text]:
 def health_lines(health: Health) -> Iterator[Text]:
     machine = health.machine
     title = f"edgeproof {health.version}, Python {machine.python}, {machine.system}, {cells.machine(machine)}"
+    title += f", on {health.host}" * (health.host != LOCAL)
     yield from paragraph(title, "bold")
     yield Text()
     yield from columns([(r.route, r.status, r.runtime or "", r.message) for r in health.routes], indent=2)

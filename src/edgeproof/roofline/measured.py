@@ -9,7 +9,7 @@ from pathlib import Path
 from edgeproof.device_profile import DeviceProfile
 from edgeproof.errors import Refusal, suggest
 from edgeproof.inputs.label_files import Line, read_table
-from edgeproof.micro.catalog import NETWORKS
+from edgeproof.microbench.catalog import NETWORKS
 from edgeproof.roofline.fit import Survey, fit
 from edgeproof.roofline.surveys import sample_of
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from edgeproof.device_profile import DISTURBED, DeviceProfile
-from edgeproof.micro.catalog import FOLDED, NETWORKS, Network
+from edgeproof.microbench.catalog import FOLDED, NETWORKS, Network
 from edgeproof.result import Result, Row
 from edgeproof.roofline.fit import Sample, Survey, fit
 from edgeproof.roofline.work import bytes_per_value, terms_of, work_of

@@ -19,14 +19,16 @@ from edgeproof.execute.making import JUDGING, calibration_feed
 from edgeproof.execute.prepare import find_tokenizer
 from edgeproof.execute.run import execute
 from edgeproof.functions import load_function
-from edgeproof.hosts.local import LocalHost
+from edgeproof.hosts.opening import open_host, refusing_if_lost
 from edgeproof.inputs.feed import Feed
 from edgeproof.models.description import Model
 from edgeproof.models.read import read_model, require_signature
 from edgeproof.plan import GroupPlan, Loads, Making, Plan, Route
+from edgeproof.planning.hosts import one_place
 from edgeproof.planning.settings import READERS, group_plan, read_arguments
 from edgeproof.progress import Progress, no_progress
-from edgeproof.result import Result
+from edgeproof.record import Noted
+from edgeproof.result import Note, Result
 from edgeproof.sources.download import fetch_model
 from edgeproof.tuning import script
 from edgeproof.tuning.handover import hand_over
@@ -61,6 +63,7 @@ def tune(
         raise Refusal(f"There is no goal {goal!r}.", suggest(goal, GOALS))
     given, functions = read_arguments({**settings, "budget": budget})
     plan, progress = group_plan([os.fspath(model)], given), progress or no_progress
+    plan = replace(plan, host=one_place(given, "tune"))
     if out is not None:
         store.require_unused(Path(out))
     fetched = fetch_model(plan.variants[0], progress)
@@ -75,7 +78,7 @@ def tune(
         feed = feed_of(plan.inputs)
     if feed.generated and any(read_recipe(text).calibrated for text in plan.making.precision):
         calibration_feed(plan, feed, feed_of, None if plan.making.calibration else JUDGING)
-    default, chosen, cores = _routes(plan, original)
+    default, chosen, cores = _routes(plan, original, progress)
 
     def report(doing: str, share: float) -> None:
         progress(doing, min((time.monotonic() - started) / given["budget"], 1))
@@ -91,10 +94,11 @@ def tune(
         try:
             session.explore(chosen, given.get("threads"), feed_of, cores)
             (trial, events), interrupted = session.confirm(), False
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, Refusal) as ending:  # Such as for a board that is gone.
             if (kept := session.best_so_far()) is None:
                 raise
-            (trial, events), interrupted = kept, True
+            (trial, events), interrupted = kept, isinstance(ending, KeyboardInterrupt)
+            events += [] if interrupted else [Noted(0, None, Note("search-failed", str(ending)))]
         with store.writing(Path(out or store.RUNS)):
             folder = (Path(out) if out else store.new_folder(Path(store.RUNS), f"{bare.name}-tuned")).absolute()
         hand_over(trial, events, folder, original, feed, given)
@@ -113,12 +117,12 @@ def _read(path: Path, plan: GroupPlan) -> Model:
     return model
 
 
-def _routes(plan: GroupPlan, model: Model) -> tuple[Route, list[Route], int]:
+def _routes(plan: GroupPlan, model: Model, progress: Progress) -> tuple[Route, list[Route], int]:
     """The model's own runtime, the routes to try, and the host's cores."""
     first = replace(plan, threads=plan.threads[:1])
-    with LocalHost() as host:
-        named = choosing.named_routes(first)
-        chosen = named or choosing.default_routes(first, model, choosing.survey_of(host), [])
+    named = choosing.named_routes(first)
+    with open_host(plan.host, named, progress) as host, refusing_if_lost(host):
+        chosen = named or choosing.default_routes(first, model, choosing.Survey(host), [])
         cores = int(host.ask("describe")["cores"])
     for route in named:
         if route.device not in script.DEVICES.get(route.runtime, ()):
@@ -127,4 +131,5 @@ def _routes(plan: GroupPlan, model: Model) -> tuple[Route, list[Route], int]:
                 f"`tune` does not search {route.runtime}:{route.device}.", f"Choose from: {listing(known, 12)}."
             )
     (default,) = routes.parse_route(routes.tuned_routes(model.format)[0][0], first.threads)
+    default = replace(default, python=next((each.python for each in named if each.runtime == default.runtime), None))
     return default, [route for route in chosen if route.device in script.DEVICES.get(route.runtime, ())], cores

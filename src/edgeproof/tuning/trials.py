@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from edgeproof import store
 from edgeproof.analysis.analyze import analyze
 from edgeproof.analysis.tuning import is_right
+from edgeproof.errors import Refusal
 from edgeproof.plan import GroupPlan, Plan, Portion, Route
 from edgeproof.result import Result, Row, Tried
 from edgeproof.variants.recipe import Recipe
@@ -118,7 +119,11 @@ class Trials:
         folder, interrupted = self._execute(Plan((group,)), self._scratch / str(self._count))
         if interrupted:
             raise KeyboardInterrupt
-        return analyze(store.read_record(folder))
+        result = analyze(store.read_record(folder))
+        if not result.complete:
+            lost = (note.message for note in result.groups[0].notes if note.code == "link-lost")
+            raise Refusal(next(lost, "A trial did not end."), "See whether the board is up, and try again.")
+        return result
 
     def try_out(self, candidates: Sequence[Candidate], portion: Portion | None, judging: bool) -> Result:
         everyone, started = list(dict.fromkeys([self.default, *candidates])), time.monotonic()

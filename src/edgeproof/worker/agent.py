@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
 import queue
 import sys
 import threading
 import traceback
-from typing import IO, Any, Callable, Iterable, NoReturn
+from typing import Any, Callable, Iterable, NoReturn
 
-from . import machine, process, protocol, system
+from . import machine, process, protocol, system, tenancy
 from .checking import Checker
+from .depot import Depot
 from .forker import Forker
 from .patterns import apply_load
 from .protocol import Message
@@ -25,11 +27,13 @@ def _leave(code: int, forker: Forker | None) -> NoReturn:
     os._exit(code)
 
 
-def _listen(incoming: IO[bytes], requests: queue.Queue[Message], forker: Forker | None) -> None:
+def _listen(incoming: tenancy.Attentive, requests: queue.Queue[Message], forker: Forker | None) -> None:
     """Always reading, so that the parent's death is noticed in the middle of a request too."""
     try:
         while True:
-            requests.put(protocol.receive(incoming))
+            message = protocol.receive(incoming)
+            if message["request"] != "ping":
+                requests.put(message)
     finally:
         _leave(0, forker)
 
@@ -46,11 +50,16 @@ def _accelerators(job: Message) -> Iterable[Message]:
     return [{"devices": devices}]
 
 
+def _installed(libraries: list[str]) -> Iterable[Message]:
+    return [{"found": any(map(importlib.util.find_spec, libraries))}]
+
+
 def main() -> None:
     forker = Forker() if sys.platform == "linux" else None
     incoming, outgoing = protocol.take_standard_streams()
     requests: queue.Queue[Message] = queue.Queue()
-    threading.Thread(target=_listen, args=(incoming, requests, forker), daemon=True).start()
+    link, depot = tenancy.Attentive(incoming), Depot()
+    threading.Thread(target=_listen, args=(link, requests, forker), daemon=True).start()
     threading.Thread(target=process.enforce_deadlines, daemon=True).start()
     checker = Checker(forker)
 
@@ -62,6 +71,13 @@ def main() -> None:
         checker.release()
         return apply_load(**arguments)
 
+    watchdog = threading.Thread(target=link.leave_on_silence, args=(lambda: _leave(0, forker),), daemon=True)
+
+    def lock() -> Iterable[Message]:
+        if not watchdog.is_alive():
+            watchdog.start()
+        return tenancy.lock()
+
     handlers: dict[str, Callable[..., Iterable[Message]]] = {
         "describe": lambda: [machine.describe()],
         "rank_cores": lambda: [{"cores": machine.rank_cores()}],
@@ -69,6 +85,10 @@ def main() -> None:
         "profile": checker.profile,
         "use": checker.use,
         "accelerators": _accelerators,
+        "installed": _installed,
+        "lock": lock,
+        "stock": depot.stock,
+        "put": depot.put,
         "run_set": time_set,
         "survey_set": checker.regulars.run_set,
         "apply_load": under_load,

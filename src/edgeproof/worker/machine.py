@@ -8,6 +8,7 @@ import sys
 import time
 from typing import NamedTuple
 
+from .meters import celsius
 from .protocol import Message
 from .system import read_field, read_text, usable_cores
 
@@ -34,6 +35,8 @@ def describe() -> Message:
         "memory_mb": memory and memory * 1024 // 10**6,
         "governor": read_text(CPU.format(cores[0], "cpufreq/scaling_governor")) or None,
         "python": platform.python_version(),
+        "board": read_text("/proc/device-tree/model") or read_text("/sys/class/dmi/id/product_name") or None,
+        "celsius": celsius(),
     }
 
 

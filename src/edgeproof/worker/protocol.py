@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import os
 import struct
-from typing import IO, Any, Dict
+from typing import IO, TYPE_CHECKING, Any, Dict
 
 import numpy as np
 
@@ -20,6 +20,12 @@ LENGTHS = struct.Struct("<IQ")
 MAX_TEXT = 1 << 28
 MAX_PAYLOAD = 1 << 34
 MAX_NOISE = 1 << 24
+PIECE_BYTES = 1 << 26
+
+if TYPE_CHECKING:
+    from _typeshed import SupportsRead
+
+    Readable = SupportsRead[bytes]
 
 
 class Closed(Exception):
@@ -54,10 +60,10 @@ def send(stream: IO[bytes], message: Message) -> None:
         raise Closed(str(error)) from None
 
 
-def receive(stream: IO[bytes]) -> Message:
+def receive(stream: Readable, most_bytes: int = MAX_PAYLOAD) -> Message:
     _skip_to_marker(stream)
     text_size, payload_size = LENGTHS.unpack(_read(stream, LENGTHS.size))
-    if text_size > MAX_TEXT or payload_size > MAX_PAYLOAD:
+    if text_size > MAX_TEXT or payload_size > most_bytes:
         raise Closed("a frame is too large")
     text, payload = _read(stream, text_size), _read(stream, payload_size)
 
@@ -75,7 +81,7 @@ def receive(stream: IO[bytes]) -> Message:
 
     try:
         return dict(json.loads(text, object_hook=restore))
-    except (ValueError, TypeError, KeyError) as error:
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise Closed(f"a frame is damaged: {error}") from None
 
 
@@ -87,7 +93,7 @@ def take_standard_streams() -> tuple[IO[bytes], IO[bytes]]:
     return incoming, outgoing
 
 
-def _skip_to_marker(stream: IO[bytes]) -> None:
+def _skip_to_marker(stream: Readable) -> None:
     window = _read(stream, len(MARKER))
     for _ in range(MAX_NOISE):
         if window == MARKER:
@@ -96,11 +102,15 @@ def _skip_to_marker(stream: IO[bytes]) -> None:
     raise Closed("no frame came")
 
 
-def _read(stream: IO[bytes], size: int) -> bytes:
-    try:
-        data = stream.read(size)
-    except (OSError, ValueError) as error:
-        raise Closed(str(error)) from None
-    if len(data) < size:
-        raise Closed("the channel closed")
-    return data
+def _read(stream: Readable, size: int) -> bytes:
+    """In pieces, so that memory is taken only for what really comes."""
+    pieces = []
+    while size:
+        try:
+            pieces.append(stream.read(min(size, PIECE_BYTES)))
+        except (OSError, ValueError) as error:
+            raise Closed(str(error)) from None
+        if not pieces[-1]:
+            raise Closed("the channel closed")
+        size -= len(pieces[-1])
+    return b"".join(pieces)

@@ -148,21 +148,30 @@ class OpenVinoSession(Session):
         import openvino
 
         queue = openvino.AsyncInferQueue(self.compiled, self.spec["streams"])
-        buffers = [[request.get_input_tensor(k).data for k in self.inputs] for request in queue]
+        requests = list(queue)
+        under_way: set[int] = set()
+        buffers = [[request.get_input_tensor(k).data for k in self.inputs] for request in requests]
 
-        def finish(request: Any, stream: int) -> None:
-            for tensor in request.output_tensors:
+        def collect(stream: int) -> None:
+            for tensor in requests[stream].output_tensors:
                 tensor.data.copy()
+            under_way.remove(stream)
             ended(stream)
 
-        queue.set_callback(finish)
-        stream = queue.get_idle_request_id()
-        while starting(stream):
+        # Without a callback, whose wait for Python's lock costs a fifth of the rate.
+        while True:
+            stream = queue.get_idle_request_id()
+            if stream in under_way:
+                collect(stream)
+            if not starting(stream):
+                break
             for buffer, value in zip(buffers[stream], inputs):
                 np.copyto(buffer, value)
-            queue.start_async(userdata=stream)
-            stream = queue.get_idle_request_id()
-        queue.wait_all()
+            under_way.add(stream)
+            queue.start_async()
+        for stream in list(under_way):
+            requests[stream].wait()
+            collect(stream)
 
     def _new_request(self) -> None:
         import openvino

@@ -40,10 +40,10 @@ class _Connection(socketserver.StreamRequestHandler):
             if not secrets.compare_digest(self.rfile.read(len(secret)), secret):
                 return
             hub.wait_for_page(RETURN_SECONDS)
-            session = hub.open(protocol.receive(self.rfile)["files"])  # type: ignore[arg-type]
+            session = hub.open(protocol.receive(self.rfile)["files"])
             try:
                 while True:
-                    reply = hub.call(session, protocol.receive(self.rfile), self._worker_gone)  # type: ignore[arg-type]
+                    reply = hub.call(session, protocol.receive(self.rfile), self._worker_gone)
                     protocol.send(self.wfile, reply)  # type: ignore[arg-type]
             finally:
                 hub.close(session)

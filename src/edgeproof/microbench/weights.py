@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgeproof.micro.catalog import Layer, Network
+from edgeproof.microbench.catalog import Layer, Network
 
 Array = NDArray[Any]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edgeproof import store
-from edgeproof.micro.catalog import Network
+from edgeproof.microbench.catalog import Network
 
 FORMATS, PRECISIONS = ("tflite", "onnx"), ("fp32", "int8")
 
@@ -21,9 +21,9 @@ class Form(NamedTuple):
 def write_network(network: Network, form: Form, folder: Path) -> Path:
     """A file that is already right is left alone, since another run may be using it."""
     if form.format == "tflite":
-        from edgeproof.micro.as_tflite import as_tflite as serialize
+        from edgeproof.microbench.as_tflite import as_tflite as serialize
     else:
-        from edgeproof.micro.as_onnx import as_onnx as serialize
+        from edgeproof.microbench.as_onnx import as_onnx as serialize
     path, data = folder / form.file_name(network), serialize(network, form.precision == "int8")
     with store.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)

@@ -7,9 +7,9 @@ from typing import Any
 from edgeproof import routes
 from edgeproof.errors import Refusal, listing, suggest
 from edgeproof.execute import choosing
-from edgeproof.hosts.local import LocalHost
-from edgeproof.micro.catalog import DEPTHS, NETWORKS, Network
-from edgeproof.micro.files import FORMATS, PRECISIONS, Form
+from edgeproof.execute.choosing import Survey
+from edgeproof.microbench.catalog import DEPTHS, NETWORKS, Network
+from edgeproof.microbench.files import FORMATS, PRECISIONS, Form
 from edgeproof.plan import Route
 from edgeproof.planning import values
 
@@ -54,17 +54,17 @@ def _matching(flag: str, given: Any) -> set[str]:
     return names
 
 
-def default_routes(threads: Sequence[int], formats: Sequence[str]) -> list[Route]:
+def default_routes(threads: Sequence[int], formats: Sequence[str], survey: Survey) -> list[Route]:
     """The tuned CPU routes that are installed, and then the real accelerators."""
     usable = {
         name: runtime
         for name, runtime in routes.runtimes().items()
-        if runtime.installed and set(runtime.formats) & set(formats or FORMATS)
+        if set(runtime.formats) & set(formats or FORMATS) and survey.installed(name)
     }
     tuned = [f"{name}:{key}" for name, runtime in usable.items() for key, d in runtime.devices.items() if d.tuned]
-    with LocalHost() as host:
-        survey = choosing.survey_of(host)
-        present = [f"{name}:{device}" for name in usable for device, missing in survey(name).items() if not missing]
+    if not tuned:
+        raise Refusal("The host has no runtime for these networks.", "`edgeproof doctor` says how to get one.")
+    present = [f"{name}:{key}" for name in usable for key, missing in survey.accelerators(name).items() if not missing]
     return [route for text in tuned for route in routes.parse_route(text, threads)] + [
         route for text in present for route in routes.parse_route(text, threads[:1])
     ]

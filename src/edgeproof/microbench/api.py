@@ -12,15 +12,17 @@ from edgeproof.analysis.analyze import analyze
 from edgeproof.api import PathLike, conclude
 from edgeproof.errors import Refusal
 from edgeproof.execute.browsers import print_link
-from edgeproof.execute.choosing import is_edge_tpu
+from edgeproof.execute.choosing import Survey, is_edge_tpu
 from edgeproof.execute.references import SURVEYED_MACS
 from edgeproof.execute.run import execute
-from edgeproof.micro import edgetpu, selection
-from edgeproof.micro.catalog import NETWORKS, Network
-from edgeproof.micro.files import FORMATS, PRECISIONS, Form, write_network
-from edgeproof.micro.folding import folded_notes, needs_profile
+from edgeproof.hosts.opening import open_host, refusing_if_lost
+from edgeproof.microbench import edgetpu, selection
+from edgeproof.microbench.catalog import NETWORKS, Network
+from edgeproof.microbench.files import FORMATS, PRECISIONS, Form, write_network
+from edgeproof.microbench.folding import folded_notes, needs_profile
 from edgeproof.plan import Checking, GroupPlan, Inputs, Plan, Portion, Route, Timing
 from edgeproof.planning import values
+from edgeproof.planning.hosts import one_place
 from edgeproof.planning.settings import MOST_CALLS, read_settings
 from edgeproof.progress import Progress, no_progress
 from edgeproof.record import Noted
@@ -50,6 +52,8 @@ def micro(
     *,
     on: Words = None,
     threads: int | str | Sequence[int] | None = None,
+    host: str | None = None,
+    host_python: str | None = None,
     only: Words = None,
     skip: Words = None,
     depth: int | str | Sequence[int] | None = None,
@@ -77,13 +81,16 @@ def micro(
         store.require_unused(Path(out))
     counts, taken_back = given.get("threads", (1,)), None if compiled is None else Path(compiled).absolute()
     named = [route for text in given.get("on", ()) for route in routes.parse_route(text, counts)]
-    chosen = named or selection.default_routes(counts, formats)
+    chosen, place = named, one_place(read_settings({"host": host, "host_python": host_python}), "micro")
+    if not named:
+        with open_host(place, [], progress) as opened, refusing_if_lost(opened):
+            chosen = selection.default_routes(counts, formats, Survey(opened))
     pairs = [(form, route) for route in chosen for form in selection.forms_for(route, formats, precisions)]
     pairs, notes = _with_edge_tpu_settled(pairs, bool(named), taken_back)
     groups = []
     for network in networks:
         progress(f"Writing {network.name}", 0)
-        groups.append(_group(network, pairs, timing, taken_back))
+        groups.append(replace(_group(network, pairs, timing, taken_back), host=place))
     with store.writing(Path(store.RUNS)):
         folder = Path(out) if out is not None else store.new_folder(Path(store.RUNS), "micro")
     folder, interrupted = execute(Plan(tuple(groups), micro=True), folder, {}, _overall(networks, progress), print_link)

@@ -2,13 +2,15 @@
 
 import re
 
-from edgeproof.micro.catalog import FOLDED, NETWORKS, Network
+from edgeproof.microbench.catalog import FOLDED, NETWORKS, Network
 from edgeproof.record import Noted
 from edgeproof.result import Note, Result, Row
 
 NOT_A_LAYER = re.compile(r"quantize|convert|reorder|transpose|reshape|copy|memcpy", re.I)
 # One kernel that stands for all that a device took.
 OPAQUE = re.compile(r"PARTITION|edgetpu|TRTKernel|delegate", re.I)
+# Only a layer that costs this many empty calls can show by its time that a stack of it is no slower.
+ABOVE_A_CALL = 5
 
 
 def needs_profile(network: Network) -> bool:
@@ -18,8 +20,14 @@ def needs_profile(network: Network) -> bool:
 
 def folded_notes(result: Result) -> list[Noted]:
     found = []
+    times = {(result.groups[r.group].name, r.route, r.placement.precision): r.latency_ms.p50 for r in result.rows}
     for number, row in enumerate(result.rows):
-        depth, ran = NETWORKS[result.groups[row.group].name].depth, _layers_run(row)
+        network, ran = NETWORKS[result.groups[row.group].name], _layers_run(row)
+        depth, single = network.depth, times.get((network.family, row.route, row.placement.precision))
+        call = min((ms for (_, route, _), ms in times.items() if route == row.route and ms), default=0)
+        # XNNPACK makes one table of a chain of int8 activations, and its profiler still lists them all.
+        if not network.macs and single and single > ABOVE_A_CALL * call and 0 < (row.latency_ms.p50 or 0) < single:
+            ran = min(1, depth if ran is None else ran)
         if row.status == "ok" and ran is not None and ran < depth and depth > 1:
             message = (
                 f"The runtime folded or fused these {depth} layers into {ran or 'no'} kernel{'s' * (ran != 1)}, "

@@ -1,0 +1,153 @@
+"""A board as a host: the agent runs there, at the end of an SSH connection."""
+
+import contextlib
+import itertools
+import secrets
+import subprocess
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from io import BufferedReader
+from typing import Any, cast
+
+from edgeproof.errors import Refusal
+from edgeproof.hosts import shipping
+from edgeproof.hosts.base import Host, LinkLost
+from edgeproof.hosts.ssh import SshShell
+from edgeproof.plan import Place
+from edgeproof.progress import Progress
+from edgeproof.worker import protocol
+from edgeproof.worker.protocol import Message
+
+# Tries each interpreter that it is given. "$1" marks our lines among a login's banners.
+FIND_PYTHON = """mark=$1 test=$2 code=$3 bundle=$4; shift 4
+for python; do
+  case $python in "~/"*) python=$HOME/${python#"~/"};; esac
+  command -v "$python" >/dev/null || continue
+  "$python" -c "$test" </dev/null >/dev/null 2>&1 && exec "$python" -c "$code" "$mark" "$bundle"
+  echo "$mark unfit $? $python"
+done
+echo "$mark none"
+"""
+FITS = (
+    "import sys; sys.version_info < (3, 7) and sys.exit(3); "
+    "import importlib.util as u; sys.exit(0 if u.find_spec('numpy') else 4)"
+)
+UNFIT = {"3": "is older than 3.7", "4": "has no NumPy"}
+LOGIN_SECONDS, PING_SECONDS, LOCK_SECONDS = 90, 5, 0.5
+MOST_BANNER_LINES, MOST_REPLIES, KEPT_ERROR_BYTES = 10_000, 10**6, 4096
+
+
+class Board(Host):
+    remote = True
+    most_bytes = 2**31
+
+    def __init__(self, place: Place, other_pythons: Sequence[str], progress: Progress) -> None:
+        """`other_pythons` serve for the agent if the board's own cannot."""
+        self.name, self._shell, self._progress = str(place), SshShell(place.address), progress
+        self._pythons = [place.python] if place.python else list(dict.fromkeys(["python3", "python", *other_pythons]))
+        self._shipper = shipping.Shipper(self, progress)
+        self._errors, self._ended = b"", threading.Event()
+        super().__init__()
+
+    def _start(self) -> None:
+        mark, bundle, pipe = secrets.token_hex(8), shipping.worker_bundle(), subprocess.PIPE
+        words = ["sh", "-c", FIND_PYTHON, "sh", mark, FITS, shipping.arrival_code(), bundle.label, *self._pythons]
+        self._progress(f"Connecting to {self.name}", 0)
+        command = self._shell.command(words)
+        self._agent = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
+        self._listener = threading.Thread(target=self._keep_last_errors, daemon=True)
+        self._listener.start()
+        try:
+            self._arrive(mark, bundle)
+            threading.Thread(target=self._ping, daemon=True).start()
+            while (holder := self.ask("lock")["holder"]) is not None:
+                self._progress(f"Waiting for {self.name}, which is measuring for {str(holder)[:80]}", 0)
+                time.sleep(LOCK_SECONDS)
+        except BaseException as error:
+            self._stop()
+            if isinstance(error, LinkLost | KeyError | ValueError):
+                raise Refusal(
+                    f"The agent did not start on {self.name}. {error}", "See whether NumPy works there."
+                ) from None
+            raise
+
+    def _arrive(self, mark: str, bundle: shipping.Bundle) -> None:
+        assert self._agent.stdin
+        unfit = []
+        for word, rest in self._marked_lines(mark):
+            if word == "ready":
+                return
+            if word == "send":
+                self._shipper.sent_bytes += len(bundle.data)
+                with contextlib.suppress(OSError):
+                    self._agent.stdin.write(bundle.data)
+                    self._agent.stdin.flush()
+            elif word == "unfit":
+                code, _, python = rest.partition(" ")
+                unfit.append(f"; {python} {UNFIT.get(code, 'does not run')}")
+            elif word == "none":
+                found = "".join(unfit) or f": {self._pythons[0]} is not there"
+                raise Refusal(
+                    f"{self.name} has no Python 3.7 or newer with NumPy{found}.",
+                    "Install python3 and python3-numpy there, or name its interpreter with --host-python PATH.",
+                )
+            else:
+                raise shipping.no_room(self.name, rest)
+        raise self._shell.unreachable(self._last_errors() or "it ran no command in time")
+
+    def _marked_lines(self, mark: str) -> Iterator[tuple[str, str]]:
+        assert self._agent.stdout
+        watchdog = threading.Timer(LOGIN_SECONDS, self._agent.kill)
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            for _ in range(MOST_BANNER_LINES):
+                if not (line := self._agent.stdout.readline(4096)):
+                    return
+                _, found, said = line.decode("utf-8", "replace").partition(f"{mark} ")
+                if found:
+                    watchdog.cancel()
+                    yield said.strip().partition(" ")[::2]
+        finally:
+            watchdog.cancel()
+
+    def _keep_last_errors(self) -> None:
+        with cast(BufferedReader, self._agent.stderr) as stream:
+            while piece := stream.read1():
+                self._errors = (self._errors + piece)[-KEPT_ERROR_BYTES:]
+
+    def _last_errors(self) -> str:
+        self._listener.join(1)
+        return self._errors.decode("utf-8", "replace").strip()
+
+    def _ping(self) -> None:
+        """A link can drop without a word. The agent then leaves when it has heard nothing for a while."""
+        with contextlib.suppress(protocol.Closed):
+            while not self._ended.wait(PING_SECONDS):
+                self._send({"request": "ping"})
+
+    def _lost(self, cause: str) -> Exception:
+        said = self._last_errors().rpartition("\n")[2][-200:] if self._agent.poll() in (None, 1, 255) else ""
+        return LinkLost(f"Lost {self.name}: {cause}." + f" Its last words: {said}" * bool(said))
+
+    def request(self, request: str, **arguments: Any) -> Iterator[Message]:
+        if "job" in arguments:
+            arguments["job"] = self._shipper.job_there(arguments["job"])
+        if "jobs" in arguments:
+            arguments["jobs"] = list(map(self._shipper.job_there, arguments["jobs"]))
+        replies = super().request(request, **arguments)
+        yield from itertools.islice(replies, MOST_REPLIES)
+        if next(replies, None) is not None:
+            raise LinkLost(f"{self.name} does not stop answering.")
+
+    @property
+    def sent_bytes(self) -> int:
+        """Of code and models."""
+        return self._shipper.sent_bytes
+
+    def _stop(self, patience: float = 3) -> None:
+        self._ended.set()
+        if self._sending.locked():  # A ping is stuck in a dead link, and closing would wait for it.
+            self._agent.kill()
+        super()._stop(patience)

@@ -1,0 +1,41 @@
+"""Opens the host that a plan names, and guards against what a board may send."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from edgeproof.errors import Refusal
+from edgeproof.hosts.base import Host, LinkLost
+from edgeproof.hosts.local import LocalHost
+from edgeproof.plan import Place, Route
+from edgeproof.progress import Progress
+
+
+def open_host(place: Place | None, routes: Sequence[Route], progress: Progress) -> Host:
+    if place is None:
+        return LocalHost()
+    if any(route.options.get("browser") == "link" for route in routes):
+        raise Refusal("browser=link measures whichever browser opens the link, not a host.", "Leave out --host.")
+    from edgeproof.hosts.board import Board
+
+    return Board(place, [route.python for route in routes if route.python], progress)
+
+
+@contextmanager
+def distrusting(host: Host) -> Iterator[None]:
+    """A board's reply of the wrong form counts as a lost link."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        if not host.remote:
+            raise
+        raise LinkLost(f"{host.name} sent what makes no sense ({type(error).__name__}: {str(error)[:200]}).") from error
+
+
+@contextmanager
+def refusing_if_lost(host: Host) -> Iterator[None]:
+    """For work that has nothing to keep."""
+    try:
+        with distrusting(host):
+            yield
+    except LinkLost as lost:
+        raise Refusal(str(lost), "See whether the board is up, and try again.") from None

@@ -1,0 +1,75 @@
+"""A board's copies of the models. The least recently used make room for new ones."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import shutil
+from typing import Any, Iterator
+
+from . import system
+from .protocol import Message
+
+MOST_BYTES = 2**31
+# Left free for the system and for the runtimes' own files.
+SPARE_BYTES = 2**24
+
+
+def _sha256(path: str) -> str:
+    digest = hashlib.sha256()
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        for piece in iter(lambda: file.read(2**20), b""):
+            digest.update(piece)
+        return digest.hexdigest()
+    return ""
+
+
+def _size(folder: str) -> int:
+    return sum(os.path.getsize(os.path.join(home, name)) for home, _, names in os.walk(folder) for name in names)
+
+
+class Depot:
+    def __init__(self) -> None:
+        self._home = os.path.join(system.cache_folder(), "received")
+        self._in_use: set[str] = set()
+
+    def stock(self, key: str, files: dict[str, tuple[str, int]]) -> Iterator[Message]:
+        """`files` has each one's SHA-256 and size. One that was cut short or has decayed counts as missing."""
+        folder = os.path.join(self._home, key)
+        self._in_use.add(folder)
+        missing = [name for name, (sha256, _) in files.items() if _sha256(os.path.join(folder, name)) != sha256]
+        try:
+            os.makedirs(folder, exist_ok=True)
+            os.utime(folder)
+            lacking = self._make_room(sum(files[name][1] for name in missing)) if missing else ""
+            yield {"problem": lacking} if lacking else {"folder": folder, "missing": missing}
+        except OSError as error:
+            yield {"problem": error.strerror}
+
+    def put(self, key: str, name: str, offset: int, data: Any) -> Iterator[Message]:
+        path = os.path.join(self._home, key, name)
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "ab" if offset else "wb") as file:
+                file.write(data.tobytes())
+            yield {}
+        except OSError as error:
+            shutil.rmtree(os.path.join(self._home, key), ignore_errors=True)
+            yield {"problem": error.strerror}
+
+    def _make_room(self, needed: int) -> str:
+        """Gives what is lacking, if anything."""
+        folders = sorted((os.path.join(self._home, name) for name in os.listdir(self._home)), key=os.path.getmtime)
+        sizes = {folder: _size(folder) for folder in folders}
+        for folder in folders:
+            crowded = sum(sizes.values()) + needed > MOST_BYTES or self._free() < needed
+            if crowded and folder not in self._in_use:
+                shutil.rmtree(folder, ignore_errors=True)
+                del sizes[folder]
+        if self._free() >= needed:
+            return ""
+        return f"its disk is full: {needed / 1e6:.1f} MB are needed, and {max(self._free(), 0) / 1e6:.1f} are free"
+
+    def _free(self) -> int:
+        return shutil.disk_usage(self._home).free - SPARE_BYTES
