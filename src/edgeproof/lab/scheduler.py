@@ -26,9 +26,15 @@ def connected(address: str) -> Iterator[Any]:
         raise Refusal(f"{address!r} is not a scheduler's address.", "Write tcp://NAME:PORT, as `dask scheduler` prints it.")
     distributed = require_extra("distributed", "lab", "--scheduler")
     whole = parts[0] if parts["port"] else f"{parts[0]}:{DEFAULT_PORT}"
+
+    class Client(distributed.Client):  # type: ignore[misc,name-defined]
+        def start(self, **arguments: object) -> None:
+            # Dask's own timeout leaves out the handshake, so a port that stays silent would hold it for ever.
+            super().start(callback_timeout=1.2 * CONNECT_SECONDS, **arguments)
+
     with _quiet():
         try:
-            client = distributed.Client(whole, timeout=CONNECT_SECONDS, set_as_default=False)
+            client = Client(whole, timeout=CONNECT_SECONDS, set_as_default=False)
         except Exception as error:
             cause = str(error.__cause__ or error).rpartition(": ")[2][:200].rstrip(".") or "it does not answer"
             raise Refusal(
