@@ -38,7 +38,9 @@ def names(**given):
 def test_each_host_has_its_own_interpreter_and_routes(encoding):
     Path("lab.toml").write_text(LAB, encoding, newline="\r\n")
     pi, kria, nuc = groups(hosts="lab.toml")
-    assert kria.host == Place("ubuntu@kria.invalid:2222", "kria", "~/venv/bin/python") and nuc.host == Place("nuc.invalid")
+    assert kria.host == Place("ubuntu@kria.invalid:2222", "kria", "~/venv/bin/python") and nuc.host == Place(
+        "nuc.invalid"
+    )
     assert pi.routes == ("litert:cpu", "litert:edgetpu") and kria.routes == ()
     flagged = groups(hosts="lab.toml", on="ort:cpu", host_python="py")
     assert {(group.routes, group.host.python) for group in flagged} == {(("ort:cpu",), "py")}

@@ -44,7 +44,9 @@ class Submitted:
 def require_cluster(groups: Sequence[GroupPlan], address: str) -> None:
     """Refuses what no job could do, before a run's folder is made."""
     if not any(group.host for group in groups):
-        raise Refusal("--scheduler hands out the jobs of boards, and none is named.", "Add --hosts FILE or --host NAME.")
+        raise Refusal(
+            "--scheduler hands out the jobs of boards, and none is named.", "Add --hosts FILE or --host NAME."
+        )
     if any(group.save_inputs and group.host for group in groups):
         raise Refusal("--save-inputs would write on a Dask worker.", "Save the inputs in a run without --scheduler.")
     if os.name == "nt":

@@ -108,7 +108,9 @@ class Packing:
     def _links(self) -> dict[bytes, bytes]:
         """A sample that calibrates must not judge, and a link is how one file comes to be in both folders."""
         first: dict[str, str] = {}
-        same = {os.path.abspath(f): first.setdefault(self._finder.real_path(f), os.path.abspath(f)) for f in self._samples}
+        same = {
+            os.path.abspath(f): first.setdefault(self._finder.real_path(f), os.path.abspath(f)) for f in self._samples
+        }
         return {os.fsencode(link): os.fsencode(file) for link, file in same.items() if link != file}
 
     def _variant(self, source: str, group: GroupPlan) -> str:

@@ -23,14 +23,22 @@ def connected(address: str) -> Iterator[Any]:
     """Gives a Dask client. When it closes, Dask cancels all that it still waits for."""
     parts = ADDRESS.fullmatch(address.strip())
     if not parts or not 0 < int(parts["port"] or DEFAULT_PORT) < 2**16:
-        raise Refusal(f"{address!r} is not a scheduler's address.", "Write tcp://NAME:PORT, as `dask scheduler` prints it.")
+        raise Refusal(
+            f"{address!r} is not a scheduler's address.", "Write tcp://NAME:PORT, as `dask scheduler` prints it."
+        )
     distributed = require_extra("distributed", "lab", "--scheduler")
     whole = parts[0] if parts["port"] else f"{parts[0]}:{DEFAULT_PORT}"
 
     class Client(distributed.Client):  # type: ignore[misc,name-defined]
         def start(self, **arguments: object) -> None:
             # Dask's own timeout leaves out the handshake, so a port that stays silent would hold it for ever.
-            super().start(callback_timeout=1.2 * CONNECT_SECONDS, **arguments)
+            try:
+                super().start(callback_timeout=1.2 * CONNECT_SECONDS, **arguments)
+            except BaseException:
+                # Left to the garbage collector, this can deadlock with the start of the next client.
+                with suppress(OSError):
+                    self.close(timeout=CONNECT_SECONDS)
+                raise
 
     with _quiet():
         try:

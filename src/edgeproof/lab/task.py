@@ -46,7 +46,9 @@ def run_job(version: str, job: bytes, functions: bytes, *parcels: bytes) -> byte
     return msgspec.msgpack.encode(outcome)
 
 
-def _carry_out(job: Job, functions: bytes, parcels: tuple[bytes, ...], home: Path, wanted: Callable[[], bool]) -> Outcome:
+def _carry_out(
+    job: Job, functions: bytes, parcels: tuple[bytes, ...], home: Path, wanted: Callable[[], bool]
+) -> Outcome:
     root = str(home / FILES)
     _lay_out(job, parcels, root)
     (home / PLAN).write_bytes(renamed(msgspec.json.encode(job.plan), {ROOT: root}))
