@@ -245,6 +245,8 @@ class Block(Tagged, frozen=True):
     submit_ns: list[int] = []
     # How many threads were each making such calls.
     at_once: int = 1
+    # What a fixed piece of work took on the same core, just before the round.
+    yardstick_ns: int | None = None
 
 
 class Memory(Tagged, frozen=True):

@@ -8,7 +8,7 @@ import time
 from statistics import median
 from typing import Callable, Iterator
 
-from . import machine, system
+from . import machine, system, yardstick
 from .process import Failure, WorkerProcess
 from .protocol import Message
 
@@ -105,12 +105,12 @@ class Contender:
 
         self.turn(action)
 
-    def block(self, number: int, calls: int) -> None:
+    def block(self, number: int, calls: int, yardstick_ns: int | None = None) -> None:
         def action(worker: WorkerProcess) -> None:
             allowed = 1 + int((calls + 1) * self.call_ns * 4e-9 / worker.timeout)
             reply = worker.ask("block", calls_allowed=allowed, calls=calls, rewarm=True)
             self.awake_cpu_ns += reply.pop("awake_cpu_ns")
-            self._report("block", round=number, **reply)
+            self._report("block", round=number, yardstick_ns=yardstick_ns, **reply)
 
         self.turn(action)
 
@@ -169,8 +169,9 @@ def _run_rounds(
     before = machine.snapshot(cores)
     reported = time.monotonic()
     for number, order in enumerate(mirrored_orders(len(contenders), len(blocks[0]), rng)):
+        yardstick_ns = yardstick.measure(cores)
         for index in order:
-            contenders[index].block(number, blocks[index][number])
+            contenders[index].block(number, blocks[index][number], yardstick_ns)
         if number % 2 and time.monotonic() > deadline:
             break
         if time.monotonic() - reported > REPORT_SECONDS:

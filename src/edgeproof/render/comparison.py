@@ -1,0 +1,189 @@
+"""A comparison of two runs, for the terminal and for a pull request."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from edgeproof.analysis.regression.comparison import Comparison, RowChange, Side, Slowdown
+from edgeproof.plan import LOCAL
+from edgeproof.render import cells
+from edgeproof.render.layout import columns, paragraph
+from edgeproof.render.markdown import escaped
+from edgeproof.result import Note
+
+HEADINGS = ("#", "file", "route", "old", "new", "time", "interval", "memory", "verdict", "change")
+UNITS = ("", "", "", "ms", "ms", "", "with drift", "MB", "", "")
+NUMERIC = (0, 3, 4, 5, 7)
+# A comment on a pull request holds 65,536 characters.
+MOST_ROWS, MOST_LINES, MOST_CHARACTERS = 100, 40, 400
+
+
+def percent(share: float) -> str:
+    return f"{share:+.{1 if abs(share) < 0.0995 else 0}%}"
+
+
+def interval(found: Slowdown) -> str:
+    if found.low is None or found.high is None:
+        return cells.NOTHING
+    return "exact" if found.basis == "cycles" else f"{found.low:+.0%}..{found.high:+.0%}"
+
+
+def speed(found: Slowdown) -> str:
+    unit = "" if found.basis == "cycles" else " ms"
+    old, new = (_time(value, found) + unit for value in (found.old, found.new))
+    return f"{old} -> {new}, {percent(found.value)} ({interval(found)})"
+
+
+def _time(value: float, found: Slowdown) -> str:
+    return f"{value:,.0f} cycles" if found.basis == "cycles" else cells.figure(value)
+
+
+def _outcome(side: Side | None) -> str:
+    if side is None or not side.route:
+        return "skipped" if side else "missing"
+    return side.status if side.status != "ok" else "FAIL" if side.verdict == "fail" else side.verdict
+
+
+def verdict(row: RowChange) -> str:
+    old, new = _outcome(row.old), _outcome(row.new)
+    return new if old == new or not row.old else f"{old} -> {new}"
+
+
+def _change(row: RowChange) -> str:
+    if row.regressed:
+        return "LOST PASS" if row.lost_pass else "TOO SLOW"
+    if not row.old or not row.new:
+        return "removed" if row.old else "added"
+    words = ["now passes" * (row.new.passed and not row.old.passed), row.slowdown.direction if row.slowdown else ""]
+    return ", ".join(filter(None, [*words, "placement" * row.placement_changed]))
+
+
+def _cells(number: int, row: RowChange) -> list[str]:
+    if found := row.slowdown:
+        times = [_time(found.old, found), _time(found.new, found), percent(found.value), interval(found)]
+    else:
+        times = [
+            *(cells.figure(side.p50_ms if side else None) for side in (row.old, row.new)),
+            cells.NOTHING,
+            cells.NOTHING,
+        ]
+    memory = cells.figure(next((side.memory_mb for side in (row.new, row.old) if side), None), 2)
+    if row.memory_change_mb and abs(row.memory_change_mb) >= 1:
+        memory += f" ({row.memory_change_mb:+.0f})"
+    route = row.route.replace(",threads=1,", ",").removesuffix(",threads=1") + f" on {row.host}" * (row.host != LOCAL)
+    return [str(number), row.name, route.strip(), *times, memory, verdict(row), _change(row)]
+
+
+def headline(comparison: Comparison) -> str:
+    rows, limit = comparison.rows, f"{comparison.max_slowdown * 100:g}%"
+    lost, slow = sum(row.lost_pass for row in rows), sum(row.too_slow for row in rows)
+    if comparison.passed:
+        both = sum(bool(row.old and row.new) for row in rows)
+        judged = sum(bool(row.slowdown and row.slowdown.low is not None) for row in rows)
+        which = "" if judged == both else f" in the {judged} whose speed can be judged"
+        speeds = f", and no slowdown beyond {limit} is shown{which}" if judged else "; speed was not judged"
+        return f"No regression in {both} matched row{'s' * (both != 1)}: no pass was lost{speeds}."
+    found = [f"{lost} lost pass{'es' * (lost > 1)}"] * bool(lost)
+    found += [f"{slow} slowdown{'s' * (slow > 1)} beyond {limit}"] * bool(slow)
+    return f"Regression: {' and '.join(found)}, in {len(rows)} row{'s' * (len(rows) != 1)}."
+
+
+def placement_change(row: RowChange) -> str:
+    if not (row.placement_changed and row.old and row.new):
+        return ""
+    old, new = row.old.placement, row.new.placement
+    before, after = cells.placement(old), cells.placement(new)
+    if before == after or (old.partitions != new.partitions and old.partitions and new.partitions):
+        before, after = (
+            f"{text} ({p.evidence}, {p.ops} operators, partitions: {p.partitions})"
+            for text, p in ((before, old), (after, new))
+        )
+    left = [kind for kind, count in new.left_over.items() if count > old.left_over.get(kind, 0)]
+    return f"{before} -> {after}" + f"; now left to the CPU: {', '.join(left)}" * bool(left)
+
+
+def difference_lines(comparison: Comparison) -> list[tuple[str, str]]:
+    return [
+        (each.what + f" on {each.host}" * (each.host not in ("", LOCAL)), f"{each.old} -> {each.new}")
+        for each in comparison.differences
+    ]
+
+
+def _sections(comparison: Comparison) -> dict[str, list[tuple[str, str]]]:
+    about: dict[Note, list[int]] = defaultdict(list)
+    moves: dict[str, list[int]] = defaultdict(list)
+    for number, row in enumerate(comparison.rows, 1):
+        for note in row.notes:
+            about[note].append(number)
+        moves[placement_change(row)].append(number)
+
+    def label(rows: list[int]) -> str:
+        return "all" if len(rows) == len(comparison.rows) > 1 else cells.numbers(rows)
+
+    sections = {
+        "Lost passes": [(label(rows), note.message) for note, rows in about.items() if note.code == "lost-pass"],
+        "Placement": [(label(rows), text) for text, rows in moves.items() if text],
+        "Machines and runtimes differ": difference_lines(comparison),
+        "Notes": [(label(rows), note.message) for note, rows in about.items() if note.code != "lost-pass"],
+    }
+    return {title: lines for title, lines in sections.items() if lines}
+
+
+def _closing(comparison: Comparison) -> list[str]:
+    known = {note.code for note in comparison.notes}.isdisjoint({"anonymous", "nothing-matched"})
+    lines = ["The machines and runtimes are described alike."] * (known and not comparison.differences)
+    if any(row.slowdown and row.slowdown.basis in ("yardstick", "sets") for row in comparison.rows):
+        lines.append(
+            "Times are from rounds that were least disturbed, and alike in both runs, so they are not the p50s."
+        )
+    return [" ".join(lines)] * bool(lines) + [note.message for note in comparison.notes]
+
+
+def _runs(comparison: Comparison) -> str:
+    old, new = (f"{run.name} ({run.created[:16].replace('T', ' ')} UTC)" for run in (comparison.old, comparison.new))
+    return f"From {old} to {new}"
+
+
+def comparison_lines(comparison: Comparison) -> Iterator[Text]:
+    yield from paragraph(_runs(comparison))
+    yield Text()
+    yield from columns(
+        [HEADINGS, UNITS, *(_cells(number, row) for number, row in enumerate(comparison.rows, 1))],
+        right=NUMERIC,
+        shrink=((2, 17), (8, 11), (1, 24), (9, 10), (3, 9), (4, 9), (2, 12), (1, 12)),
+        breaks=" ,_/",
+        headings=2,
+        bold=[k for k, row in enumerate(comparison.rows, 2) if row.regressed],
+    )
+    yield Text()
+    yield from paragraph(headline(comparison), "bold" if comparison.passed else "bold red")
+    yield Text()
+    for title, lines in _sections(comparison).items():
+        yield Text(title)
+        yield from columns(lines, indent=2, breaks=" ,")
+    for text in _closing(comparison):
+        yield from paragraph(text)
+
+
+def comparison_markdown(comparison: Comparison) -> str:
+    """Regressions come first, and what would not fit into a comment is left out."""
+    rows = sorted(enumerate(comparison.rows, 1), key=lambda each: (not each[1].regressed, not _change(each[1])))
+    lines = [f"### {headline(comparison)}", "", escaped(_runs(comparison)), ""]
+    lines.append(_line([f"{name} ({unit})" if unit else name for name, unit in zip(HEADINGS, UNITS, strict=True)]))
+    lines.append("|" + "".join("--:|" if k in NUMERIC else "---|" for k in range(len(HEADINGS))))
+    lines += [_line(_cells(number, row)) for number, row in rows[:MOST_ROWS]]
+    lines += ["", f"And {len(rows) - MOST_ROWS} more rows."] * (len(rows) > MOST_ROWS)
+    for title, items in _sections(comparison).items():
+        lines += ["", f"**{title}**", ""]
+        for label, text in items[:MOST_LINES]:
+            label = "All rows" if label == "all" else f"Row {label}" if label[0].isdigit() else label
+            lines.append(
+                f"- {escaped(label)}: {escaped(text[:MOST_CHARACTERS])}{'...' * (len(text) > MOST_CHARACTERS)}"
+            )
+        lines += [f"- And {len(items) - MOST_LINES} more."] * (len(items) > MOST_LINES)
+    return "\n".join([*lines, *(line for text in _closing(comparison) for line in ("", escaped(text)))]) + "\n"
+
+
+def _line(row: list[str]) -> str:
+    return "| " + " | ".join(map(escaped, row)) + " |"
