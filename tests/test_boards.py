@@ -191,10 +191,11 @@ def test_a_killed_run_on_several_hosts_opens_and_resumes(board):
 def test_a_local_run_resumes_after_ctrl_c():
     def interrupt(doing, share):
         if doing.startswith("Timing"):
+            assert "still goes on" in refusal(edgeproof.run, resume="run")
             raise KeyboardInterrupt
 
     with pytest.raises(edgeproof.Interrupted):
-        quick(scaled("m.onnx", 2), on="ort:cpu", progress=interrupt, out="run")
+        quick(scaled("m.onnx", 2), on="ort:cpu", progress=interrupt, out="run", save_inputs="in.npz")
     assert "as it was planned" in refusal(edgeproof.run, resume="run", on="ort:cpu")
     os.rename("m.onnx", "gone.onnx")
     assert "m.onnx" in notes(edgeproof.run(resume="run").groups[0])["not-resumed"]

@@ -1,11 +1,13 @@
 """A run's folder: written as results come, never over an earlier run, and readable after a crash."""
 
 import itertools
+import os
 import re
 import shutil
+import sys
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -55,6 +57,24 @@ def _taken(folder: Path) -> Refusal:
         f"{folder} already holds something, and a run never overwrites.",
         "Give --out a new or empty folder, or leave it out.",
     )
+
+
+@contextmanager
+def holding(folder: Path) -> Iterator[None]:
+    """Keeps --resume from a run that still goes on. The lock dies with its holder; some disks have none."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                descriptor = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Refusal(f"The run in {folder} still goes on.", "Wait for it, or end it with Ctrl-C.") from None
+            except OSError:
+                pass
+        yield
 
 
 def new_folder(home: Path, name: str) -> Path:

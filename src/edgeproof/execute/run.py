@@ -57,6 +57,7 @@ def execute(
             skipped=prepared.skipped,
         )
         writer = store.RunWriter(header, out)
+        stack.enter_context(store.holding(writer.folder))
         try:
             for group in prepared.groups:
                 with distrusting(host):

@@ -7,6 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from edgeproof import store
 from edgeproof.errors import Refusal
 from edgeproof.execute.run import execute
 from edgeproof.functions import Function
@@ -14,7 +17,7 @@ from edgeproof.hosts.base import Host
 from edgeproof.lab import parts
 from edgeproof.lab.cluster import require_cluster, run_on_cluster
 from edgeproof.lab.parts import Part
-from edgeproof.plan import Plan
+from edgeproof.plan import GroupPlan, Plan
 from edgeproof.progress import Progress
 
 MOST_AT_ONCE = 16
@@ -34,10 +37,15 @@ class Fanout:
             return execute(plan, out, self.functions, self.progress, self.on_link)
         if self.scheduler is not None:
             require_cluster(plan.groups, self.scheduler)
-        return self._finish(parts.begin(plan, out), plan, list(range(len(plan.groups))))
+        with store.holding(folder := parts.begin(plan, out)):
+            return self._finish(folder, plan, list(range(len(plan.groups))))
 
     def resume(self, run: Path) -> tuple[Path, bool]:
         """A group that was cut short is measured anew, since its candidates are compared within the same minutes."""
+        with store.holding(Path(store.read_record(run).folder)):
+            return self._resume(run)
+
+    def _resume(self, run: Path) -> tuple[Path, bool]:
         record = parts.absorb(run)
         folder, header, left = Path(record.folder), record.header, parts.unfinished(record)
         if left and header.anonymous:
@@ -50,7 +58,8 @@ class Fanout:
             require_cluster(header.plan.groups, self.scheduler)
         there = header.directory if header.directory and Path(header.directory).is_dir() else Path.cwd()
         with contextlib.chdir(there):
-            return self._finish(folder, header.plan, left)
+            plan = replace(header.plan, groups=tuple(map(_saving_once, header.plan.groups)))
+            return self._finish(folder, plan, left)
 
     def _finish(self, folder: Path, plan: Plan, groups: Sequence[int]) -> tuple[Path, bool]:
         by_host = defaultdict(list)
@@ -111,3 +120,10 @@ class Fanout:
                 thread.join(10)
         for error in errors:
             raise error
+
+
+def _saving_once(group: GroupPlan) -> GroupPlan:
+    """What --save-inputs wrote the first time is never overwritten, and must not stop the second."""
+    place = Path(group.save_inputs or "")
+    saved = place.is_file() or (group.save_inputs and place.is_dir() and any(place.iterdir()))
+    return replace(group, save_inputs=None) if saved else group
