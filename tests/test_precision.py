@@ -87,6 +87,19 @@ def test_calibrating_on_the_judging_samples_is_refused(pictures):
     assert "must not be those that judge" in refusal(checked, example.ONNX, **given)
 
 
+def test_a_copy_of_a_judging_sample_does_not_calibrate(pictures):
+    given = {"inputs": pictures[0], "calibration": shutil.copytree(pictures[0], "copies"), "precision": "int8"}
+    assert "must not be those that judge" in refusal(checked, example.ONNX, **given)
+
+
+def test_folders_name_the_classes_also_where_a_portion_lacks_one():
+    for k in range(8):
+        Path(f"all/class{k}").mkdir(parents=True)
+        saved(f"all/class{k}/x.npy", np.eye(8, dtype=np.float32)[k : k + 1])
+    row = checked(scaled("m.onnx", 2), on="ort:cpu", inputs="all", labels="folders", samples="2/2").rows[0]
+    assert (row.accuracy.samples, row.accuracy.top1) == (4, 1)
+
+
 def test_generated_calibration_gives_a_time_but_no_pass():
     result = checked(example.ONNX, on="ort:cpu", precision="int8", calibrate_generated=True)
     assert precisions(result)[1] == "int8" and verdicts(result)[1] != "pass"

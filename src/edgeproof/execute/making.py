@@ -2,13 +2,17 @@
 
 import copy
 import os
+import re
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from edgeproof.errors import Refusal
 from edgeproof.inputs.feed import Feed
 from edgeproof.models.description import Model
+from edgeproof.models.read import sha256_of
 from edgeproof.plan import GroupPlan, Inputs, Portion
 from edgeproof.progress import Progress
 from edgeproof.result import Note
@@ -17,6 +21,7 @@ from edgeproof.variants.recipe import read_recipe
 from edgeproof.variants.tool import NotMade
 
 JUDGING = Portion(2, 5, 5)
+PLACE_IN_FILE = re.compile(r"(@[\d.]+s|\[\d+\])$")
 FeedOf = Callable[[Inputs], Feed]
 
 
@@ -60,12 +65,19 @@ def calibration_feed(plan: GroupPlan, feed: Feed, feed_of: FeedOf, judging: Port
             "Give real samples with --inputs. To see only its speed, add --calibrate-generated.",
         )
     judged = judging.indices(feed.count) if judging else range(feed.count)
-    taken = {os.path.realpath(feed.name(sample)) for sample in judged}
-    free = [k for k in range(source.count) if os.path.realpath(source.name(k)) not in taken]
+    hashed = cache(sha256_of)
+
+    def content(name: str) -> str:
+        """A copy of a file is the same sample, wherever it lies."""
+        file = name if os.path.isfile(name) else PLACE_IN_FILE.sub("", name)
+        return hashed(Path(file)) + name[len(file) :] if os.path.isfile(file) else name
+
+    taken = {frozenset(map(content, feed.names(sample))) for sample in judged}
+    free = [k for k in range(source.count) if frozenset(map(content, source.names(k))) not in taken]
     if not free or not judged:
         raise Refusal(
             "The samples that calibrate int8 must not be those that judge it, and there are too few for both.",
-            "Give at least 10 samples with --inputs, or other ones with --calibration.",
+            "Give at least 10 different samples with --inputs, or other ones with --calibration.",
         )
     source.keep(spread(free))
     return source

@@ -186,7 +186,7 @@ class Preparation:
         if portion := plan.inputs.samples:
             if not (places := portion.indices(feed.count)):
                 raise Refusal(f"--samples {portion} leaves none of the {feed.count} samples.", "Use fewer portions.")
-            labels.written = [labels.written[k] for k in places] if labels.written else []
+            labels.kept = places
             feed.keep(places)
         group = PreparedGroup(
             number,

@@ -83,6 +83,11 @@ class Feed:
     def name(self, index: int) -> str:
         return self._longest.name(self.kept[index]) if self._given else f"generated {self.kept[index]}"
 
+    def names(self, index: int) -> list[str]:
+        """Of the sample's value for each input, without those that serve every sample."""
+        varied = (slot.column for slot in self._given if slot.column.count == self._longest.count)
+        return [column.name(self.kept[index]) for column in varied] or [self.name(index)]
+
     @property
     def _longest(self) -> Column:
         return max(self._given, key=lambda slot: slot.column.count).column

@@ -27,6 +27,8 @@ class Labels:
     names: list[str] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     from_folders: bool = False
+    # The samples in use, if not all. The others still tell which classes there are.
+    kept: Sequence[int] | None = None
 
     def numbered(self, classes: int) -> tuple[list[int | None], list[str]]:
         """Each sample's class, and the classes' names."""
@@ -50,7 +52,8 @@ class Labels:
             if number >= classes:
                 problem = f"{self.source} has the label {label}, but the model has {classes} classes."
                 raise Refusal(problem, f"Number them from 0 to {classes - 1}.")
-        return [None if label is None else numbers[label] for label in self.written], names
+        truth = [None if label is None else numbers[label] for label in self.written]
+        return truth if self.kept is None or not truth else [truth[k] for k in self.kept], names
 
     def _names_for(self, classes: int) -> list[str]:
         names = self.names
