@@ -13,14 +13,15 @@ from helpers import checked, cli, notes, outputs, quick, refusal, saved
 
 import edgeproof
 from edgeproof import example
-from edgeproof.analysis.tuning import advise
-from edgeproof.plan import Route
+from edgeproof.analysis.tuning import advise, file_name
+from edgeproof.plan import GroupPlan, Route
 from edgeproof.record import Tuned
 from edgeproof.result import Check, Checks, Placement, Row, Speedup
 from edgeproof.routes import parse_route
 from edgeproof.tuning import search
 from edgeproof.tuning.samples import share_out
 from edgeproof.tuning.script import script
+from edgeproof.tuning.session import Session
 from edgeproof.tuning.trials import Candidate, File, Trials
 from edgeproof.variants.maker import Made
 from edgeproof.variants.recipe import Recipe
@@ -130,6 +131,25 @@ def test_only_what_holds_up_afresh_wins(rows, best, words):
     assert advice.best == best and words in advice.text
 
 
+@pytest.mark.parametrize(("budget", "sets", "tries"), [(600, 6, 1), (600, 2, 2), (20, 2, 1)])
+def test_a_confirmation_without_an_interval_is_repeated_while_the_budget_lasts(budget, sets, tries):
+    world, asked = World(lambda recipe, route: row(1 if route == ORT else 2)), []
+    streamed = world.candidate(world.default.file, Route("ort", "cuda", streams=4))
+    maker = SimpleNamespace(model=edgeproof.inspect(example.ONNX), calibration=None)
+    session = Session(GroupPlan(("m",)), world, maker, SimpleNamespace(count=40, generated=False), "throughput", budget)
+    world.try_out([streamed], session.search.shares.search, judging=True)
+
+    def run(rows, portion, seconds):
+        asked.append(seconds)
+        session.started -= seconds
+        assert rows[0].route.threads == 2  # No more than the cores, however many streams the winner has.
+        return SimpleNamespace(rows=[SimpleNamespace(sets=sets)], folder="")
+
+    session.cores, world.run = 2, run
+    session.confirm()
+    assert len(asked) == tries and (tries == 1 or asked[1] > 3 * asked[0]) and sum(asked) < budget
+
+
 @pytest.mark.parametrize("count", [20, 21, 47, 130, 5000])
 def test_the_three_shares_never_overlap(count):
     shares = share_out(count, 8, True, 30)
@@ -186,17 +206,43 @@ def test_with_few_samples_it_says_how_many_it_needs_and_ctrl_c_keeps_the_best_so
     with pytest.raises(edgeproof.Interrupted) as caught:
         edgeproof.tune(scaled("m.onnx", 2), **given, progress=interrupt)
     result = caught.value.result
-    assert "need 20 real samples" in notes(result.groups[0])["too-few-samples"]
+    few = notes(result.groups[0])["too-few-samples"]
+    assert "need 20 real samples" in few and "int8-dynamic and fp16 needs 16" in few
     assert not result.tuning.confirmed and "not confirmed" in result.groups[0].advice
     assert Path("kept", result.tuning.file).is_file() and result.rows[result.best].verdict == "pass"
 
 
 @pytest.mark.parametrize(
     ("given", "words"),
-    [({"precision": "int8"}, "--calibrate-generated"), ({"goal": "speed"}, "latency"), ({"on": "web:wasm"}, "ort:cpu")],
+    [
+        ({"precision": "int8"}, "--calibrate-generated"),
+        ({"goal": "speed"}, "latency"),
+        ({"on": "web:wasm"}, "ort:cpu"),
+        ({"on": "ort:cpu,streams=2"}, "--goal throughput"),
+        ({"on": "ort:cpu", "precision": "fp16:neck"}, "No operator"),
+        ({"on": "ort:cpu", "calibration": "nowhere", "calibrate_generated": True}, "nowhere"),
+    ],
 )
 def test_refusals(given, words):
     assert words in refusal(edgeproof.tune, example.ONNX, **given)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "hf:owner/repo/onnx/my m.onnx@refs/pr/1",
+        "hf:owner/repo/my m.onnx#sha256=00",
+        "https://example.org/a/my%20m.onnx?at=b/c#sha256=00",
+        "v@2/my m.onnx",
+    ],
+)
+def test_the_winning_file_keeps_its_own_name(source):
+    assert file_name(source) == "my m.onnx"
+
+
+def test_a_leader_that_was_never_checked_is_not_called_dropped():
+    candidate = Candidate(File("m", 1), ORT, [2.0], row())
+    assert [candidate.summary(leads).outcome for leads in (True, False)] == ["not reached", "dropped"]
 
 
 def script_agrees(model, text, **given):

@@ -396,7 +396,7 @@ class Group(Struct, frozen=True):
 
 
 class Tried(Struct, frozen=True):
-    """A candidate of a search. `speedup` is rough, and `outcome` a verdict, a status, or "dropped" before its check."""
+    """Of a search. `speedup` is rough. `outcome` is a verdict, a status, or else "dropped" or "not reached"."""
 
     variant: str
     route: str

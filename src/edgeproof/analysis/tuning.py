@@ -1,7 +1,9 @@
 """The winner of a search, by the run that was to confirm it. Row 0 is the default."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
+from urllib.parse import unquote, urlsplit
 
 from edgeproof.analysis.advice import Advice, fault, times
 from edgeproof.record import Tuned, VariantRecord
@@ -63,4 +65,12 @@ def summary(tuned: Tuned, group: Group, rows: Mapping[int, Row]) -> Tuning:
 
 
 def file_name(source: str) -> str:
-    return PurePath(source.partition("#sha256=")[0].partition("?")[0] if ":" in source[2:] else source).name
+    """Without an address's revision, hash, query or escapes."""
+    if source.lower().startswith("hf:"):
+        return PurePath(re.split("@|#sha256=", source)[0]).name
+    if re.match("https?://", source, re.I):
+        return (
+            re.sub(r'[\\:*?"<>|\x00-\x1f]', "_", unquote(urlsplit(source).path).rpartition("/")[2]).lstrip(".")
+            or "file"
+        )
+    return PurePath(source).name

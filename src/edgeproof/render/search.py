@@ -9,9 +9,11 @@ MOST_TRIED = 24
 def headline(tuning: Tuning) -> str:
     search = tuning.search
     calibrated = f", after calibrating on {search.calibration_samples} others" * bool(search.calibration_samples)
+    samples, tried = search.search_samples, len(search.tried)
+    checked = f"checked the promising ones on {samples} sample{'s' * (samples != 1)}{calibrated}"
     return (
-        f"The search for {tuning.goal} tried {len(search.tried)} candidates, and checked the promising ones on "
-        f"{search.search_samples} sample{'s' * (search.search_samples != 1)}{calibrated}. Its speed-ups are rough. "
+        f"The search for {tuning.goal} tried {tried} candidate{'s' * (tried != 1)}, and "
+        f"{checked if samples else 'had no time to check any'}. Its speed-ups are rough. "
         f"All took {search.seconds:.0f} s of a budget of {search.budget:g} s."
     )
 

@@ -79,6 +79,10 @@ def tune(
     if feed.generated and any(read_recipe(text).calibrated for text in plan.making.precision):
         calibration_feed(plan, feed, feed_of, None if plan.making.calibration else JUDGING)
     default, chosen, cores = _routes(plan, original, progress)
+    if goal != "throughput" and (streamed := [route for route in chosen if route.streams > 1]):
+        raise Refusal(
+            f"{streamed[0]} has streams, which make no call quicker.", "Add --goal throughput, or leave them out."
+        )
 
     def report(doing: str, share: float) -> None:
         progress(doing, min((time.monotonic() - started) / given["budget"], 1))

@@ -35,7 +35,7 @@ CLOSING_SECONDS = 2
 class Session:
     def __init__(self, plan: GroupPlan, trials: Trials, maker: Maker, feed: Feed, goal: str, budget: float) -> None:
         self.plan, self.trials, self.maker, self.feed, self.goal, self.budget = plan, trials, maker, feed, goal, budget
-        self.started = time.monotonic()
+        self.started, self.cores = time.monotonic(), 1
         self.fewest = int(plan.checking.limits.get("observations", closeness.FEW_SAMPLES))
         lossy = [r for r in map(read_recipe, plan.making.precision or PRECISIONS) if r.precision != "repaired"]
         self.recipes = [] if why_not_convertible(maker.model) else lossy
@@ -61,11 +61,15 @@ class Session:
     def explore(self, routes: Sequence[Route], threads: Sequence[int] | None, feed_of: FeedOf, cores: int) -> None:
         search, original = self.search, self.trials.default.file
         repaired = search.file(Recipe("repaired")) if self.maker.may_repair else None
+        self.cores = cores
+        # Before the first trial, since a later refusal only ends the search.
+        for recipe in self.recipes:
+            self.maker.require_part(recipe, self.budget)
+        if self.recipes and self.enough:
+            self.maker.calibration = calibration_feed(self.plan, self.feed, feed_of, search.shares.judging)
         search.screen([repaired, original], routes, at_least=1)
         self._fit_to_budget()
         search.settle()
-        if self.recipes and self.enough:
-            self.maker.calibration = calibration_feed(self.plan, self.feed, feed_of, search.shares.judging)
         for recipe in self.recipes:
             if self.enough or not recipe.calibrated:
                 search.screen([search.file(recipe)], routes)
@@ -80,7 +84,8 @@ class Session:
         """The default gets as many cores as the winner, so that no gain comes from them."""
         finalists, default = self._finalists(), self.trials.default
         route = finalists[0].route if finalists else default.route
-        same = self.trials.candidate(default.file, replace(default.route, threads=route.threads * route.streams))
+        threads = max(route.threads, min(route.threads * route.streams, self.cores))
+        same = self.trials.candidate(default.file, replace(default.route, threads=threads))
         finalists = [each for each in finalists if each is not same]
         wrong = self.search.ranked(c for c in self.trials.candidates if c.judged and not c.passes and c.file.lossy)
         # The fastest wrong one is there to be seen in the report. It cannot win.
@@ -93,7 +98,12 @@ class Session:
 
         if left() < self._timing(len(rows)):
             del rows[1 + len(finalists) :]
-        result = self.trials.run(rows, self.search.shares.confirm, max(1, min(left(), 1.2 * self._timing(len(rows)))))
+        seconds = max(1, min(left(), 1.2 * self._timing(len(rows))))
+        result = self.trials.run(rows, self.search.shares.confirm, seconds)
+        # On a slow host a set takes longer than was assumed. Only the count of sets decides, never the outcome.
+        if finalists and 0 < (sets := max(row.sets for row in result.rows)) < speed.MIN_SETS and left() > 2 * seconds:
+            seconds = min(left(), 1.2 * seconds * speed.MIN_SETS / sets)
+            result = self.trials.run(rows, self.search.shares.confirm, seconds)
         return Path(result.folder), self._events(list(range(1, len(finalists) + 1)), True)
 
     def best_so_far(self) -> tuple[Path, list[Event]] | None:
@@ -137,13 +147,14 @@ class Session:
 
     def _events(self, finalists: list[int], confirmed: bool) -> list[Event]:
         search, tried = self.search, [each for each in self.trials.candidates if each.row]
+        calibrated = any(each.file.recipe and each.file.recipe.calibrated for each in tried)
         summary = Summary(
             seconds=time.monotonic() - self.started,
             budget=self.budget,
-            calibration_samples=self.maker.calibration.count if self.maker.calibration else 0,
-            search_samples=search.shares.size(search.shares.search),
+            calibration_samples=self.maker.calibration.count if self.maker.calibration and calibrated else 0,
+            search_samples=search.shares.size(search.shares.search) * any(each.judged for each in tried),
             held_out=confirmed and search.shares.confirm is not None,
-            tried=[each.summary() for each in sorted(tried, key=lambda each: each.cost(self.goal))],
+            tried=[each.summary(search.leads(each)) for each in sorted(tried, key=lambda each: each.cost(self.goal))],
         )
         notes = [*search.notes, *(Note(*each) for each in self._caveats().items())]
         return [*(Noted(0, None, note) for note in notes), Tuned(self.goal, finalists, confirmed, summary)]
@@ -152,15 +163,23 @@ class Session:
         found = {}
         if refusal := why_not_convertible(self.maker.model):
             found["no-precisions"] = f"{refusal.problem} No lower precision was tried."
-        elif self.recipes and not self.enough:
+        elif not self.enough and (lacks := self._lacks()):
             given = "Generated data cannot serve" if self.feed.generated else f"There are {self.feed.count}"
-            found["too-few-samples"] = (
-                f"int8 was not tried: calibrating, searching and confirming need {self.needed} real samples in all. "
-                f"{given}; give more with --inputs."
-            )
+            found["too-few-samples"] = f"{lacks} {given}; give more with --inputs."
         if self.search.cut:
             found["search-cut"] = "The budget ended before all candidates were tried. Raise --budget to try the rest."
         return found
+
+    def _lacks(self) -> str:
+        sentences = []
+        if any(recipe.calibrated for recipe in self.recipes):
+            sentences.append(
+                f"int8 was not tried: calibrating, searching and confirming need {self.needed} real samples in all."
+            )
+        others = [str(recipe) for recipe in self.recipes if not recipe.calibrated]
+        if others and (self.feed.generated or self.feed.count < 2 * self.fewest):
+            sentences.append(f"Judging {' and '.join(others)} needs {2 * self.fewest} real samples.")
+        return " ".join(sentences)
 
 
 def _error(candidate: Candidate) -> float:

@@ -72,10 +72,11 @@ class Candidate:
         changes = len(self.route.options) + (self.file.recipe is not None) + (self.route.threads > 1)
         return slowness * CHANGE_HANDICAP**changes * (LOSSY_HANDICAP if self.file.lossy else 1)
 
-    def summary(self) -> Tried:
+    def summary(self, leads: bool) -> Tried:
         assert self.row is not None
         row, label = self.row, self.file.recipe.label if self.file.recipe else "original"
-        outcome, detail = (row.verdict if self.judged else "dropped") if row.status == "ok" else row.status, ""
+        unjudged = "not reached" if leads else "dropped"
+        outcome, detail = (row.verdict if self.judged else unjudged) if row.status == "ok" else row.status, ""
         if row.status != "ok":
             detail = next((note.message[:120] for note in row.notes), "")
         elif self.judged and row.verdict != "pass":

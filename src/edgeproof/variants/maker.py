@@ -109,6 +109,10 @@ class Maker:
         converted = self._layers(recipe, source)
         return [name for name, _ in ranked if converted is None or name in converted]
 
+    def require_part(self, recipe: Recipe, limit: float | None) -> None:
+        if recipe.part:
+            self._layers(recipe, self._source(limit)[0])
+
     def _repaired(self, limit: float | None) -> tuple[Model, list[str]]:
         def repair(out: Path) -> list[str]:
             model = self._described(self.model)
