@@ -10,13 +10,12 @@ from msgspec.structs import replace
 
 from edgeproof import store
 from edgeproof.errors import Refusal
-from edgeproof.lab.job import MOST_RESULT_BYTES, Outcome, renamed
+from edgeproof.lab.job import MOST_RESULT_BYTES, RUN_FILE, Outcome, renamed
 from edgeproof.lab.merging import Source, combined
 from edgeproof.lab.parts import Part
 from edgeproof.record import Record
 from edgeproof.sources import cache
 
-RUN_FILE = re.compile(r"record\.json|events\.jsonl|outputs/[0-9]{1,9}\.npz|pictures/[0-9]{1,9}-[0-9]{1,12}\.jpg")
 BARE_NAME = re.compile(r"[^./\\\0][^/\\\0]{0,250}")
 MOST_PROBLEM_CHARACTERS = 2000
 # For the names and the framing.

@@ -1,5 +1,6 @@
 """What goes to a Dask worker and what comes back. Both are plain data, sent as MessagePack."""
 
+import re
 from collections.abc import Mapping
 
 import msgspec
@@ -10,6 +11,7 @@ from edgeproof.plan import Plan
 # Stands for the job's copy of the user's file system, in front of each absolute path.
 ROOT = "/<root>"
 MOST_RESULT_BYTES = 2**30
+RUN_FILE = re.compile(r"record\.json|events\.jsonl|outputs/[0-9]{1,9}\.npz|pictures/[0-9]{1,9}-[0-9]{1,12}\.jpg")
 
 # Files by their absolute paths on the user's machine. A path is bytes, since it need not be valid text.
 Parcel = dict[bytes, bytes]

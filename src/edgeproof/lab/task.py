@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from edgeproof import store
-from edgeproof.lab.job import MOST_RESULT_BYTES, ROOT, Job, Outcome, Parcel, renamed
+from edgeproof.lab.job import MOST_RESULT_BYTES, ROOT, RUN_FILE, Job, Outcome, Parcel, renamed
 from edgeproof.version import __version__
 
 # -P keeps the user's files, which lie in the working folder, from standing in for installed modules.
@@ -108,7 +108,7 @@ def _run_process(home: Path, directory: str, wanted: Callable[[], bool]) -> int:
 
 
 def _results(run: Path, names: dict[str, str]) -> Outcome:
-    files = {file.relative_to(run).as_posix(): file for file in run.rglob("*") if file.is_file()}
+    files = {name: file for file in run.rglob("*") if RUN_FILE.fullmatch(name := file.relative_to(run).as_posix())}
     made = {
         variant.path: {name: Path(variant.path).with_name(name) for name in variant.hashes}
         for group in store.read_record(run).header.groups

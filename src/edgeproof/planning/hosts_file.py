@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 
 def read_hosts(path: str) -> list[Entry]:
     written = parse_toml(path)
-    if written.get("version", VERSION) != VERSION:
+    if str(written.get("version", VERSION)) != str(VERSION):
         raise Refusal(f"{path} is not of version {VERSION}, which is what this edgeproof reads.", "Upgrade edgeproof.")
     tables = _keys(written, ["version", "host"], path).get("host")
     tables = [tables] if isinstance(tables, dict) else tables
