@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 
 import edgeproof
 from edgeproof.analysis.analyze import analyze
+from edgeproof.execute.choosing import Survey
 from edgeproof.execute.prepare import Preparation
 from edgeproof.plan import GroupPlan, Plan, Route
 from edgeproof.record import Block
@@ -62,7 +63,7 @@ def test_the_first_call_is_reported_apart(faulty):
 
 def test_a_waiting_session_does_not_spin():
     model = builders.onnx_model("matmul.onnx", "(float[256,256] x) => (float[256,256] y) { y = MatMul(x, x) }")
-    (group,) = Preparation(Plan((GroupPlan((model,)),)), {}, lambda *_: None, lambda _: {}, None).groups
+    (group,) = Preparation(Plan((GroupPlan((model,)),)), {}, lambda *_: None, Survey(None), None).groups
     contender = Contender(group.job("0", 0, Route("ort", "cpu", threads=2)) | {"inputs": group.feed.sample(0)[0]}, [])
     try:
         contender.turn(WorkerProcess.ready)

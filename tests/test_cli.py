@@ -11,7 +11,7 @@ from pathlib import Path
 
 import builders
 import pytest
-from helpers import cli, quick, refusal, saved
+from helpers import COMMAND, cli, quick, refusal, saved
 from PIL import Image
 
 import edgeproof
@@ -172,3 +172,11 @@ def test_exports_agree_and_names_stay_text(faulty):
     assert [(line["model"][:7], line["status"]) for line in summary] == [("'=cmd()", "ok"), ("'=cmd()", "crashed")]
     times = sorted(float(line["latency_ms"]) for line in calls)
     assert (len(times), times[3]) == (7, float(summary[0]["p50_ms"]))
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_closed_pipe_leaves_the_exit_code_alone(flags):
+    words = ["run", builders.double(), "--on", "litert:cpu", "--runs", "0", *flags]
+    with subprocess.Popen([*COMMAND, *words], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as command:
+        command.stdout.close()
+        assert (b"Traceback" not in command.stderr.read(), command.wait()) == (True, 1)

@@ -147,7 +147,7 @@ def test_a_mismatch_is_found_before_vart_is_called(board):
 def test_each_thread_has_its_own_runner(board, samples, monkeypatch):
     monkeypatch.setenv("DOUBLE_SECONDS", "0.002")
     (_, row) = quick(*xmodels.two_heads(), on="vart:dpu,threads=3", inputs=samples, runs=6).rows
-    assert (row.verdict, row.calls) == ("pass", 6) and "Its 3 threads" in notes(row)["throughput"]
+    assert (row.verdict, row.calls) == ("pass", 6) and "With 3 calls under way" in notes(row)["throughput"]
     assert row.fps == pytest.approx(3000 / row.latency_ms.mean)
     runners = defaultdict(set)
     for process, runner, _, _ in calls():

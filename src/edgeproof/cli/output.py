@@ -25,13 +25,27 @@ def show(value: T, lines: Callable[[T], Iterable[Text]], json: bool) -> None:
     if json:
         show_document(to_json(value).decode())
     else:
-        Console(soft_wrap=True).print(Text("\n").join(lines(value)))
+        console = Console(soft_wrap=True)
+        with console.capture() as captured:
+            console.print(Text("\n").join(lines(value)))
+        with _until_pipe_closes():
+            print(captured.get(), end="", flush=True)
 
 
 def show_document(text: str) -> None:
     """Documents are UTF-8, whatever the terminal's encoding."""
-    sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
-    sys.stdout.buffer.flush()
+    with _until_pipe_closes():
+        sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
+        sys.stdout.buffer.flush()
+
+
+@contextmanager
+def _until_pipe_closes() -> Iterator[None]:
+    """A reader that has had enough, such as `head`, must not change the exit code."""
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def show_refusal(refusal: Refusal) -> None:
