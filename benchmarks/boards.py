@@ -17,6 +17,13 @@ from pathlib import Path
 
 from common import MODELS, run_edgeproof
 
+from edgeproof.execute.choosing import Survey
+from edgeproof.execute.prepare import Preparation
+from edgeproof.hosts.board import Board
+from edgeproof.hosts.local import LocalHost
+from edgeproof.plan import GroupPlan, Place, Plan
+from edgeproof.progress import no_progress
+
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from ssh_server import ssh_server
 
@@ -56,34 +63,54 @@ class Relay:
             sink.shutdown(socket.SHUT_WR)
 
 
-def p50(model, route, *flags):
-    return run_edgeproof(model, "--on", route, "--budget", 1.5, *flags)[0]["rows"][0]["latency_ms"]["p50"]
+def p50(host, job, cores):
+    """Of one short set. A shared core's speed changes within seconds, so whole runs cannot be compared."""
+    replies = host.request("run_set", jobs=[job], cores=cores, seed=0, seconds=0.1, limit=None, calls=None, warmup=None)
+    return statistics.median(ns for reply in replies for event in reply["events"] for ns in event.get("times_ns", ()))
+
+
+def board(address, folder):
+    """With a lock of its own, so that both can stay connected."""
+    python = Path(folder, f"python{address.rpartition(':')[2]}")
+    python.write_text(f'#!/bin/sh\nEDGEPROOF_LOCK={python}.lock exec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    return Board(Place(address, python=str(python)), [], no_progress)
+
+
+def alternate(boards, repeats):
+    model, route = MODELS["vww_int8"]
+    (group,) = Preparation(Plan((GroupPlan((str(model),), (route,)),)), {}, no_progress, Survey(None), None).groups
+    job = group.job("0", 0, group.candidates[0].route) | {"inputs": group.feed.sample(0)[0], "peak_bytes": None}
+    ratios = {delay: [] for delay in boards}
+    with LocalHost() as local:
+        hosts, cores = {**boards, None: local}, local.ask("rank_cores")["cores"]
+        for repeat in range(repeats):
+            times = {key: p50(hosts[key], job, cores) for key in [0, None, DELAY_SECONDS][:: -1 if repeat % 2 else 1]}
+            for delay, found in ratios.items():
+                found.append(times[delay] / times[None] - 1)
+    for delay, found in ratios.items():
+        low, middle, high = statistics.quantiles(found)
+        print(f"With {1000 * delay:.0f} ms each way, p50 differs by {middle:+.1%} (quartiles {low:+.1%}, {high:+.1%})")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=80)
     repeats = parser.parse_args().repeats
     with tempfile.TemporaryDirectory() as folder, ssh_server(Path(folder)) as server:
         address, _, port = server.host.rpartition(":")
         os.environ["EDGEPROOF_SSH"] = f"{server.command} -o HostKeyAlias=[127.0.0.1]:{port}"
         relays = {delay: Relay(int(port), delay) for delay in (0, DELAY_SECONDS)}
-        flags = {d: ("--host", f"{address}:{r.port}", "--host-python", sys.executable) for d, r in relays.items()}
+        flags = "--host", f"{address}:{relays[0].port}", "--host-python", sys.executable
         # Its inputs are tiny, so nearly all that crosses the link is code, the model and SSH's own.
         for turn in ("first", "second"):
             relays[0].sent = 0
-            run_edgeproof(MODELS["vww_int8"][0].with_name("ad_fp32.tflite"), "--on", "litert:cpu", *flags[0])
+            run_edgeproof(MODELS["vww_int8"][0].with_name("ad_fp32.tflite"), "--on", "litert:cpu", *flags)
             print(f"The {turn} run of a 1.07 MB model sends {relays[0].sent / 1000:.0f} kB in all", flush=True)
-        model, route = MODELS["vww_int8"]
-        ratios = {delay: [] for delay in relays}
-        for repeat in range(repeats):
-            order = [0, None, DELAY_SECONDS][:: -1 if repeat % 2 else 1]
-            times = {delay: p50(model, route, *flags.get(delay, ())) for delay in order}
-            for delay, found in ratios.items():
-                found.append(times[delay] / times[None] - 1)
-        for delay, found in ratios.items():
-            spread = f"{min(found):+.1%} to {max(found):+.1%}"
-            print(f"With {1000 * delay:.0f} ms each way, p50 differs by {statistics.median(found):+.1%} ({spread})")
+        with contextlib.ExitStack() as stack:
+            alternate(
+                {d: stack.enter_context(board(f"{address}:{r.port}", folder)) for d, r in relays.items()}, repeats
+            )
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import numpy as np
 from common import CORPUS, program, run_edgeproof
 
 MODELS = [CORPUS / "onnx/winml_resnet_fp32/model.onnx", CORPUS / "onnx/ultraface_slim320.onnx"]
-SECONDS, STREAMS = 2, 2
+SECONDS, STREAMS = 1, 2
 
 
 def ours(model, route, streams):
@@ -63,16 +63,17 @@ def benchmark_app_fps(model):
 def compare(name, repeats, mine, theirs):
     pairs = [(mine(), theirs()) if k % 2 else (theirs(), mine())[::-1] for k in range(repeats)]
     gaps = sorted(a / b - 1 for a, b in pairs)
+    low, _, high = statistics.quantiles(gaps)
     peer = statistics.median(b for _, b in pairs)
     print(
-        f"{name}: theirs {peer:.4g}, ours {statistics.median(gaps):+.1%} ({gaps[0]:+.1%} to {gaps[-1]:+.1%})",
+        f"{name}: theirs {peer:.4g}, ours {statistics.median(gaps):+.1%} (quartiles {low:+.1%}, {high:+.1%})",
         flush=True,
     )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=15)
     repeats = parser.parse_args().repeats
     for model in MODELS:
         name = model.relative_to(CORPUS)

@@ -150,7 +150,8 @@ class OpenVinoSession(Session):
         queue = openvino.AsyncInferQueue(self.compiled, self.spec["streams"])
         requests = list(queue)
         under_way: set[int] = set()
-        buffers = [[request.get_input_tensor(k).data for k in self.inputs] for request in requests]
+        # Shared and not copied: a stream would stand idle during the copy.
+        tensors = [[openvino.Tensor(value.copy(), shared_memory=True) for value in inputs] for _ in requests]
 
         def collect(stream: int) -> None:
             for tensor in requests[stream].output_tensors:
@@ -165,8 +166,8 @@ class OpenVinoSession(Session):
                 collect(stream)
             if not starting(stream):
                 break
-            for buffer, value in zip(buffers[stream], inputs):
-                np.copyto(buffer, value)
+            for position, tensor in zip(self.inputs, tensors[stream]):
+                requests[stream].set_input_tensor(position, tensor)
             under_way.add(stream)
             queue.start_async()
         for stream in list(under_way):
