@@ -4,25 +4,48 @@ It needs `pip install mlcommons-loadgen`.
 """
 
 import argparse
+import os
 import re
 import statistics
 import subprocess
 import tempfile
+import time
+from functools import partial
 from pathlib import Path
 
+import msgspec
 import numpy as np
-from common import CORPUS, program, run_edgeproof
+from common import CORPUS, program
+
+from edgeproof.analysis.loads import load_of
+from edgeproof.execute.choosing import Survey
+from edgeproof.execute.prepare import Preparation
+from edgeproof.hosts.local import LocalHost
+from edgeproof.plan import GroupPlan, Plan
+from edgeproof.progress import no_progress
+from edgeproof.record import Driven
+from edgeproof.worker.patterns import WARMING_SECONDS
 
 MODELS = [CORPUS / "onnx/winml_resnet_fp32/model.onnx", CORPUS / "onnx/ultraface_slim320.onnx"]
 SECONDS, STREAMS = 1, 2
 
 
-def ours(model, route, streams):
-    flags = "--on", route, "--runs", 0, "--streams", streams, "--duration", SECONDS
-    return run_edgeproof(model, *flags)[0]["rows"][0]["load"]["streams"][0]
+def ours(host, cores, model, route, streams):
+    """What `run --streams` does, without the start of a whole run: a shared core's speed changes within seconds."""
+    plan = Plan((GroupPlan((str(model),), (f"{route},streams={streams}",)),))
+    (group,) = Preparation(plan, {}, no_progress, Survey(None), None).groups
+    job = group.job("0", 0, group.candidates[0].route) | {"inputs": group.feed.sample(0)[0]}
+    job["cores"] = cores[:streams]
+
+    def measure():
+        reply = host.ask("apply_load", job=job, pattern="streams", seconds=SECONDS, rate=None)
+        event = msgspec.convert(reply | {"row": 0, "pattern": "streams", "setting": streams}, Driven)
+        return load_of([event], group.candidates[0].route)[0].streams[0]
+
+    return measure
 
 
-def loadgen_p90(model):
+def loadgen_p90(model, core):
     import mlperf_loadgen as lg
     import onnxruntime
 
@@ -36,7 +59,9 @@ def loadgen_p90(model):
         session.run(None, inputs)
         lg.QuerySamplesComplete([lg.QuerySampleResponse(query.id, 0, 0) for query in queries])
 
-    for _ in range(10):
+    allowed, started = os.sched_getaffinity(0), time.monotonic()
+    os.sched_setaffinity(0, [core])  # As ours is.
+    while time.monotonic() - started < WARMING_SECONDS:
         session.run(None, inputs)
     settings, logs = lg.TestSettings(), lg.LogSettings()
     settings.scenario, settings.mode = lg.TestScenario.SingleStream, lg.TestMode.PerformanceOnly
@@ -46,6 +71,7 @@ def loadgen_p90(model):
         logs.log_output.outdir, logs.enable_trace = folder, False
         lg.StartTestWithLogSettings(system, samples, settings, logs)
         summary = Path(folder, "mlperf_log_summary.txt").read_text()
+    os.sched_setaffinity(0, allowed)
     lg.DestroyQSL(samples)
     lg.DestroySUT(system)
     return int(re.search(r"90\.00 percentile latency \(ns\)\s*: (\d+)", summary)[1]) / 1e6
@@ -73,14 +99,20 @@ def compare(name, repeats, mine, theirs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--repeats", type=int, default=20)
     repeats = parser.parse_args().repeats
-    for model in MODELS:
-        name = model.relative_to(CORPUS)
-        mine, theirs = (lambda m=model: ours(m, "ort:cpu", 1)["latency_ms"]["p90"]), lambda m=model: loadgen_p90(m)
-        compare(f"{name}, p90 in ms", repeats, mine, theirs)
-        mine, theirs = (lambda m=model: ours(m, "openvino:cpu", STREAMS)["fps"]), lambda m=model: benchmark_app_fps(m)
-        compare(f"{name}, FPS of {STREAMS} streams", repeats, mine, theirs)
+    with LocalHost() as host:
+        cores = host.ask("rank_cores")["cores"]
+        for model in MODELS:
+            name = model.relative_to(CORPUS)
+            single, several = ours(host, cores, model, "ort:cpu", 1), ours(host, cores, model, "openvino:cpu", STREAMS)
+            compare(
+                f"{name}, p90 in ms",
+                repeats,
+                lambda run=single: run().latency_ms.p90,
+                partial(loadgen_p90, model, cores[0]),
+            )
+            compare(f"{name}, FPS", repeats, lambda run=several: run().fps, partial(benchmark_app_fps, model))
 
 
 if __name__ == "__main__":

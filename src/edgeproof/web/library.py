@@ -92,7 +92,9 @@ class Library:
             key = self._number(source)
             self.variants[key] = Variant(key, Path(source).name, model.format, model.precision, model.bytes)
         elif remote:
-            raise Refusal(f"{source} is neither a model nor a catalog.", "Give a .tflite, .onnx, .xml, .xmodel or .json file.")
+            raise Refusal(
+                f"{source} is neither a model nor a catalog.", "Give a .tflite, .onnx, .xml, .xmodel or .json file."
+            )
         elif not os.path.isfile(source):
             raise Refusal(f"{source} does not exist.", "Check the path.")
         elif suffix == ".bin" and Path(source).with_suffix(".xml").exists():
