@@ -188,13 +188,16 @@ def test_a_whole_search_hands_back_a_mixed_file_a_plan_and_a_script():
 
     Path("tuned").rename("moved")
     again = checked("moved/plan.toml")
-    assert [each.checks for each in again.rows] == [default.checks, best.checks]
+    # If the winner has another route, the plan has both files on both.
+    assert [(each.route, each.checks) for each in (again.rows[0], again.rows[-1])] == [
+        (each.route, each.checks) for each in (default, best)
+    ]
     code = (
         "import runpy, sys; sys.modules['edgeproof'] = None; runpy.run_path('moved/run_model.py', run_name='__main__')"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "y (1, 64)\n"
     answer = runpy.run_path("moved/run_model.py")["load"]()(dict(np.load("moved/sample.npz")))
-    assert np.array_equal(answer["y"], outputs(again, 1)["y"][0])
+    assert np.array_equal(answer["y"], outputs(again, -1)["y"][0])
 
 
 def test_with_few_samples_it_says_how_many_it_needs_and_ctrl_c_keeps_the_best_so_far():
