@@ -29,7 +29,7 @@ def test_variants_are_made_checked_on_other_samples_and_cached(pictures, monkeyp
     folder, labels = pictures
     Path("labels.csv").write_text("".join(f"{k}.png,{label}\n" for k, label in enumerate(labels)))
     before = Path(shutil.copy(example.ONNX, "mine.onnx")).read_bytes()
-    given = {"on": "ort:cpu", "inputs": folder, "labels": "labels.csv", "precision": "fp16,int8:except=head"}
+    given = {"on": "ort:cpu", "inputs": folder, "labels": "labels.csv", "precision": "fp16,int8-7bit:except=head"}
     result = checked("mine.onnx", **given, out="first")
     assert precisions(result) == ["fp32", "fp16", "int8+fp32"] and verdicts(result) == ["pass"] * 3
     assert result.groups[0].data == "16 of 20 pictures" and "calibrated on 4" in notes(result.groups[0])["calibration"]

@@ -174,14 +174,15 @@ def with_a_touchy_layer():
 
 
 def test_a_whole_search_hands_back_a_mixed_file_a_plan_and_a_script():
-    given = "--on ort:cpu --threads 1 --goal size --precision int8 --inputs x.npy --budget 600 --out tuned --json"
+    # Seven bits, so that the search takes the same course on a CPU that saturates.
+    given = "--on ort:cpu --threads 1 --goal size --precision int8-7bit --inputs x.npy --budget 600 --out tuned --json"
     printed = cli("tune", with_a_touchy_layer(), *given.split())
     document = json.loads(printed.stdout)
     result = edgeproof.report("tuned")
     default, best, tuning = result.rows[0], result.rows[result.best], result.tuning
     assert (printed.returncode, document["best"], default.model, default.route) == (0, 1, "my model.onnx", str(ORT))
-    assert Path(best.model) == Path("tuned", tuning.file).absolute() and "int8-keep" in tuning.file
-    assert {each.variant: each.outcome for each in tuning.search.tried}["int8"] == "fail"
+    assert Path(best.model) == Path("tuned", tuning.file).absolute() and "7bit-keep" in tuning.file
+    assert {each.variant: each.outcome for each in tuning.search.tried}["int8-7bit"] == "fail"
     assert (best.verdict, best.sets >= 6, tuning.search.held_out, result.groups[0].samples) == ("pass", True, True, 8)
     assert "The search" in Path("tuned/report.html").read_text()
     assert "my model" not in str(edgeproof.report("tuned", anonymous=True).tuning.search)
