@@ -24,7 +24,7 @@ from edgeproof.hosts.local import LocalHost
 from edgeproof.plan import GroupPlan, Place, Plan
 from edgeproof.progress import no_progress
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from ssh_server import ssh_server
 
 DELAY_SECONDS = 0.05

@@ -19,7 +19,7 @@ import common  # noqa: F401 - It switches the runtimes' telemetry off.
 import edgeproof
 from edgeproof import example, store
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/support"))
 from dask_cluster import dask_cluster
 
 MODELS, BOARDS, WORKERS, JOB_SECONDS = 10, 20, 4, 1.0
@@ -31,7 +31,7 @@ timeout "$SECONDS_A_JOB" cat >/dev/null && exit 130
 cp -r "$LAB/real" "$1/run" && cd "$1/run" && rm result.json report.html
 sed -i "s/\"local\"/\"$board\"/; s/template.tflite/$model/" record.json
 """
-PRELOAD = "from edgeproof.lab import task\ntask.COMMAND[:] = ['sh', {!r}]\n"
+PRELOAD = "from edgeproof.execute.lab import task\ntask.COMMAND[:] = ['sh', {!r}]\n"
 
 
 def measure(cluster, name, victim=None):
@@ -79,7 +79,7 @@ def main():
         sound = measure(cluster, "undisturbed")
         sound &= measure(cluster, "a worker killed and replaced", (workers[0], shares[:1], settings))
         started = time.perf_counter()
-        subprocess.run([sys.executable, "-c", "import edgeproof.lab.process"], check=True)
+        subprocess.run([sys.executable, "-c", "import edgeproof.execute.lab.process"], check=True)
         print(f"Not in these figures: a real job's Python starts in {time.perf_counter() - started:.2f} s")
         os.chdir("/")
     return int(not sound)

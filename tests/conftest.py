@@ -75,7 +75,7 @@ def faulty(tmp_path, monkeypatch):
     from edgeproof import routes
 
     site = tmp_path / "site"
-    shutil.copytree(ROOT / "tests/plugin", site)
+    shutil.copytree(ROOT / "tests/support/plugin", site)
     info = site / "faulty-1.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: faulty\nVersion: 1\n")
@@ -106,7 +106,15 @@ def libraries(tmp_path_factory):
     for source, targets in names.items():
         for target in targets:
             subprocess.run(
-                ["cc", "-shared", "-fPIC", f"-I{SOURCES}", "-o", folder / target, ROOT / "tests/doubles" / source],
+                [
+                    "cc",
+                    "-shared",
+                    "-fPIC",
+                    f"-I{SOURCES}",
+                    "-o",
+                    folder / target,
+                    ROOT / "tests/support/doubles" / source,
+                ],
                 check=True,
             )
     return folder
@@ -118,7 +126,7 @@ def double(monkeypatch, libraries):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(libraries))
 
     def claim(name):
-        monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/doubles/site"))
+        monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/doubles/site"))
         monkeypatch.setenv("DOUBLE", name)
 
     return claim

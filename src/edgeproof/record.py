@@ -5,7 +5,11 @@ from typing import Literal
 from msgspec import Struct
 
 from edgeproof.plan import Plan, Route
-from edgeproof.result import Divergence, EngineLayer, Machine, Note, Placement, Search, Status
+from edgeproof.result.checks import Divergence
+from edgeproof.result.machine import Machine
+from edgeproof.result.placement import EngineLayer, Placement
+from edgeproof.result.run import Note, Status
+from edgeproof.result.tuning import Search
 
 RECORD_SCHEMA = "edgeproof.record/1"
 OUTSIDE_METER = "outside meter"

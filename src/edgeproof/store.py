@@ -19,7 +19,7 @@ from PIL import Image
 
 from edgeproof.errors import Refusal
 from edgeproof.record import RECORD_SCHEMA, Event, Header, Loaded, Record
-from edgeproof.result import Result
+from edgeproof.result.run import Result
 
 HEADER = "record.json"
 EVENTS = "events.jsonl"

@@ -19,7 +19,7 @@ from edgeproof.execute.prepare import Preparation
 from edgeproof.hosts.local import LocalHost
 from edgeproof.plan import Plan, Route
 from edgeproof.progress import Progress
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 from edgeproof.routes import parse_route
 from edgeproof.worker.runtimes.accel.layer import Layer
 

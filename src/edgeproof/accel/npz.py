@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from edgeproof.accel.vectors import MOST_BYTES, Vector
-from edgeproof.analysis.difference import Array
+from edgeproof.analysis.agreement.difference import Array
 from edgeproof.worker.runtimes.accel.layer import TABLES, Layer
 
 SCHEMA = "edgeproof.layer/1"

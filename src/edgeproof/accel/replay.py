@@ -16,7 +16,7 @@ from edgeproof.hosts.local import LocalHost
 from edgeproof.inputs.files import files_in
 from edgeproof.plan import Route
 from edgeproof.progress import Progress
-from edgeproof.result import Note, Status
+from edgeproof.result.run import Note, Status
 from edgeproof.worker.protocol import Message
 
 

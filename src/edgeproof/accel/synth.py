@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from edgeproof.errors import Refusal, suggest
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 from edgeproof.worker.runtimes.accel import MACS, hardware
 from edgeproof.worker.runtimes.base import Unavailable
 

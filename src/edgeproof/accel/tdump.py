@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from edgeproof.accel.vectors import Vector
-from edgeproof.analysis.difference import Array
+from edgeproof.analysis.agreement.difference import Array
 from edgeproof.errors import Refusal
 from edgeproof.worker.runtimes.accel.layer import Layer
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edgeproof.analysis.difference import Array
+from edgeproof.analysis.agreement.difference import Array
 from edgeproof.errors import Refusal
 from edgeproof.worker.runtimes.accel import ROUNDINGS
 from edgeproof.worker.runtimes.accel.layer import KINDS, LEVELS, TABLES, Layer

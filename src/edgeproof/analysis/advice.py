@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from edgeproof.analysis.offload import counted, share
+from edgeproof.analysis.placement.offload import counted, share
 from edgeproof.analysis.speed import EQUIVALENT
 from edgeproof.errors import listing
-from edgeproof.result import Row, Speedup
+from edgeproof.result.run import Row
+from edgeproof.result.speed import Speedup
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,13 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from edgeproof.analysis import caveats, closeness, engine, loads, offload, profiles, speed, tradeoff, tuning
+from edgeproof.analysis import caveats, loads, speed, tradeoff, tuning
 from edgeproof.analysis.advice import advise
+from edgeproof.analysis.agreement import closeness
+from edgeproof.analysis.agreement.verdicts import judge_row
 from edgeproof.analysis.ledger import Ledger
 from edgeproof.analysis.naming import variant_labels
-from edgeproof.analysis.verdicts import judge_row
+from edgeproof.analysis.placement import engine, offload, profiles
 from edgeproof.record import (
     Block,
     Conditions,
@@ -29,7 +31,8 @@ from edgeproof.record import (
     Tasked,
     Tuned,
 )
-from edgeproof.result import Group, Micro, Note, Result, Row, Speedup, Variant
+from edgeproof.result.run import Group, Micro, Note, Result, Row, Variant
+from edgeproof.result.speed import Speedup
 
 
 def analyze(record: Record) -> Result:

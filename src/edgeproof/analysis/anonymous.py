@@ -23,7 +23,9 @@ from edgeproof.record import (
     Tuned,
     VariantRecord,
 )
-from edgeproof.result import Machine, Note, Placement
+from edgeproof.result.machine import Machine
+from edgeproof.result.placement import Placement
+from edgeproof.result.run import Note
 
 HIDDEN = "hidden"
 SAFE_NOTES = {

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from edgeproof.analysis.offload import counted, describe
+from edgeproof.analysis.placement.offload import counted, describe
 from edgeproof.analysis.speed import CALLS_NEEDED, MIN_SETS
 from edgeproof.errors import listing
 from edgeproof.plan import Route, Timing
 from edgeproof.record import Conditions, SetEnded
-from edgeproof.result import Machine, Note, Placement, Row
+from edgeproof.result.machine import Machine
+from edgeproof.result.placement import Placement
+from edgeproof.result.run import Note, Row
 
 BUSY_SHARE = 0.25
 STOLEN_SHARE = 0.05

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any, TypeVar
 
-from edgeproof.analysis.difference import merge
+from edgeproof.analysis.agreement.difference import merge
 from edgeproof.record import Answered, Compared, Observations, Record, Tagged
 
 T = TypeVar("T", bound=Tagged)

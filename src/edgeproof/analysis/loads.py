@@ -8,7 +8,8 @@ from statistics import fmean, median
 from edgeproof.analysis.speed import CALLS_NEEDED
 from edgeproof.plan import Route
 from edgeproof.record import OUTSIDE_METER, Driven
-from edgeproof.result import Batched, Energy, Latency, Load, Note, Paced, Streamed, Sustained, Window
+from edgeproof.result.run import Note
+from edgeproof.result.speed import Batched, Energy, Latency, Load, Paced, Streamed, Sustained, Window
 from edgeproof.worker.driving import STEP
 
 SLOWED, CLOCK_FELL = 1.1, 0.95

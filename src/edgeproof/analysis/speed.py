@@ -7,7 +7,7 @@ from statistics import NormalDist, fmean, median, stdev
 import numpy as np
 
 from edgeproof.record import Block
-from edgeproof.result import Change, Latency, Speedup
+from edgeproof.result.speed import Change, Latency, Speedup
 
 MIN_SETS = 6
 # Two-sided 97 %, reported as 95 %: the rest pays for stopping as soon as the interval is narrow.

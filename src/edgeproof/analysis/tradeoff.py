@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping
 
+from edgeproof.analysis.agreement.tasks import TASKS
 from edgeproof.analysis.ledger import Ledger
-from edgeproof.analysis.tasks import TASKS
 from edgeproof.record import Difference, Tasked
-from edgeproof.result import Error, Row
+from edgeproof.result.checks import Error
+from edgeproof.result.run import Row
 
 NEGLIGIBLE = 1e-5
 # Where values jump, one of the task's own figures stands for the error.

@@ -7,7 +7,8 @@ from urllib.parse import unquote, urlsplit
 
 from edgeproof.analysis.advice import Advice, fault, times
 from edgeproof.record import Tuned, VariantRecord
-from edgeproof.result import Group, Row, Tuning
+from edgeproof.result.run import Group, Row
+from edgeproof.result.tuning import Tuning
 
 PLAN, SCRIPT = "plan.toml", "run_model.py"
 # Where the budget left no time for an interval, a gain must be beyond any noise that we have seen.

@@ -3,14 +3,14 @@
 from argparse import Namespace
 from collections.abc import Callable
 
-from edgeproof import api
+from edgeproof.api import run as api
 from edgeproof.cli import output
 from edgeproof.errors import Refusal
 from edgeproof.models.diagnosis import SUFFIXES
 from edgeproof.planning.settings import READERS
 from edgeproof.progress import Progress
 from edgeproof.render import inspection, terminal
-from edgeproof.result import Result
+from edgeproof.result.run import Result
 from edgeproof.store import to_json
 
 

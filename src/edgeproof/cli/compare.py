@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
+from edgeproof.api import compare as api
 from edgeproof.cli import output
-from edgeproof.lab import compare as api
 from edgeproof.render.comparison import comparison_lines
 
 

@@ -17,7 +17,7 @@ from edgeproof.dpu.load import Loaded
 from edgeproof.dpu.package import Packaged
 from edgeproof.render.cells import printable
 from edgeproof.render.layout import columns, paragraph
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 from edgeproof.targets.dpu.fingerprint import OPTIONS, shown
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from edgeproof.analysis.offload import describe
+from edgeproof.analysis.placement.offload import describe
 from edgeproof.cli import output
 from edgeproof.cli.dpu import arguments
 from edgeproof.dpu.planner import api

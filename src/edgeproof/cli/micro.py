@@ -6,16 +6,16 @@ from typing import Any
 
 from rich.text import Text
 
-from edgeproof.api import fit_device
+from edgeproof.api.run import fit_device
 from edgeproof.cli import output
 from edgeproof.cli.commands import _measure
 from edgeproof.errors import Refusal
 from edgeproof.microbench import api
-from edgeproof.microbench.catalog import Network
 from edgeproof.microbench.selection import select
 from edgeproof.render import cells
 from edgeproof.render.layout import columns, paragraph
 from edgeproof.render.profiles import profile_lines
+from edgeproof.roofline.networks import Network
 
 FILTERS = ("only", "skip", "depth", "precision", "format")
 MEASURING = (

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from edgeproof.dpu import build_files
 from edgeproof.errors import Refusal
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 from edgeproof.textfile import read_text
 
 FIRMWARE_SUFFIXES = (".bin", ".bit", ".dtbo", ".xclbin")

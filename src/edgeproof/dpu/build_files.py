@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from edgeproof.dpu import bitstream, overlay, xclbin
 from edgeproof.errors import Refusal, listing
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 
 T = TypeVar("T")
 MOST_MIB = 256

@@ -16,7 +16,7 @@ from edgeproof.dpu.device import Device
 from edgeproof.dpu.package import stale_vart_conf
 from edgeproof.errors import Refusal, suggest
 from edgeproof.progress import Progress
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 from edgeproof.targets.dpu.fingerprint import differences
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from msgspec import Struct
 from edgeproof.dpu import build_files
 from edgeproof.dpu.arch_json import edit_arch_json
 from edgeproof.errors import Refusal, suggest
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 from edgeproof.store import writing
 
 LAYOUTS = ("amd", "three-file")

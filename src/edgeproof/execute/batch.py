@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from edgeproof.analysis.difference import Array, Outputs
+from edgeproof.analysis.agreement.difference import Array, Outputs
 from edgeproof.execute.context import Context
 from edgeproof.hosts.base import Host
 from edgeproof.inputs.adapt import dequantize

@@ -7,7 +7,7 @@ from edgeproof.hosts.base import Host
 from edgeproof.models.description import Model
 from edgeproof.models.diagnosis import FORMAT_NAMES
 from edgeproof.plan import GroupPlan, Route
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 from edgeproof.worker.runtimes.litert.interpreter import PACKAGES
 
 EDGE_TPU = "litert:edgetpu"

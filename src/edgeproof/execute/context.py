@@ -6,7 +6,8 @@ from edgeproof.execute.group import PreparedGroup
 from edgeproof.hosts.base import Host
 from edgeproof.progress import Progress
 from edgeproof.record import Candidate, Failed, Noted
-from edgeproof.result import Note, Placement, Status
+from edgeproof.result.placement import Placement
+from edgeproof.result.run import Note, Status
 from edgeproof.routes import device_of
 from edgeproof.store import RunWriter
 

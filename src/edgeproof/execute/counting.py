@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import msgspec
 
 from edgeproof import routes
-from edgeproof.analysis.engine import summed
+from edgeproof.analysis.placement.engine import summed
 from edgeproof.plan import Route
 from edgeproof.record import Counted
-from edgeproof.result import EngineLayer
+from edgeproof.result.placement import EngineLayer
 from edgeproof.worker.protocol import Message
 
 DEFAULT_CLOCK_MHZ = 100

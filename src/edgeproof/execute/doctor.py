@@ -15,7 +15,9 @@ from edgeproof.hosts.base import Host
 from edgeproof.hosts.opening import open_host, refusing_if_lost
 from edgeproof.plan import GroupPlan, Inputs, Place, Plan, Route, Timing
 from edgeproof.progress import Progress
-from edgeproof.result import Health, Machine, Note, RouteHealth
+from edgeproof.result.health import Health, RouteHealth
+from edgeproof.result.machine import Machine
+from edgeproof.result.run import Note
 from edgeproof.version import __version__
 from edgeproof.worker.protocol import Message
 

@@ -17,7 +17,7 @@ from edgeproof.models.graph import Node
 from edgeproof.models.read import read_graph
 from edgeproof.plan import GroupPlan, Route
 from edgeproof.record import Candidate, GroupRecord, VariantRecord
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 from edgeproof.sources.download import Fetched
 from edgeproof.targets.dpu.program import Program
 from edgeproof.worker.protocol import Message

@@ -9,8 +9,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from edgeproof import routes, store
-from edgeproof.analysis import layers
-from edgeproof.analysis.difference import Array
+from edgeproof.analysis.agreement import layers
+from edgeproof.analysis.agreement.difference import Array
 from edgeproof.errors import Refusal
 from edgeproof.execute.context import Context
 from edgeproof.inputs.adapt import dequantize
@@ -18,7 +18,7 @@ from edgeproof.inputs.layout import batch_axes
 from edgeproof.inputs.power_log import with_power_log
 from edgeproof.plan import Loads
 from edgeproof.record import Driven, Pattern
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 from edgeproof.worker.protocol import Message
 
 SECONDS, LOGGED_SECONDS = 3, 20

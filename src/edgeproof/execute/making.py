@@ -15,7 +15,7 @@ from edgeproof.models.description import Model
 from edgeproof.models.read import sha256_of
 from edgeproof.plan import GroupPlan, Inputs, Portion
 from edgeproof.progress import Progress
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 from edgeproof.variants.maker import FORMATS, Maker, spread, why_not_convertible
 from edgeproof.variants.recipe import read_recipe
 from edgeproof.variants.tool import NotMade

@@ -6,11 +6,11 @@ import msgspec
 from msgspec.structs import replace
 
 from edgeproof import routes
-from edgeproof.analysis.placement import Step, summarize, with_merged
+from edgeproof.analysis.placement.operators import Step, summarize, with_merged
 from edgeproof.execute.group import PreparedGroup
 from edgeproof.models.graph import Node
 from edgeproof.plan import Route
-from edgeproof.result import Placement
+from edgeproof.result.placement import Placement
 from edgeproof.targets.edgetpu.compiled import beside_plain
 from edgeproof.worker.protocol import Message
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edgeproof import routes
-from edgeproof.analysis.limits import limit_names
+from edgeproof.analysis.agreement.limits import limit_names
 from edgeproof.analysis.naming import variant_labels
 from edgeproof.errors import Refusal, listing
 from edgeproof.execute import choosing
@@ -28,7 +28,7 @@ from edgeproof.models.read import read_model, require_signature
 from edgeproof.plan import GroupPlan, Plan, Route
 from edgeproof.progress import Progress
 from edgeproof.record import Candidate, GroupRecord, Skipped
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 from edgeproof.sources.address import beside
 from edgeproof.sources.download import Absent, Fetched, Unreachable, fetch, fetch_model
 from edgeproof.targets import twins

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from statistics import median
 
 from edgeproof.analysis.ledger import Ledger
-from edgeproof.analysis.placement import find
+from edgeproof.analysis.placement.operators import find
 from edgeproof.execute.context import Context
 from edgeproof.hosts.base import HostLost
 from edgeproof.models.graph import Node
 from edgeproof.record import Block, Kernel, Loaded, Profiled
-from edgeproof.result import Note, Placement
+from edgeproof.result.placement import Placement
+from edgeproof.result.run import Note
 from edgeproof.worker.protocol import Message
 
 AIM_NS = 0.5e9

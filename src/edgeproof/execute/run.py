@@ -11,10 +11,10 @@ from edgeproof import store
 from edgeproof.analysis.ledger import Ledger
 from edgeproof.errors import Refusal
 from edgeproof.execute.browsers import Browsers
-from edgeproof.execute.checking import CheckPass
+from edgeproof.execute.checks.checking import CheckPass
+from edgeproof.execute.checks.diagnosing import Diagnosis
 from edgeproof.execute.choosing import Survey, all_named_routes
 from edgeproof.execute.context import Context
-from edgeproof.execute.diagnosing import Diagnosis
 from edgeproof.execute.loading import apply_loads
 from edgeproof.execute.prepare import Preparation
 from edgeproof.execute.profiling import profile_group
@@ -27,7 +27,8 @@ from edgeproof.inputs.saving import save_inputs
 from edgeproof.plan import Plan
 from edgeproof.progress import Progress
 from edgeproof.record import GroupEnded, Header, Noted
-from edgeproof.result import Machine, Note
+from edgeproof.result.machine import Machine
+from edgeproof.result.run import Note
 from edgeproof.version import __version__
 
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from edgeproof.analysis.difference import Outputs
-from edgeproof.analysis.tasks import TASKS
-from edgeproof.analysis.tasks.base import Evidence, Task
+from edgeproof.analysis.agreement.difference import Outputs
+from edgeproof.analysis.agreement.tasks import TASKS
+from edgeproof.analysis.agreement.tasks.base import Evidence, Task
 from edgeproof.errors import Refusal, listing, suggest
 from edgeproof.execute.context import Context
 from edgeproof.execute.prepare import require_limits_of
 from edgeproof.record import Tasked
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 
 
 def first_task(context: Context, variant: int, samples: Sequence[Outputs]) -> Task:

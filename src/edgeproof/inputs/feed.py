@@ -17,7 +17,7 @@ from edgeproof.inputs.generated import SAMPLES, STATE, Generated
 from edgeproof.inputs.slots import UNRELATED, Slot, make_slots, require_sizes
 from edgeproof.models.description import Model
 from edgeproof.plan import Inputs
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 
 NOTABLE_CLIPPING = 0.001
 

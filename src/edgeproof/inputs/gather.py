@@ -17,7 +17,7 @@ from edgeproof.inputs.picture_size import size_from_picture
 from edgeproof.inputs.preprocessed import AnyFile, Preprocessor
 from edgeproof.inputs.slots import Slot, find_slot
 from edgeproof.plan import Inputs
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 
 SUFFIXES = {
     **dict.fromkeys(pictures.SUFFIXES | video.SUFFIXES, "picture"),

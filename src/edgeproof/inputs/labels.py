@@ -11,7 +11,7 @@ from pathlib import Path
 from edgeproof.errors import Refusal, listing, suggest
 from edgeproof.inputs.label_files import Line, read_class_names, read_table, text_lines, whole_number
 from edgeproof.plan import Checking
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 
 LABEL_HEADING = re.compile(r"label|class|categor|target|truth|^y$|^gt$|species|digit", re.I)
 NAME_HEADING = re.compile(r"file|name|image|path|id$", re.I)

@@ -12,7 +12,7 @@ import numpy as np
 from edgeproof.errors import Refusal, require_extra
 from edgeproof.inputs.columns import Array
 from edgeproof.inputs.slots import Slot
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 from edgeproof.textfile import read_text
 
 MOST_MIB = 256

@@ -9,15 +9,14 @@ from msgspec.structs import replace
 
 from edgeproof import routes, store
 from edgeproof.analysis.analyze import analyze
-from edgeproof.api import PathLike, conclude
+from edgeproof.api.run import PathLike, conclude
 from edgeproof.errors import Refusal
 from edgeproof.execute.browsers import print_link
+from edgeproof.execute.checks.references import SURVEYED_MACS
 from edgeproof.execute.choosing import Survey, is_edge_tpu
-from edgeproof.execute.references import SURVEYED_MACS
 from edgeproof.execute.run import execute
 from edgeproof.hosts.opening import open_host, refusing_if_lost
 from edgeproof.microbench import edgetpu, selection
-from edgeproof.microbench.catalog import NETWORKS, Network
 from edgeproof.microbench.files import FORMATS, PRECISIONS, Form, write_network
 from edgeproof.microbench.folding import folded_notes, needs_profile
 from edgeproof.plan import Checking, GroupPlan, Inputs, Plan, Portion, Route, Timing
@@ -27,7 +26,8 @@ from edgeproof.planning.settings import MOST_CALLS, read_settings
 from edgeproof.progress import Progress, no_progress
 from edgeproof.record import Noted
 from edgeproof.render import rounds as study
-from edgeproof.result import Note, Result
+from edgeproof.result.run import Note, Result
+from edgeproof.roofline.networks import NETWORKS, Network
 from edgeproof.worker.system import cache_folder
 
 Words = str | Sequence[str] | None

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edgeproof import store
-from edgeproof.microbench.catalog import Network
+from edgeproof.roofline.networks import Network
 
 FORMATS, PRECISIONS = ("tflite", "onnx"), ("fp32", "int8")
 

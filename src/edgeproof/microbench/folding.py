@@ -2,9 +2,9 @@
 
 import re
 
-from edgeproof.microbench.catalog import FOLDED, NETWORKS, Network
 from edgeproof.record import Noted
-from edgeproof.result import Note, Result, Row
+from edgeproof.result.run import Note, Result, Row
+from edgeproof.roofline.networks import FOLDED, NETWORKS, Network
 
 NOT_A_LAYER = re.compile(r"quantize|convert|reorder|transpose|reshape|copy|memcpy", re.I)
 # One kernel that stands for all that a device took.

@@ -8,10 +8,10 @@ from edgeproof import routes
 from edgeproof.errors import Refusal, listing, suggest
 from edgeproof.execute import choosing
 from edgeproof.execute.choosing import Survey
-from edgeproof.microbench.catalog import DEPTHS, NETWORKS, Network
 from edgeproof.microbench.files import FORMATS, PRECISIONS, Form
 from edgeproof.plan import Route
 from edgeproof.planning import values
+from edgeproof.roofline.networks import DEPTHS, NETWORKS, Network
 
 
 def chosen_words(flag: str, given: Any, choices: Sequence[str]) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgeproof.microbench.catalog import Layer, Network
+from edgeproof.roofline.networks import Layer, Network
 
 Array = NDArray[Any]
 

@@ -2,9 +2,10 @@
 
 from msgspec import Struct
 
-from edgeproof.device_profile import Estimate
 from edgeproof.plan import Format
-from edgeproof.result import Note, Placement
+from edgeproof.result.device_profile import Estimate
+from edgeproof.result.placement import Placement
+from edgeproof.result.run import Note
 
 Shape = tuple[int | None, ...]
 

@@ -16,7 +16,7 @@ from edgeproof.errors import Refusal
 from edgeproof.models.description import Normalization, Shape, Tensor
 from edgeproof.models.diagnosis import require_weights
 from edgeproof.models.graph import Graph, Node, precision_of, product, quantized_range
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 
 DTYPES = {code: name.lower() for name, code in onnx.TensorProto.DataType.items()} | {1: "float32", 11: "float64"}
 # For each heavy operator, the position of its weights.

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from edgeproof import routes
-from edgeproof.analysis.limits import GENERAL, limit_names
-from edgeproof.analysis.tasks import TASKS
+from edgeproof.analysis.agreement.limits import GENERAL, limit_names
+from edgeproof.analysis.agreement.tasks import TASKS
 from edgeproof.errors import Refusal, suggest
 from edgeproof.functions import Function
 from edgeproof.inputs import framing, normalization

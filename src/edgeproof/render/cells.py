@@ -6,19 +6,11 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from edgeproof.plan import LOCAL
-from edgeproof.result import (
-    ChangedAnswer,
-    Check,
-    Divergence,
-    Group,
-    Machine,
-    Note,
-    Placement,
-    Result,
-    Row,
-    Speedup,
-    Variant,
-)
+from edgeproof.result.checks import ChangedAnswer, Check, Divergence
+from edgeproof.result.machine import Machine
+from edgeproof.result.placement import Placement
+from edgeproof.result.run import Group, Note, Result, Row, Variant
+from edgeproof.result.speed import Speedup
 
 NOTHING = "-"
 BARS = "_\u2581\u2582\u2583\u2584\u2585\u2586\u2588"

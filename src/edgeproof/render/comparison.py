@@ -10,7 +10,7 @@ from edgeproof.plan import LOCAL
 from edgeproof.render import cells
 from edgeproof.render.layout import columns, paragraph
 from edgeproof.render.markdown import escaped
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 
 HEADINGS = ("#", "file", "route", "old", "new", "time", "interval", "memory", "verdict", "change")
 UNITS = ("", "", "", "ms", "ms", "", "with drift", "MB", "", "")

@@ -8,7 +8,8 @@ from msgspec.structs import asdict
 
 from edgeproof.record import Block, Record
 from edgeproof.render.cells import printable
-from edgeproof.result import Check, Result, Row
+from edgeproof.result.checks import Check
+from edgeproof.result.run import Result, Row
 
 
 def summary(result: Result) -> str:

@@ -2,9 +2,10 @@
 
 from collections import Counter
 
-from edgeproof.analysis.offload import share
+from edgeproof.analysis.placement.offload import share
 from edgeproof.render.cells import NOTHING, figure, numbers, rows_of, speedup
-from edgeproof.result import Group, Profile, Result, Row, VersusCpu, shortened
+from edgeproof.result.placement import Profile, VersusCpu, shortened
+from edgeproof.result.run import Group, Result, Row
 
 MOST_FAMILIES = 12
 

@@ -1,8 +1,9 @@
 """The tables of an engine's counters, for every format that people read. Each starts with its headings."""
 
-from edgeproof.analysis.offload import share
+from edgeproof.analysis.placement.offload import share
 from edgeproof.render.cells import NOTHING, figure, file_size, rows_of
-from edgeproof.result import Engine, Group, Result, Row
+from edgeproof.result.placement import Engine
+from edgeproof.result.run import Group, Result, Row
 
 TITLE = "Engine, for one inference of the delegated layers"
 LAYER_FIGURES = (0, 3, 4, 5, 6, 7, 8)

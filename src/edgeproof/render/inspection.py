@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from edgeproof.analysis.offload import counted, describe
+from edgeproof.analysis.placement.offload import counted, describe
 from edgeproof.models.description import CompilerLog, EdgeTpuPackage, Model, Refused, Tensor, XirGraph
 from edgeproof.models.diagnosis import FORMAT_NAMES
 from edgeproof.render import cells

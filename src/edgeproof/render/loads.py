@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from edgeproof.render.cells import figure, frames_per_second
-from edgeproof.result import Latency, Load, Row, Window
+from edgeproof.result.run import Row
+from edgeproof.result.speed import Latency, Load, Window
 
 Table = list[tuple[str, ...]]
 TIMES = ("p50 ms", "p90", "p99", "max")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from edgeproof.render import cells, devices, engine, loads, micro
-from edgeproof.result import Group, Result
+from edgeproof.result.run import Group, Result
 
 MOST_CHANGES = 50
 MOST_OPERATORS = 10

@@ -11,7 +11,7 @@ from edgeproof.render import cells
 from edgeproof.render.layout import columns, paragraph
 from edgeproof.render.profiles import profile_lines
 from edgeproof.render.rounds import FOLDER
-from edgeproof.result import Result, Row
+from edgeproof.result.run import Result, Row
 
 COLUMNS_ACROSS = 6
 MARKS = {

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from edgeproof.analysis.offload import counted
-from edgeproof.device_profile import PROFILE_FILE, Device, DeviceProfile, Estimate
+from edgeproof.analysis.placement.offload import counted
 from edgeproof.render import cells
 from edgeproof.render.layout import columns, paragraph
+from edgeproof.result.device_profile import PROFILE_FILE, Device, DeviceProfile, Estimate
 from edgeproof.roofline.work import KINDS
 from edgeproof.store import REPORT
 

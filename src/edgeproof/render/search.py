@@ -1,7 +1,7 @@
 """The words and the table of what `tune` tried."""
 
 from edgeproof.render import cells
-from edgeproof.result import Tuning
+from edgeproof.result.tuning import Tuning
 
 MOST_TRIED = 24
 

@@ -7,7 +7,10 @@ from rich.text import Text
 from edgeproof.plan import LOCAL
 from edgeproof.render import cells, devices, engine, loads, micro, search
 from edgeproof.render.layout import WIDTH, columns, paragraph
-from edgeproof.result import Group, Health, Profile, Result, Row, Tuning
+from edgeproof.result.health import Health
+from edgeproof.result.placement import Profile
+from edgeproof.result.run import Group, Result, Row
+from edgeproof.result.tuning import Tuning
 from edgeproof.store import REPORT, TRACE, shown_folder
 
 VARIANT, ROUTE, SPEEDUP, PLACEMENT = map(cells.HEADINGS.index, ("variant", "route", "speed-up", "placement"))

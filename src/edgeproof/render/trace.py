@@ -4,7 +4,7 @@ import json
 from pathlib import PurePath
 
 from edgeproof.errors import Refusal
-from edgeproof.result import Result
+from edgeproof.result.run import Result
 
 
 def trace(result: Result) -> str:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from edgeproof.device_profile import Bound, Device
+from edgeproof.result.device_profile import Bound, Device
 from edgeproof.roofline.work import OVERHEADS
 
 # Slower than USB 3 or one lane of PCIe delivers.

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from edgeproof.device_profile import DISTURBED, Device, DeviceProfile, Estimate
 from edgeproof.errors import Refusal, listing
 from edgeproof.models.description import Model, Tensor
 from edgeproof.models.diagnosis import FORMAT_NAMES
+from edgeproof.result.device_profile import DISTURBED, Device, DeviceProfile, Estimate
 from edgeproof.roofline.bound import parts_ms
 from edgeproof.roofline.work import Work, running_layers, terms_of, work_of
 from edgeproof.targets.dpu.layer import Network

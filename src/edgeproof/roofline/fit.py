@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from msgspec.structs import replace
 
-from edgeproof.device_profile import Device, FitError, Point
+from edgeproof.result.device_profile import Device, FitError, Point
 from edgeproof.roofline.bound import explain
 from edgeproof.roofline.solve import Array, settled, solve
 from edgeproof.roofline.work import KINDS, OVERHEADS

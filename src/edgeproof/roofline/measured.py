@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import dropwhile
 from pathlib import Path
 
-from edgeproof.device_profile import DeviceProfile
 from edgeproof.errors import Refusal, suggest
 from edgeproof.inputs.label_files import Line, read_table
-from edgeproof.microbench.catalog import NETWORKS
+from edgeproof.result.device_profile import DeviceProfile
 from edgeproof.roofline.fit import Survey, fit
+from edgeproof.roofline.networks import NETWORKS
 from edgeproof.roofline.surveys import sample_of
 
 SUFFIX = "_median_ms"

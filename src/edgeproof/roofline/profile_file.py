@@ -4,8 +4,8 @@ from pathlib import Path
 
 import msgspec
 
-from edgeproof.device_profile import PROFILE_FILE, PROFILE_SCHEMA, DeviceProfile
 from edgeproof.errors import Refusal
+from edgeproof.result.device_profile import PROFILE_FILE, PROFILE_SCHEMA, DeviceProfile
 from edgeproof.textfile import read_text
 
 MOST_MIB = 16

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from edgeproof.device_profile import DISTURBED, DeviceProfile
-from edgeproof.microbench.catalog import FOLDED, NETWORKS, Network
-from edgeproof.result import Result, Row
+from edgeproof.result.device_profile import DISTURBED, DeviceProfile
+from edgeproof.result.run import Result, Row
 from edgeproof.roofline.fit import Sample, Survey, fit
+from edgeproof.roofline.networks import FOLDED, NETWORKS, Network
 from edgeproof.roofline.work import bytes_per_value, terms_of, work_of
 from edgeproof.targets.dpu.layer import Kind, Layer, Map
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from edgeproof.device_profile import Bound
+from edgeproof.result.device_profile import Bound
 from edgeproof.targets.dpu.layer import Kind, Layer, Network
 
 KINDS = ("conv", "narrow conv", "pointwise", "depthwise", "dense", "pool", "elementwise", "activation")

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from edgeproof.analysis.placement import Step, summarize
+from edgeproof.analysis.placement.operators import Step, summarize
 from edgeproof.errors import Refusal
 from edgeproof.models.description import Model
 from edgeproof.models.diagnosis import FORMAT_NAMES
 from edgeproof.models.read import parsing, read_graph
 from edgeproof.models.tflite import Stored, operators_of
 from edgeproof.models.tflite import StoredOperator as Op
-from edgeproof.result import Placement
+from edgeproof.result.placement import Placement
 from edgeproof.targets.rules import Rule, first_broken, refusals
 from edgeproof.worker.runtimes.accel.layer import KINDS
 

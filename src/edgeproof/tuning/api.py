@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from edgeproof import routes, store
 from edgeproof.analysis.naming import group_name
-from edgeproof.api import PathLike, conclude
+from edgeproof.api.run import PathLike, conclude
 from edgeproof.errors import Refusal, listing, suggest
 from edgeproof.execute import choosing
 from edgeproof.execute.browsers import print_link
@@ -28,7 +28,7 @@ from edgeproof.planning.hosts import one_place
 from edgeproof.planning.settings import READERS, group_plan, read_arguments
 from edgeproof.progress import Progress, no_progress
 from edgeproof.record import Noted
-from edgeproof.result import Note, Result
+from edgeproof.result.run import Note, Result
 from edgeproof.sources.download import fetch_model
 from edgeproof.tuning import script
 from edgeproof.tuning.handover import hand_over

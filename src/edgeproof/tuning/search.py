@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from edgeproof.models.read import side_files
 from edgeproof.plan import Format, Route
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 from edgeproof.tuning import settings
 from edgeproof.tuning.samples import Shares
 from edgeproof.tuning.trials import Candidate, File, Trials

@@ -6,15 +6,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from edgeproof.analysis import closeness, speed
+from edgeproof.analysis import speed
+from edgeproof.analysis.agreement import closeness
 from edgeproof.analysis.tuning import SMALLER
 from edgeproof.errors import Refusal
 from edgeproof.execute.making import FeedOf, calibration_feed
 from edgeproof.inputs.feed import Feed
 from edgeproof.plan import GroupPlan, Route
 from edgeproof.record import Event, Noted, Tuned
-from edgeproof.result import Note
-from edgeproof.result import Search as Summary
+from edgeproof.result.run import Note
+from edgeproof.result.tuning import Search as Summary
 from edgeproof.tuning import settings
 from edgeproof.tuning.samples import needed_for_int8, share_out
 from edgeproof.tuning.search import Search

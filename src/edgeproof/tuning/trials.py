@@ -14,7 +14,8 @@ from edgeproof.analysis.analyze import analyze
 from edgeproof.analysis.tuning import is_right
 from edgeproof.errors import Refusal
 from edgeproof.plan import GroupPlan, Plan, Portion, Route
-from edgeproof.result import Result, Row, Tried
+from edgeproof.result.run import Result, Row
+from edgeproof.result.tuning import Tried
 from edgeproof.variants.recipe import Recipe
 
 # The timing that a trial gives each candidate: enough for one set.

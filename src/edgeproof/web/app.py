@@ -16,8 +16,9 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from edgeproof import api, store
+from edgeproof import store
 from edgeproof.analysis.naming import group_name
+from edgeproof.api import run as api
 from edgeproof.errors import Refusal
 from edgeproof.sources.address import is_remote
 from edgeproof.web import form

@@ -11,12 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from edgeproof import api, store
+from edgeproof import store
+from edgeproof.api import run as api
 from edgeproof.errors import Refusal
 from edgeproof.execute.browsers import INVITATION
 from edgeproof.progress import LOG_SECONDS_SETTING
 from edgeproof.render import cells
-from edgeproof.result import Result
+from edgeproof.result.run import Result
 
 INPUTS = "inputs"
 MOST_LISTED = 100

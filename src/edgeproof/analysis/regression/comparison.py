@@ -4,7 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from edgeproof.result import Note, Placement, Status, Verdict
+from edgeproof.result.checks import Verdict
+from edgeproof.result.placement import Placement
+from edgeproof.result.run import Note, Status
 
 Basis = Literal["yardstick", "sets", "p50", "cycles"]
 

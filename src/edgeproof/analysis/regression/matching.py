@@ -6,7 +6,7 @@ from itertools import product, takewhile
 from typing import NamedTuple
 
 from edgeproof.analysis.anonymous import HIDDEN
-from edgeproof.result import Group, Result, Row, Variant
+from edgeproof.result.run import Group, Result, Row, Variant
 
 
 class Entry(NamedTuple):

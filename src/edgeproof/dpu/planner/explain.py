@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 from edgeproof.dpu.planner.result import Config, LayerTime, PlannedModel
 from edgeproof.dpu.planner.search import Search
 from edgeproof.dpu.planner.speed import BOUNDS
-from edgeproof.result import Note
+from edgeproof.result.run import Note
 from edgeproof.targets.dpu.predict import placement_of
 
 

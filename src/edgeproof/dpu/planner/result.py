@@ -6,7 +6,8 @@ from edgeproof.dpu.boards import Board
 from edgeproof.dpu.fit import Fits
 from edgeproof.dpu.resources import Resources
 from edgeproof.models.description import Refused
-from edgeproof.result import Note, Placement
+from edgeproof.result.placement import Placement
+from edgeproof.result.run import Note
 from edgeproof.targets.dpu.core import Banks, Usage
 
 

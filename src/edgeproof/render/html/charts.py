@@ -10,7 +10,9 @@ import numpy as np
 from edgeproof.analysis.tradeoff import NEGLIGIBLE
 from edgeproof.record import Block
 from edgeproof.render.html.axis import LogAxis, short
-from edgeproof.result import Divergence, Placement, Profile, Row
+from edgeproof.result.checks import Divergence
+from edgeproof.result.placement import Placement, Profile
+from edgeproof.result.run import Row
 
 BINS = 120
 MOST_POINTS = 160

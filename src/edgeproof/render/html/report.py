@@ -11,14 +11,14 @@ import jinja2
 from PIL import Image
 
 from edgeproof import store
-from edgeproof.analysis import offload
 from edgeproof.analysis.ledger import Ledger
-from edgeproof.device_profile import DeviceProfile
+from edgeproof.analysis.placement import offload
 from edgeproof.record import Block, Labelled, Mark, Record, Shown
 from edgeproof.render import cells, devices, engine, loads, micro, profiles, search
 from edgeproof.render.html import charts, roofline
 from edgeproof.render.html.axis import LogAxis, short
-from edgeproof.result import Result, Row
+from edgeproof.result.device_profile import DeviceProfile
+from edgeproof.result.run import Result, Row
 
 MOST_CARDS = 24
 MOST_PICTURE_BYTES = 1_200_000

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edgeproof.device_profile import Device, Point
 from edgeproof.render import profiles
 from edgeproof.render.html.axis import LogAxis
+from edgeproof.result.device_profile import Device, Point
 from edgeproof.roofline.work import KINDS
 
 # The cell that is this many times slower than the best of its line has the full colour.

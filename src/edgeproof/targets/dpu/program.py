@@ -6,13 +6,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from edgeproof.analysis.offload import counted
+from edgeproof.analysis.placement.offload import counted
 from edgeproof.errors import Refusal
 from edgeproof.models.description import Model
 from edgeproof.models.read import parsing
 from edgeproof.models.xir import Op, Xmodel, parse
 from edgeproof.models.xmodel import INPUTS, tensor_of
-from edgeproof.result import Placement
+from edgeproof.result.placement import Placement
 from edgeproof.targets.dpu.compiled import COMPILE, edges_of, fingerprint_of, placed, work_of
 from edgeproof.targets.dpu.fingerprint import differences
 from edgeproof.worker.protocol import Message

@@ -5,13 +5,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from edgeproof.analysis.placement import Step, summarize, with_merged
+from edgeproof.analysis.placement.operators import Step, summarize, with_merged
 from edgeproof.errors import Refusal
 from edgeproof.models.description import CompilerLog, Model
 from edgeproof.models.graph import Node, total
 from edgeproof.models.read import parsing, read_graph
 from edgeproof.models.tflite import COMPILED_FOR, operators_of
-from edgeproof.result import Note, Placement
+from edgeproof.result.placement import Placement
+from edgeproof.result.run import Note
 from edgeproof.targets.edgetpu.log import read_log
 from edgeproof.targets.edgetpu.package import read_packages
 

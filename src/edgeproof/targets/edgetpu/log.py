@@ -6,7 +6,7 @@ from pathlib import Path
 
 from edgeproof.errors import Refusal
 from edgeproof.models.description import CompilerLog, LoggedOperator
-from edgeproof.result import Placement
+from edgeproof.result.placement import Placement
 from edgeproof.textfile import read_text
 
 MOST_MIB = 4

@@ -5,13 +5,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from edgeproof.analysis.placement import Step, summarize
+from edgeproof.analysis.placement.operators import Step, summarize
 from edgeproof.errors import Refusal
 from edgeproof.models.description import Model
 from edgeproof.models.diagnosis import FORMAT_NAMES
 from edgeproof.models.read import parsing, read_graph
 from edgeproof.models.tflite import StoredOperator, operators_of
-from edgeproof.result import Note, Placement
+from edgeproof.result.placement import Placement
+from edgeproof.result.run import Note
 from edgeproof.targets.edgetpu.rules import RULES, one_partition
 from edgeproof.targets.rules import Rule, first_broken, refusals
 

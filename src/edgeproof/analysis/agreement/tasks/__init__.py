@@ -1,0 +1,14 @@
+"""What it means for two answers to agree, one module a task."""
+
+from edgeproof.analysis.agreement.tasks.base import Task
+from edgeproof.analysis.agreement.tasks.classification import Classification
+from edgeproof.analysis.agreement.tasks.detection import Detection
+from edgeproof.analysis.agreement.tasks.embedding import Embedding
+from edgeproof.analysis.agreement.tasks.image import Image
+from edgeproof.analysis.agreement.tasks.keypoints import Keypoints
+from edgeproof.analysis.agreement.tasks.segmentation import Segmentation
+
+# In the order in which they are guessed. The plain tensor check takes what is left.
+TASKS: dict[str, type[Task]] = {
+    task.name: task for task in (Detection, Keypoints, Segmentation, Embedding, Classification, Image, Task)
+}

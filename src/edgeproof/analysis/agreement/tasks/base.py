@@ -1,0 +1,120 @@
+"""What a task provides. The base class is the task "tensor", which adds nothing to the check of the values."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import numpy as np
+
+from edgeproof.analysis.agreement.difference import Array, Outputs
+from edgeproof.models.description import Tensor
+from edgeproof.plan import Checking
+from edgeproof.record import Mark
+
+# Columns of numbers, to which each sample adds some.
+Seen = dict[str, list[float]]
+# By output, its quantization step.
+Steps = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A bound on a figure. The defaults are for a lossy and for an exact comparison."""
+
+    at_least: bool
+    lossy: float | None = None
+    exact: float | None = None
+    # How far a model's own rounding noise may loosen the default, in the check of a runtime.
+    loosest: float | None = None
+    # Whether the figure is a share of independent observations, so that chance can explain a miss.
+    share: bool = False
+    decibels: bool = False
+    # A limit on the same thing, which sets this default aside when the user gives it.
+    replaced_by: str = ""
+
+    def badness(self, value: float) -> float:
+        """0 for perfect agreement, and proportional to the error."""
+        if self.decibels:
+            return float(10 ** (-max(value, -999) / 20))
+        return 1 - value if self.at_least else value
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    value: float
+    count: int
+    text: str
+    # The limit's name, where that is not the figure's.
+    limit: str = ""
+    # What the limit's defaults are multiplied by.
+    unit: float = 1.0
+    # How many of the observations are independent of each other, where that is fewer than `count`.
+    independent: int | None = None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a task is fitted to: one file's outputs, and their values on some samples."""
+
+    tensors: Sequence[Tensor]
+    samples: Sequence[Outputs]
+    # The height, width and channels of the picture input, if there is one.
+    picture: tuple[int, int, int] | None
+    checking: Checking
+    # A guess must be safe. A task that the user named may take any outputs that it can read.
+    guessing: bool
+
+    def shape(self, tensor: Tensor) -> tuple[int, ...]:
+        return self.samples[0][tensor.name].shape
+
+    def values(self, tensor: Tensor) -> Array:
+        return np.concatenate([numbers(sample[tensor.name]).ravel() for sample in self.samples])
+
+    def floats(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if self.samples[0][tensor.name].dtype.kind == "f"]
+
+
+class Task:
+    name: ClassVar[str] = "tensor"
+    needs: ClassVar[str] = ""
+    counts: ClassVar[str] = "samples"
+    limits: ClassVar[Mapping[str, Limit]] = {}
+    # Settings that steer what is observed. Users set them as they set limits.
+    thresholds: ClassVar[Mapping[str, float]] = {}
+
+    def __init__(self, evidence: Evidence, outputs: Sequence[Tensor] = (), reading: str = "") -> None:
+        self.outputs = [tensor.name for tensor in outputs]
+        self.reading = reading
+        # Whether those outputs come from sorting or an argmax, so that their values cannot be compared one by one.
+        self.jumps = False
+        self.settings = {key: evidence.checking.limits.get(key, value) for key, value in self.thresholds.items()}
+
+    @classmethod
+    def fit(cls, evidence: Evidence) -> Self | None:
+        return cls(evidence)
+
+    def observe(self, reference: Outputs, output: Outputs, steps: Steps) -> Seen:
+        return {}
+
+    def change(self, reference: Outputs, output: Outputs) -> float:
+        """How much the answer changed, to pick the samples worth showing; 0 where it did not."""
+        return 0
+
+    def marks(self, outputs: Outputs, width: int, height: int) -> list[Mark]:
+        """The answer, to be drawn on an input of this size."""
+        return []
+
+    @staticmethod
+    def figures(seen: Seen, checking: Checking) -> list[Figure]:
+        """A figure with a count of 0 says that there was nothing to observe."""
+        return []
+
+
+def numbers(values: Array) -> Array:
+    """NaN and infinity fail a row anyway, and must not disturb the arithmetic."""
+    return np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0).clip(-1e30, 1e30)
+
+
+def sigmoid(values: Array) -> Array:
+    return np.asarray(0.5 * (1 + np.tanh(values / 2)))

@@ -1,0 +1,78 @@
+"""Segmentations agree when each class covers the same pixels."""
+
+import re
+from typing import ClassVar, Self
+
+import numpy as np
+
+from edgeproof.analysis.agreement.difference import Array, Outputs
+from edgeproof.analysis.agreement.tasks.base import Evidence, Figure, Limit, Seen, Steps, Task, numbers
+from edgeproof.plan import Checking
+
+SMALLEST_SIDE = 16
+# A class with less than this share of the foreground is mostly boundary, and its IoU is noise.
+RARE = 0.03
+
+
+class Segmentation(Task):
+    name = "segmentation"
+    needs = "an output with a class, or a score for each class, at every pixel"
+    limits: ClassVar = {
+        "iou": Limit(True, 0.9, 0.99, loosest=0.7),
+        "pixels": Limit(True, 0.97, 0.998, loosest=0.93, replaced_by="iou"),
+    }
+    class_axis: int | None
+    threshold: float | None
+
+    @classmethod
+    def fit(cls, evidence: Evidence) -> Self | None:
+        tensor = evidence.tensors[0]
+        value = np.squeeze(evidence.samples[0][tensor.name])
+        if value.ndim not in (2, 3) or value.dtype.kind not in "biuf":
+            return None
+        picked = bool(re.match(r"arg_?max", tensor.made_by or "", re.I))
+        named = re.search(r"seg|mask", tensor.name, re.I) or "softmax" in (tensor.made_by or "").lower()
+        large = sorted(value.shape)[-2] >= SMALLEST_SIDE
+        if evidence.guessing and not (evidence.picture and large and len(evidence.tensors) == 1 and (picked or named)):
+            return None
+        values = evidence.values(tensor)
+        labels = picked or (value.ndim == 2 and bool((values == np.rint(values)).all()))
+        task = cls(evidence, [tensor], "a class for each pixel" if labels else "scores for each pixel")
+        task.jumps, task.class_axis, task.threshold = labels, None, None
+        if not labels and value.ndim == 2:
+            task.threshold = 0.5 if values.min() >= 0 and values.max() <= 1.001 else 0.0
+        elif not labels:
+            height, width = (evidence.picture or (1, 1))[:2]
+            # The two axes with the picture's proportions are the map's.
+            first, last = (abs(np.log(a * width / (b * height))) for a, b in (value.shape[1:], value.shape[:2]))
+            task.class_axis = 0 if (first, value.shape[0]) <= (last, value.shape[2]) else 2
+        return task
+
+    def _classes(self, outputs: Outputs) -> Array:
+        value = np.squeeze(outputs[self.outputs[0]])
+        if self.class_axis is not None and value.ndim == 3:
+            return np.asarray(value.argmax(self.class_axis)).ravel()
+        return (numbers(value) if self.threshold is None else value > self.threshold).astype(np.int64).ravel()
+
+    def observe(self, reference: Outputs, output: Outputs, steps: Steps) -> Seen:
+        expected, found = self._classes(reference), self._classes(output)
+        found = found if found.shape == expected.shape else np.full_like(expected, -1)
+        classes, numbered = np.unique(np.concatenate([expected, found]), return_inverse=True)
+        shared = np.bincount(numbered[: len(expected)][expected == found], minlength=len(classes))
+        union = np.bincount(numbered) - shared
+        columns = {"class": classes, "shared": shared, "union": union}
+        return {name: values.astype(float).tolist() for name, values in columns.items()} | {"pixels": [len(expected)]}
+
+    @staticmethod
+    def figures(seen: Seen, checking: Checking) -> list[Figure]:
+        _, numbered = np.unique(seen["class"], return_inverse=True)
+        shared, union = (np.bincount(numbered, seen[name]) for name in ("shared", "union"))
+        count, pixels = len(seen["pixels"]), sum(seen["pixels"])
+        common = union >= RARE * (union.sum() - union.max())
+        iou, same = float((shared / union)[common].mean()), float(shared.sum() / pixels)
+        # Where both see nothing but one class, nothing has been put to the test.
+        observed = count if len(union) > 1 else 0
+        return [
+            Figure("iou", iou, observed, f"mean IoU {iou:.3f} over {common.sum()} classes"),
+            Figure("pixels", same, observed, f"{same:.1%} of the pixels"),
+        ]

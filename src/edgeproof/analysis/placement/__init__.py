@@ -1,0 +1,1 @@
+"""Where a row ran, and where its time went."""

@@ -1,0 +1,1 @@
+"""The passes that check the answers, and explain the wrong ones."""

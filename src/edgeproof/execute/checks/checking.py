@@ -1,0 +1,239 @@
+"""The pass that checks: every sample through every candidate and every reference, a batch at a time."""
+
+from typing import Literal
+
+from msgspec.structs import replace
+
+from edgeproof import routes
+from edgeproof.analysis.agreement import closeness
+from edgeproof.analysis.agreement.difference import Array, Outputs, differences
+from edgeproof.analysis.agreement.judging import SAME_PRECISION_DB
+from edgeproof.analysis.agreement.tasks.classification import Classification
+from edgeproof.execute.batch import Batch
+from edgeproof.execute.checks.answers import AnswerLog
+from edgeproof.execute.checks.comparing import Comparer
+from edgeproof.execute.checks.gallery import Gallery
+from edgeproof.execute.checks.references import References
+from edgeproof.execute.checks.rounding import RoundingProbes
+from edgeproof.execute.context import Context
+from edgeproof.execute.counting import counted, declined_in
+from edgeproof.execute.placing import placement_of, runtime_of, why_idle
+from edgeproof.inputs.nudge import decoy
+from edgeproof.models.diagnosis import COMPILED_FIXES, FORMAT_NAMES
+from edgeproof.record import Checked, Compared, Observations, Opened
+from edgeproof.result.run import Note
+from edgeproof.worker.protocol import Message
+
+KEPT_SAMPLES = 16
+# The outputs of all micro-networks would fill gigabytes.
+KEPT_MICRO_VALUES = 50_000
+
+
+class CheckPass:
+    def __init__(self, context: Context) -> None:
+        self.context, self.group = context, context.group
+        self.references, self.comparer = References(context), Comparer(context)
+        self.probes = [RoundingProbes(context, self.comparer, variant) for variant in range(len(self.group.models))]
+        self.answers: AnswerLog | None = None
+        self._faulted: set[int] = set()
+        self.gallery: Gallery | None = None
+
+    def run(self) -> None:
+        for place, reason in self.group.plan.ruled_out.items():
+            self.context.fail(list(self.group.candidates)[place], "unsupported", reason)
+        self._drop_unreadable()
+        feed, start, size = self.group.feed, 0, KEPT_SAMPLES
+        while start < feed.count and self.context.alive:
+            end = min(start + size, feed.count)
+            self.context.progress(f"Checking {self.group.name}", start / feed.count)
+            start, size = end, self._check(Batch(self.context, list(range(start, end)), more=end < feed.count))
+        for variant, model in enumerate(self.group.models):
+            for note in (*model.notes, *feed.clipping(variant)):
+                self.context.note_variant(variant, note)
+        if self.gallery:
+            self.gallery.record()
+        self.context.writer.add(Checked(self.group.number))
+
+    def _drop_unreadable(self) -> None:
+        for row, candidate in self.context.alive.items():
+            model_format, route = self.group.models[candidate.variant].format, candidate.route
+            if model_format not in routes.runtimes()[route.runtime].formats:
+                others = " or ".join(name for name, _ in routes.tuned_routes(model_format))
+                message = f"{route.runtime} does not read {FORMAT_NAMES[model_format]} files; {others} does."
+                self.context.fail(row, "unsupported", message)
+            elif (target := self.group.models[candidate.variant].compiled_for) not in (
+                None,
+                *routes.device_of(route).compiled,
+            ):
+                message = f"The file is compiled for an {target}, which this route cannot run."
+                self.context.fail(row, "unsupported", f"{message} {COMPILED_FIXES[target or '']}")
+
+    def _check(self, batch: Batch) -> int:
+        """Gives the size for the next batch."""
+        alive, count = self.context.alive, len(batch.samples)
+        across = self.group.plan.checking.across_variants
+        variants = sorted({*[0] * across, *(candidate.variant for candidate in alive.values())})
+        for variant in variants:
+            self._queue_reference(variant, batch)
+        for row, candidate in alive.items():
+            inputs = self._inputs(candidate.variant, batch)
+            job = batch.queue(str(row), candidate.variant, candidate.route, inputs, on_trial=True)
+            job["placement"] = batch.first
+            if self._repeats(row, batch):  # The first sample twice more: after a reset, and then without one.
+                job["calls"] += [
+                    {"inputs": batch.inputs(candidate.variant)[0], "reset": reset} for reset in (True, False)
+                ]
+        self._send(batch)
+        trusted = {variant: found for variant in variants if (found := self._settle_reference(variant, batch))}
+        from_dpu = self._dpu_outputs(batch)
+        expected = trusted | self._given_outputs(batch, trusted.get(0), from_dpu.get(0))
+        own = {variant: outputs[-count:] for variant, outputs in expected.items()}
+        # No other kernels run an .xmodel, so the DPU's own outputs are what is held against the baseline's.
+        shown = dict(sorted(({k: outputs[-count:] for k, outputs in from_dpu.items()} | own).items()))
+        if batch.first:
+            self.comparer.meet(shown)
+            task = self.comparer.tasks.get(0)
+            self.answers = AnswerLog(self.context, task) if isinstance(task, Classification) else None
+            self.gallery = Gallery(self.context, task) if task and across else None
+        if not across:
+            own.clear()
+        if self.answers and 0 in own:
+            self.answers.add(None, batch.samples, own[0])
+        for variant in variants:
+            rows = [row for row, candidate in alive.items() if candidate.variant == variant]
+            compared = [
+                seen for row in rows if (seen := self._compare_row(row, batch, expected.get(variant), own.get(0)))
+            ]
+            if variant and variant in shown and 0 in own:
+                self._add("precision", variant, self.comparer.against_baseline(variant, batch, own[0], shown[variant]))
+            if variant in trusted and (route := self.references.route(variant)):
+                self.probes[variant].record(batch, route, trusted[variant][-count:], compared)
+        return batch.next_size()
+
+    def _dpu_outputs(self, batch: Batch) -> dict[int, list[Outputs]]:
+        """For each .xmodel that can be computed to its end, those of a row that ran."""
+        found = {}
+        for row, candidate in reversed(self.context.alive.items()):
+            program = self.group.programs.get(candidate.variant)
+            if program and not program.unknown and (outputs := batch.outputs(str(row))):
+                found[candidate.variant] = outputs[:-2] if self._repeats(row, batch) else outputs
+        return found
+
+    def _repeats(self, row: int, batch: Batch) -> bool:
+        simulated = routes.device_of(self.group.candidates[row].route).simulated
+        return batch.first and not simulated and not self.group.plan.timing.survey
+
+    def _add(self, kind: Literal["runtime", "precision", "overall"], subject: int, seen: Observations) -> None:
+        self.context.writer.add(Compared(self.group.number, kind, subject, seen))
+
+    def _compare_row(
+        self, row: int, batch: Batch, expected: list[Outputs] | None, baseline: list[Outputs] | None
+    ) -> Observations | None:
+        reply, found, variant = batch.replies[str(row)], batch.outputs(str(row)), self.group.candidates[row].variant
+        if found is None:
+            mismatch = variant in self.group.programs and self.group.programs[variant].mismatch(reply["message"])
+            self.context.fail(row, "unsupported" if mismatch else reply["status"], mismatch or reply["message"])
+            return None
+        found, again = (found[:-2], found[-2:]) if self._repeats(row, batch) else (found, [])
+        own = found[-len(batch.samples) :]
+        if batch.first and not self._open(row, reply, own):
+            return None
+        if again:
+            self._note_state(row, own[0], *again)
+        if calls := reply["counted"][: len(found)][-len(own) :]:
+            self.context.writer.add(counted(row, self.group.candidates[row].route, calls))
+        seen = self.comparer.same_file(variant, batch, expected, found)
+        if reply["faults"] and row not in self._faulted:  # The first says it all.
+            self._faulted.add(row)
+            seen = replace(seen, faults=[*seen.faults, *(Note(*fault) for fault in reply["faults"].items())])
+        self._add("runtime", row, seen)
+        aligned = self.comparer.as_baseline(variant, own)
+        if aligned and self.answers:
+            self.answers.add(row, batch.samples, aligned)
+        if baseline and aligned and self.gallery:
+            self.gallery.add(row, batch.samples, baseline, aligned)
+        # It gives the row's error. And two steps that each keep the user's limits can break them together.
+        if baseline and aligned and variant:
+            self._add("overall", row, self.comparer.against_baseline(variant, batch, baseline, own))
+        return seen
+
+    def _open(self, row: int, reply: Message, outputs: list[Outputs]) -> bool:
+        """Whether the row goes on."""
+        candidate = self.group.candidates[row]
+        placement = self.context.placements[row] = placement_of(self.group, candidate.variant, candidate.route, reply)
+        if idle := why_idle(candidate.route, placement):
+            reasons = [text for call in reply["counted"][:1] for text in declined_in(call)[:1]]
+            self.context.fail(row, "unsupported", " ".join([idle, *reasons]))
+            return False
+        if (program := self.group.programs.get(candidate.variant)) and program.unknown:
+            self.context.note(row, Note("cpu-part-unchecked", program.why_unchecked()))
+        self.context.peak_bytes[row] = reply["peak_bytes"]
+        values = sum(value.size for value in outputs[0].values())
+        kept = self.group.plan.checking.across_variants or values <= KEPT_MICRO_VALUES
+        place = self.context.writer.add_outputs(row, outputs) if kept else None
+        self.context.writer.add(Opened(row, runtime_of(reply), reply["python"], placement, place))
+        return True
+
+    def _note_state(self, row: int, first: Outputs, after_reset: Outputs, without_reset: Outputs) -> None:
+        variant = self.group.candidates[row].variant
+        model, tolerances = self.group.models[variant], self.comparer.tolerances(variant)
+
+        def same(other: Outputs) -> bool:
+            return all(each.close[0] for each in differences([first], [other], tolerances).values())
+
+        if not same(after_reset):
+            self.context.note(row, Note("not-repeatable", "The same input gave different outputs, even after a reset."))
+        elif model.stateful or not same(without_reset):
+            message = (
+                "The model keeps state between calls. It was reset before each check, but not while timed. "
+                "Reset it between unrelated inputs in your program too."
+            )
+            self.context.note(row, Note("hidden-state", message))
+
+    def _inputs(self, variant: int, batch: Batch) -> list[list[Array]]:
+        inputs = batch.inputs(variant)
+        # A survey takes a lone sample only where a second call is too dear.
+        lone = self.group.feed.count == 1 and not self.group.plan.timing.survey
+        return [decoy(inputs[0], self.group.models[variant].inputs), *inputs] if lone else inputs
+
+    def _send(self, batch: Batch) -> None:
+        count = self.group.feed.count
+        batch.send(f"Checking {self.group.name}", batch.samples[0] / count, len(batch.samples) / count)
+
+    def _queue_reference(self, variant: int, batch: Batch) -> None:
+        if route := self.references.route(variant):
+            batch.queue(f"reference {variant} {route}", variant, route, self._inputs(variant, batch))
+            self.probes[variant].queue(batch, route)
+
+    def _settle_reference(self, variant: int, batch: Batch) -> list[Outputs] | None:
+        outputs = None
+        while (route := self.references.route(variant)) and not (
+            outputs := batch.outputs(f"reference {variant} {route}")
+        ):
+            message = batch.replies[f"reference {variant} {route}"]["message"]
+            self.references.failed(variant, message, for_good=not batch.first)
+            self._queue_reference(variant, batch)
+            self._send(batch)
+        if batch.first:
+            self.references.record(variant)
+        return outputs
+
+    def _given_outputs(
+        self, batch: Batch, trusted: list[Outputs] | None, from_dpu: list[Outputs] | None
+    ) -> dict[int, list[Outputs]]:
+        """The user's expected outputs take the place of the baseline's reference. A DPU's lend only their shapes."""
+        made = trusted or (None if self.group.feed.expected.lacking else from_dpu)
+        if not self.group.feed.expected or made is None:
+            return {}
+        decoys, computed = made[: -len(batch.samples)], made[-len(batch.samples) :]
+        places = [self.group.feed.kept[sample] for sample in batch.samples]
+        given: list[Outputs] = list(map(self.group.feed.expected.outputs, places, computed))
+        gaps = differences(given, computed, self.comparer.tolerances(0)).values()
+        snr = min((closeness.snr_db(gap) for gap in gaps if not all(gap.close)), default=SAME_PRECISION_DB)
+        if batch.first and trusted and snr < SAME_PRECISION_DB:
+            message = (
+                f"The expected outputs are the reference, but trusted kernels do not give them (SNR {snr:.1f} dB). "
+                "They may come from another model, or from a CPU with int8 saturation."
+            )
+            self.context.note(None, Note("expected-differs", message))
+        return {0: decoys + given}

@@ -1,0 +1,178 @@
+"""Compares a batch of outputs with their references, and records what is left of that: the observations."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from edgeproof.analysis.agreement.difference import Array, Outputs, Tolerance, differences, faults, staleness
+from edgeproof.analysis.agreement.pairing import Pair, Pairing, pair_outputs
+from edgeproof.analysis.agreement.scores import ScoreColumns, find_score_columns
+from edgeproof.analysis.agreement.tasks.base import Seen, Task
+from edgeproof.errors import Refusal, listing
+from edgeproof.execute import tasking
+from edgeproof.execute.batch import Batch
+from edgeproof.execute.context import Context
+from edgeproof.models.description import Model, Tensor
+from edgeproof.record import Observations
+from edgeproof.result.run import Note
+
+PICKS_INDICES = re.compile(r"arg_?m(ax|in)|topk|nonmax|non_max", re.I)
+# Runtimes compute these to a fixed absolute accuracy, which is a large share of a score near zero.
+APPROXIMATED = re.compile(r"sigmoid|logistic|tanh|erf", re.I)
+APPROXIMATION_ERROR = 1e-6
+SCORE_STEP = 1 / 255
+
+
+def tolerance(tensors: Sequence[Tensor], models: Sequence[Model]) -> Tolerance:
+    """For one output, as the files under comparison have it."""
+    half = any("16" in model.precision for model in models) or any("float16" in t.dtype for t in tensors)
+    picks = any(PICKS_INDICES.match(each.type) for model in models for each in model.operators)
+    labels = all(
+        t.dtype in ("bool", "string", "int64") or ("int" in t.dtype and not t.scale and picks) for t in tensors
+    )
+    approximated = any(APPROXIMATED.search(each.type) for model in models for each in model.operators)
+    step = max(APPROXIMATION_ERROR * approximated, *(tensor.scale or 0 for tensor in tensors))
+    return Tolerance(1e-2 if half else 1e-4, step, labels)
+
+
+def _without_padding(outputs: Outputs, mask: Array | None) -> Outputs:
+    """What a model gives for padding tokens is never used, and quantization makes it wild."""
+    if mask is None or mask.ndim != 2:
+        return outputs
+    return {
+        name: value * (mask[..., None] != 0) if value.ndim == 3 and value.shape[:2] == mask.shape else value
+        for name, value in outputs.items()
+    }
+
+
+class Comparer:
+    def __init__(self, context: Context) -> None:
+        self._context, self._group, self._models = context, context.group, context.group.models
+        self._pairings: dict[int, Pairing] = {}
+        self.tasks: dict[int, Task] = {}
+        self._scores: dict[int, list[ScoreColumns]] = {}
+
+    def meet(self, expected: dict[int, list[Outputs]]) -> None:
+        """Settle the pairing and the task from each variant's first reference outputs."""
+        for variant, outputs in expected.items():
+            if variant and 0 in expected and self._group.plan.checking.across_variants:
+                pairing = self._pairings[variant] = pair_outputs(
+                    self._models[0], self._models[variant], expected[0], outputs
+                )
+                self._explain(variant)
+                names = {pair.baseline.name: pair.variant.name for pair in pairing.pairs}
+                self.tasks[variant] = tasking.same_task(self._context, variant, outputs, self.tasks[0], names)
+            else:
+                self.tasks[variant] = tasking.first_task(self._context, variant, outputs)
+            self._scores[variant] = [
+                c for c in find_score_columns(outputs) if c.output not in self.tasks[variant].outputs
+            ]
+
+    def jumps(self, variant: int, output: str) -> bool:
+        return variant in self.tasks and self.tasks[variant].jumps and output in self.tasks[variant].outputs
+
+    def tolerances(self, variant: int) -> dict[str, Tolerance]:
+        model = self._models[variant]
+        return {tensor.name: tolerance([tensor], [model]) for tensor in model.outputs}
+
+    def same_file(
+        self, variant: int, batch: Batch, expected: list[Outputs] | None, found: list[Outputs]
+    ) -> Observations:
+        """The lists may start with a decoy's outputs, which serve only to show stale ones."""
+        own = slice(-len(batch.samples), None)
+        # A detector may well find nothing. Elsewhere the first samples show whether an output is ever filled.
+        may_be_empty = not batch.first or (variant in self.tasks and self.tasks[variant].name == "detection")
+        notes = faults(found[own], expected and expected[own], may_be_empty)
+        if expected is None:
+            return Observations(batch.samples, faults=notes)
+        moved, stale = staleness(expected, found, self.tolerances(variant))
+        seen = self.observe(variant, batch, batch.samples, expected[own], found[own])
+        return replace(seen, faults=notes, moved=moved, stale=stale)
+
+    def as_baseline(self, variant: int, found: list[Outputs]) -> list[Outputs] | None:
+        """A variant's outputs under the baseline's names and in its layout, if it has them all."""
+        if variant == 0:
+            return found
+        pairs = self._pairings[variant].pairs if variant in self._pairings else []
+        if len(pairs) < len(self._models[0].outputs):
+            return None
+        return [{pair.baseline.name: pair.take(each) for pair in pairs} for each in found]
+
+    def against_baseline(
+        self, variant: int, batch: Batch, expected: list[Outputs], found: list[Outputs]
+    ) -> Observations:
+        baseline, model, pairs = self._models[0], self._models[variant], self._pairings[variant].pairs
+        aligned = self.as_baseline(variant, found)
+        if aligned is None:
+            missing = [tensor.name for tensor in baseline.outputs if all(tensor is not p.baseline for p in pairs)]
+            message = (
+                f"It has no output that matches {listing(missing)} of {Path(baseline.path).name} by name or shape. "
+                "Are the files variants of one model?"
+            )
+            return Observations(batch.samples, faults=[Note("outputs-unpaired", message)])
+        tolerances = {p.baseline.name: tolerance([p.baseline, p.variant], [baseline, model]) for p in pairs}
+        return self.observe(0, batch, batch.samples, expected, aligned, tolerances=tolerances)
+
+    def observe(
+        self,
+        variant: int,
+        batch: Batch,
+        samples: list[int],
+        expected: list[Outputs],
+        found: list[Outputs],
+        tolerances: dict[str, Tolerance] | None = None,
+        with_metric: bool = True,
+    ) -> Observations:
+        """Both lists have the names of this variant's outputs."""
+        tolerances = tolerances or self.tolerances(variant)
+        steps = {name: each.step for name, each in tolerances.items()}
+        masks = [k for k, tensor in enumerate(self._models[variant].inputs) if "attention_mask" in tensor.name]
+        seen: Seen = {}
+        kept: list[tuple[Outputs, Outputs]] = []
+        for sample, inputs, reference, output in zip(
+            samples, batch.inputs(variant, samples), expected, found, strict=True
+        ):
+            mask = inputs[masks[0]] if masks else None
+            kept.append((_without_padding(reference, mask), _without_padding(output, mask)))
+            more = self.tasks[variant].observe(*kept[-1], steps)
+            if self._group.metric and with_metric:
+                more["metric"] = [self._metric(sample, reference, output)]
+            for name, values in more.items():
+                seen.setdefault(name, []).extend(values)
+        measured = differences([r for r, _ in kept], [o for _, o in kept], tolerances)
+        for columns in self._scores[variant]:
+            # A step that suits the coordinates can be larger than any score.
+            allowed = Tolerance(tolerances[columns.output].relative, min(steps[columns.output], SCORE_STEP))
+            ours, theirs = ([{columns.name: columns.take(each)} for each in side] for side in (expected, found))
+            measured |= differences(ours, theirs, {columns.name: allowed})
+        return Observations(samples, measured, seen)
+
+    def _metric(self, sample: int, reference: Outputs, output: Outputs) -> float:
+        metric, name = self._group.metric, self._group.feed.name(sample)
+        assert metric is not None
+        # Copies, so that the function cannot change what the other checks see.
+        value = metric(name, *({key: array.copy() for key, array in each.items()} for each in (reference, output)))
+        if np.size(value) != 1 or np.asarray(value).dtype.kind not in "biuf":
+            raise Refusal(f"{metric.name} returned {type(value).__name__} for {name}.", "Return one number.")
+        number = float(np.asarray(value).item())
+        if math.isnan(number):  # Counts as the worst that there is.
+            number = math.inf if "metric_max" in self._group.plan.checking.limits else -math.inf
+        return min(max(number, -1e300), 1e300)
+
+    def _explain(self, variant: int) -> None:
+        def described(pairs: list[Pair]) -> str:
+            return listing(
+                (f"{p.variant.name} = {p.baseline.name} (by {p.by}{', transposed' * bool(p.order)})" for p in pairs), 12
+            )
+
+        pairing = self._pairings[variant]
+        if pairing.pairs and (len(self._models[variant].outputs) > 1 or pairing.pairs[0].order):
+            message = f"Outputs were paired with the baseline's: {described(pairing.pairs)}."
+            self._context.note_variant(variant, Note("outputs-paired", message))
+        if pairing.crossed:
+            message = f"The outputs' names seem to be swapped. Their values fit this way: {described(pairing.crossed)}."
+            self._context.note_variant(variant, Note("outputs-swapped", message))

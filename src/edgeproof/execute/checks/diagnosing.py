@@ -1,0 +1,115 @@
+"""The pass that looks for the known causes of wrong answers."""
+
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from edgeproof.analysis.agreement import layers
+from edgeproof.analysis.agreement.difference import Outputs
+from edgeproof.analysis.agreement.verdicts import judge_row
+from edgeproof.execute.batch import Batch
+from edgeproof.execute.checks.inquiry import Inquiry, NoLayers
+from edgeproof.execute.checks.locating import Locator
+from edgeproof.record import Opened, Referenced
+from edgeproof.result.run import Note
+from edgeproof.routes import device_of
+
+OVERFLOW_SAMPLES = 8
+FP16_MAX = 65504
+# Attention masks are made of the lowest number on purpose.
+MASKING = ("Where", "Expand", "Cast", "Add", "Sub", "Unsqueeze", "Reshape", "Slice", "SELECT", "SELECT_V2", "ADD")
+CURE_SAMPLES, CURED_DB = 8, 3
+
+
+class Diagnosis(Inquiry):
+    def run(self) -> None:
+        for variant in sorted({candidate.variant for candidate in self.context.alive.values()}):
+            self._fp16_overflow(variant)
+        for row in self.context.alive:
+            checks, variant = judge_row(self.ledger, row).checks, self.group.candidates[row].variant
+            failed = [name for name, check in checks.made.items() if check.verdict == "fail" and name != "offload"]
+            if "runtime" in failed:
+                self._int8_saturation(row)
+            if failed and self.group.plan.checking.locate:
+                try:
+                    Locator(self.context, self.ledger).locate(
+                        row, at_runtime="precision" not in failed and ("runtime" in failed or not variant)
+                    )
+                except NoLayers as error:
+                    self.context.note(row, Note("not-located", f"Its layers could not be compared. {error}"))
+
+    def _int8_saturation(self, row: int) -> None:
+        """Named only where the runtime's own switch against it cures the samples that went most wrong."""
+        candidate, opened = self.group.candidates[row], self.ledger.last(Opened, row=row)
+        route, variant = candidate.route, candidate.variant
+        prone = "safe_int8" in device_of(route).options and route.options.get("safe_int8") != "1"
+        # What an accelerator leaves to the CPU saturates too.
+        in_int8 = opened and (
+            "int8" in opened.placement.kernels
+            or (opened.placement.left_over and "int8" in self.group.models[variant].precision)
+        )
+        reference = self.ledger.last(Referenced, group=self.group.number, variant=variant)
+        if not (prone and in_int8 and reference and reference.route):
+            return
+        if not self.ledger.header.machine_of(self.group.number).saturates_int8:
+            return
+        options = {key: value for key, value in route.options.items() if key != "optimize"}
+        routes = {
+            "own": route,
+            "safe": replace(route, options=options | {"safe_int8": "1"}),
+            "trusted": reference.route,
+        }
+        batch = self.worst_samples("runtime", row, CURE_SAMPLES)
+        for key, each in routes.items():
+            batch.queue(key, variant, each, batch.inputs(variant), on_trial=key != "trusted")
+        batch.send(self.doing)
+        own, safe, trusted = map(batch.outputs, routes)
+        if own and safe and trusted and _lowest_snr(trusted, safe) > _lowest_snr(trusted, own) + CURED_DB:
+            message = (
+                "The cause is int8 saturation: on a CPU without VNNI, this runtime's sums overflow 16 bits. "
+                f"It goes away with --on {route.runtime}:{route.device},safe_int8=1. "
+                "Weights quantized to 7 bits avoid it too."
+            )
+            self.context.note(row, Note("int8-saturation", message))
+
+    def _fp16_overflow(self, variant: int) -> None:
+        """A CPU computes most fp16 files in fp32, and so hides what an fp16 accelerator would do."""
+        rows = [row for row, candidate in self.context.alive.items() if candidate.variant == variant]
+        halved = [r for r in rows for o in self.ledger.all(Opened, row=r) if "fp16" in o.placement.kernels]
+        stored = self.group.models[variant].precision
+        rows = rows if "fp16" in stored or (self.group.plan.checking.locate and stored == "fp32") else halved
+        try:
+            message = self._first_overflow(variant) if rows else None
+        except NoLayers:
+            return
+        if message:
+            for row in rows:
+                self.context.note(row, Note("fp16-overflow", message))
+
+    def _first_overflow(self, variant: int) -> str | None:
+        count, route = self.group.feed.count, self.reference(variant)
+        samples = list(range(0, count, -(-count // OVERFLOW_SAMPLES)))
+        with self.exposed(variant) as (copy, found):
+            # One sample at a time: all layers of a large model take much memory.
+            for sample in samples:
+                batch = Batch(self.context, [sample], more=sample != samples[-1])
+                batch.queue(f"overflow {variant}", variant, route, batch.inputs(variant), copy)
+                batch.send(self.doing, sample / count, 0)
+                (outputs,) = self.outputs(batch, f"overflow {variant}")
+                for layer in found:
+                    values = outputs[layer.tensor.name]
+                    signed = values if layer.type in MASKING or values.dtype.kind != "f" else np.abs(values)
+                    if values.dtype.kind == "f" and (signed > FP16_MAX).any():
+                        return (
+                            f"{layer.type} {layer.name} exceeds {FP16_MAX}, the largest fp16 number, on "
+                            f"{Path(self.group.feed.name(sample)).name}. A CPU may hide that by computing in fp32, but "
+                            "true fp16 gives wrong answers. Keep that layer in fp32, or scale its input down."
+                        )
+        return None
+
+
+def _lowest_snr(expected: list[Outputs], found: list[Outputs]) -> float:
+    return min(
+        layers.layer_snr([each[name] for each in expected], [each[name] for each in found]) for name in expected[0]
+    )

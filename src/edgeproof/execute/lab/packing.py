@@ -1,0 +1,189 @@
+"""Finds all the files that a plan names, so that they can travel to a machine that shares no disk with this one."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache, partial
+from modulefinder import ModuleFinder
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from edgeproof.errors import Refusal
+from edgeproof.execute.choosing import is_edge_tpu, named_routes
+from edgeproof.execute.lab.job import ROOT, Job
+from edgeproof.execute.prepare import find_tokenizer
+from edgeproof.inputs.files import files_in
+from edgeproof.models.diagnosis import identify
+from edgeproof.models.read import side_files
+from edgeproof.plan import GroupPlan, Plan
+from edgeproof.progress import Progress
+from edgeproof.sources.address import is_remote
+from edgeproof.sources.download import Fetched, fetch, fetch_model
+from edgeproof.targets.twins import ENDINGS, EXTENSION
+
+# Files that travel together: where each is to lie, and where it is now.
+Contents = tuple[tuple[str, str], ...]
+DOWNLOADS = "/.downloads"
+WEB_FILES = ("runtime", "tarball")
+
+
+class Finder:
+    """Looks up each name once, however many jobs have it."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+        self.model, self.files, self.script = cache(self._model), cache(_files), cache(_script)
+        self.real_path = cache(os.path.realpath)
+
+    def _model(self, source: str, sha256: str | None) -> tuple[Fetched, list[str]] | None:
+        """With the names of its weights. What is wrong with a file is for the job to say, as any run would."""
+        try:
+            fetched = fetch_model(source, self.progress, sha256 if is_remote(source) else None)
+        except Refusal:
+            return None
+        with suppress(Refusal):
+            return fetched, side_files(fetched.path, identify(fetched.path))
+        return fetched, []
+
+
+class Packing:
+    """One job. Its relative paths stay, since it runs in a copy of the working folder; absolute ones get ROOT."""
+
+    def __init__(self, plan: Plan, finder: Finder) -> None:
+        self.parcels: list[Contents] = []
+        self.revisions: dict[str, str | None] = {}
+        self._finder = finder
+        self._folders: list[str] = []
+        self._sources: dict[str, str] = {}
+        self._samples: list[str] = []
+        plan = replace(plan, groups=tuple(map(self._group, plan.groups)))
+        self.job = Job(plan, os.getcwd(), self._folders, self._links(), self._sources)
+
+    def _group(self, group: GroupPlan) -> GroupPlan:
+        inputs, checking, log = group.inputs, group.checking, group.loads.power_log
+        variants = {source: self._variant(source, group) for source in group.variants}
+        paths, calibration = (tuple(map(self._input, each)) for each in (inputs.paths, group.making.calibration))
+        tokenizer = self._tokenizer(group, variants[group.variants[0]])
+        labels = checking.labels
+        return replace(
+            group,
+            variants=tuple(variants[source] for source in group.variants),
+            hashes={variants.get(source, source): sha256 for source, sha256 in group.hashes.items()},
+            routes=tuple(map(partial(self._route, group), group.routes)),
+            inputs=replace(inputs, paths=paths, tokenizer=tokenizer, preprocess=self._function(inputs.preprocess)),
+            making=replace(group.making, calibration=calibration),
+            checking=replace(
+                checking,
+                metric=self._function(checking.metric),
+                labels=labels if labels in (None, "folders") else self._path(labels, with_contents=False),
+                label_names=checking.label_names and self._path(checking.label_names),
+                expected=tuple(map(self._path, checking.expected)),
+            ),
+            # It is still being written, so it is added to the run afterwards.
+            loads=replace(group.loads, power_log=log and _there(log)),
+        )
+
+    def _add(self, files: Iterable[tuple[str, str]]) -> None:
+        contents = tuple((os.path.abspath(place), file) for place, file in files if os.path.isfile(file))
+        if contents and contents not in self.parcels:
+            self.parcels.append(contents)
+
+    def _path(self, path: str, with_contents: bool = True) -> str:
+        if os.path.isdir(path):
+            self._folders.append(os.path.abspath(path))
+        if with_contents or not os.path.isdir(path):
+            self.parcels += [files] if (files := self._finder.files(path)) and files not in self.parcels else []
+        return _there(path)
+
+    def _input(self, path: str) -> str:
+        name, equals, rest = path.partition("=")
+        named = equals and not os.path.exists(path) and os.path.exists(rest := os.path.expanduser(rest))
+        self._samples += [file for _, file in self._finder.files(rest if named else path)]
+        return f"{name}={self._path(rest)}" if named else self._path(path)
+
+    def _links(self) -> dict[bytes, bytes]:
+        """A sample that calibrates must not judge, and a link is how one file comes to be in both folders."""
+        first: dict[str, str] = {}
+        same = {
+            os.path.abspath(f): first.setdefault(self._finder.real_path(f), os.path.abspath(f)) for f in self._samples
+        }
+        return {os.fsencode(link): os.fsencode(file) for link, file in same.items() if link != file}
+
+    def _variant(self, source: str, group: GroupPlan) -> str:
+        folder = f"{DOWNLOADS}/{hashlib.sha256(os.fsencode(source)).hexdigest()[:16]}"
+        there = self._model(source, group.hashes.get(source), folder)
+        twins = {re.sub(ending + EXTENSION, "", source, flags=re.I) for ending in ENDINGS.values()} - {source}
+        if not twins and (not (named := named_routes(group)) or any(map(is_edge_tpu, named))):
+            twins = {re.sub(EXTENSION, ENDINGS["Edge TPU"], source, flags=re.I)} - {source}
+        for twin in twins:
+            self._model(twin, None, folder)
+        return there
+
+    def _model(self, source: str, sha256: str | None, downloads: str) -> str:
+        if (found := self._finder.model(source, sha256)) is None:
+            return source if is_remote(source) else _there(source)
+        (fetched, weights), place = found, source
+        if is_remote(source):
+            place = f"{downloads}/{fetched.path.name}"
+            self._sources[place], self.revisions[source] = source, fetched.revision
+        beside = [(str(Path(place).parent / name), str(fetched.path.parent / name)) for name in weights]
+        self._add([(place, str(fetched.path)), *beside])
+        return _there(place)
+
+    def _tokenizer(self, group: GroupPlan, baseline: str) -> str | None:
+        if named := group.inputs.tokenizer:
+            if os.path.isdir(named):
+                return self._path(os.path.join(named, "tokenizer.json"))
+            return self._path(str(fetch(named, self._finder.progress).path))
+        found = self._finder.model(group.variants[0], group.hashes.get(group.variants[0]))
+        if found and any(file.lower().endswith(".txt") for file in self._samples):
+            with suppress(Refusal):
+                file = find_tokenizer(group, found[0], self._finder.progress)
+                self._add([(str(Path(baseline.removeprefix(ROOT)).with_name("tokenizer.json")), str(file))])
+        return None
+
+    def _function(self, name: str | None) -> str | None:
+        """One from a module must be installed on the worker."""
+        file = (name or "").rpartition(":")[0].removesuffix(".py") + ".py"
+        if name is None or not os.path.isfile(file):
+            return name
+        self._add(self._finder.script(file))
+        return _there(name)
+
+    def _route(self, group: GroupPlan, text: str) -> str:
+        """Its other paths are the board's."""
+        route = named_routes(replace(group, routes=(text,)))[0]
+        for key, value in route.options.items():
+            if key == "function" or (route.runtime == "web" and key in WEB_FILES and os.path.exists(value)):
+                there = self._function(value) if key == "function" else self._path(value)
+                if found := re.search(rf",\s*{key}\s*=\s*({re.escape(value)}|[^,]*)", text):
+                    text = f"{text[: found.start(1)]}{there}{text[found.end(1) :]}"
+        return text
+
+
+def read_parcel(contents: Contents) -> bytes:
+    try:
+        return msgspec.msgpack.encode({os.fsencode(place): Path(file).read_bytes() for place, file in contents})
+    except OSError as error:
+        raise Refusal(f"Cannot read {error.filename}: {error.strerror}.", "Check its permissions.") from None
+
+
+def _there(path: str) -> str:
+    return ROOT + path if os.path.isabs(path) else path
+
+
+def _files(path: str) -> Contents:
+    return tuple((os.path.abspath(file), file) for file in files_in(Path(path)) if os.path.isfile(file))
+
+
+def _script(file: str) -> Contents:
+    """With the neighbours that it imports."""
+    finder = ModuleFinder([str(Path(file).absolute().parent)])
+    with suppress(SyntaxError, ImportError, OSError, ValueError):
+        finder.run_script(file)
+    found = [file, *filter(None, (getattr(module, "__file__", None) for module in finder.modules.values()))]
+    return tuple({os.path.abspath(each): each for each in found}.items())

@@ -1,0 +1,116 @@
+"""A part is some groups of a run on one host. It is a whole run of its own, in the folder `parts`, until merged."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from edgeproof import store
+from edgeproof.errors import Refusal
+from edgeproof.execute.lab.merging import Source, combined
+from edgeproof.plan import Plan
+from edgeproof.record import GroupEnded, GroupRecord, Header, Record, Skipped
+from edgeproof.result.machine import Machine
+from edgeproof.version import __version__
+from edgeproof.worker import machine
+
+PARTS, MANIFEST, RUN = "parts", "part.json", "run"
+WAITING = "It was not measured: the run ended before its turn."
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    groups: list[int]
+    # Why the part has no run.
+    problem: str = ""
+    schema: str = "edgeproof.part/1"
+
+
+@dataclass(frozen=True)
+class Part:
+    groups: list[int]
+    plan: Plan
+    home: Path
+
+    @property
+    def folder(self) -> Path:
+        """For its run. It does not exist yet."""
+        return self.home / RUN
+
+    def fail(self, problem: str) -> None:
+        with store.writing(self.home):
+            (self.home / MANIFEST).write_bytes(store.to_json(Manifest(self.groups, problem)))
+
+
+def new_part(folder: Path, plan: Plan, groups: list[int]) -> Part:
+    part = Part(groups, replace(plan, groups=tuple(plan.groups[k] for k in groups)), folder / PARTS / str(groups[0]))
+    with store.writing(part.home):
+        part.home.mkdir(parents=True)
+    part.fail("")
+    return part
+
+
+def begin(plan: Plan, out: Path | None) -> Path:
+    """The folder of a run in which every group is still waiting."""
+    records = [
+        GroupRecord(g.name or "", g.host_name, [], "skipped", 0, False, False, [], waiting=True) for g in plan.groups
+    ]
+    header = Header(
+        version=__version__,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        plan=plan,
+        machine=msgspec.convert(machine.describe(), Machine),
+        groups=records,
+        candidates={},
+        skipped=[Skipped(k, k, group.variants[0], WAITING) for k, group in enumerate(plan.groups)],
+        directory=str(Path.cwd()),
+    )
+    if out is not None:
+        store.require_unused(out)
+    return store.RunWriter(header, out).folder
+
+
+def unfinished(record: Record) -> list[int]:
+    ended = {event.group for event in record.events if isinstance(event, GroupEnded)}
+    return [k for k, group in enumerate(record.header.groups) if group.waiting or (group.variants and k not in ended)]
+
+
+def read_whole(run: Path) -> Record:
+    """With what its parts hold so far. Nothing is changed, so the run may still be going on."""
+    record = store.read_record(run)
+    return combined(record, _sources(record), None) if Path(record.folder, PARTS).is_dir() else record
+
+
+def absorb(folder: Path) -> Record:
+    """Merge the parts into the run's own record, for good."""
+    record = store.read_record(folder)
+    folder = Path(record.folder)
+    if (folder / PARTS).is_dir():
+        with store.writing(folder):
+            shutil.rmtree(staging := folder / PARTS / "merged", ignore_errors=True)
+            record = combined(record, _sources(record), staging)
+            for name in (store.OUTPUTS, store.PICTURES):
+                shutil.rmtree(folder / name, ignore_errors=True)
+                if (staging / name).exists():
+                    (staging / name).replace(folder / name)
+            store.rewrite(record)
+            shutil.rmtree(folder / PARTS)
+    return record
+
+
+def _sources(record: Record) -> list[Source]:
+    """A part's group takes the place of one that is waiting or, once it has ended, of one that was cut short."""
+    sources = [Source(record, k) for k in range(len(record.header.groups))]
+    for file in sorted(Path(record.folder, PARTS).glob(f"*/{MANIFEST}")):
+        with suppress(msgspec.DecodeError, OSError, Refusal, IndexError):  # A crash may have cut it short.
+            manifest = msgspec.json.decode(file.read_bytes(), type=Manifest)
+            for number in manifest.groups:
+                sources[number] = Source(record, number, manifest.problem)
+            part = store.read_record(file.parent / RUN)
+            for own, number in enumerate(manifest.groups):
+                if record.header.groups[number].waiting or own not in unfinished(part):
+                    sources[number] = Source(part, own)
+    return sources

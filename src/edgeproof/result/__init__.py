@@ -1,0 +1,1 @@
+"""What a run found. `--json` prints exactly these fields; what was not measured is None."""

@@ -1,0 +1,94 @@
+"""Whether a row's answers are right."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from edgeproof.result.placement import shortened
+
+Verdict = Literal["pass", "fail", "unchecked"]
+
+
+class OutputError(Struct, frozen=True):
+    """How far one output lies from its reference. `snr_db` is None where there is no difference or no signal."""
+
+    output: str
+    max_abs: float
+    rms: float
+    snr_db: float | None
+    limit_db: float | None = None
+    rounding_db: float | None = None
+
+
+class Check(Struct, frozen=True):
+    verdict: Verdict
+    against: str
+    samples: int
+    summary: str
+    errors: list[OutputError] = []
+    figures: dict[str, float] = {}
+    # The figures that are beyond their limits.
+    missed: list[str] = []
+
+
+class Checks(Struct, frozen=True):
+    runtime: Check | None = None
+    precision: Check | None = None
+    overall: Check | None = None
+    accuracy: Check | None = None
+    offload: Check | None = None
+
+    @property
+    def made(self) -> dict[str, Check]:
+        return {name: check for name in self.__struct_fields__ if (check := getattr(self, name))}
+
+
+class Error(Struct, frozen=True):
+    """How far a row's answers lie from the baseline's reference, in one figure."""
+
+    value: float
+    measure: str
+
+
+class Accuracy(Struct, frozen=True):
+    """Shares from 0 to 1, with 95 % intervals. The change is from the baseline's reference, on the same samples."""
+
+    top1: float
+    low: float
+    high: float
+    top5: float | None
+    samples: int
+    change: float | None = None
+    change_low: float | None = None
+    change_high: float | None = None
+    gained: int | None = None
+    lost: int | None = None
+    p_value: float | None = None
+
+
+class ChangedAnswer(Struct, frozen=True):
+    sample: int
+    name: str
+    baseline: str
+    answer: str
+    label: str | None
+
+
+class LayerError(Struct, frozen=True):
+    operator: int
+    type: str
+    tensor: str
+    snr_db: float
+    rounding_db: float | None = None
+
+    @property
+    def short_name(self) -> str:
+        return shortened(self.tensor, 60)
+
+
+class Divergence(Struct, frozen=True):
+    """The error curve over the layers. `first` is the layer where it starts, if one stands out."""
+
+    against: str
+    first: LayerError | None
+    layers: list[LayerError]

@@ -1,0 +1,22 @@
+"""The machine that measured."""
+
+from msgspec import Struct
+
+
+class Machine(Struct, frozen=True):
+    system: str
+    architecture: str
+    cpu: str
+    cpu_features: list[str]
+    cores: int
+    memory_mb: int | None
+    governor: str | None
+    python: str
+    board: str | None = None
+    celsius: float | None = None
+
+    @property
+    def saturates_int8(self) -> bool:
+        """Without VNNI, x86 kernels add pairs of 8-bit products in 16 bits, which can overflow."""
+        exact = {"avx512_vnni", "avx_vnni", "amx_int8"} & set(self.cpu_features)
+        return "sse2" in self.cpu_features and not exact

@@ -1,0 +1,129 @@
+"""Where a row really ran, and where its time went."""
+
+import re
+from typing import Literal
+
+from msgspec import Struct
+
+from edgeproof.result.speed import Speedup
+
+
+def shortened(name: str, most: int) -> str:
+    """TFLite's converter joins the names of all that it fused. The end of a name tells most."""
+    first = name.split(";")[0]
+    return first if len(first) <= most else "..." + first[3 - most :]
+
+
+class Operator(Struct, frozen=True):
+    """`index` counts the file's operators from 0."""
+
+    type: str
+    name: str
+    index: int | None
+
+    def __str__(self) -> str:
+        name = shortened(self.name, 40)
+        where = ", ".join(filter(None, [f"operator {self.index}" * (self.index is not None), name]))
+        return f"{self.type} ({where})" if where else self.type
+
+
+class Stretch(Struct, frozen=True):
+    """Operators that ran one after the other in one place. `first` is the type of the first."""
+
+    on_device: bool
+    ops: int
+    first: str
+
+
+class Placement(Struct, frozen=True):
+    evidence: Literal["observed", "predicted", "unknown"] = "unknown"
+    device: str | None = None
+    software: bool = False
+    ops: int | None = None
+    ops_on_device: int | None = None
+    partitions: int | None = None
+    left_over: dict[str, int] = {}
+    precision: str | None = None
+    kernels: dict[str, int] = {}
+    threads: int | None = None
+    reason: str | None = None
+    accelerator: bool = False
+    api: str | None = None
+    browser: str | None = None
+    # Of a WebGPU adapter.
+    features: list[str] = []
+    # Of the model's multiply-accumulates, from 0 to 1. The rest are the CPU's.
+    mac_share: float | None = None
+    split_by: list[Operator] = []
+    stretches: list[Stretch] = []
+    memory_before_mb: float | None = None
+    memory_after_mb: float | None = None
+    simulated: bool = False
+    # The operators, of those left over, that the time leaves out.
+    untimed: dict[str, int] = {}
+
+    @property
+    def short_device(self) -> str:
+        return re.sub(r"\((R|TM)\)|( Device)? \(.*", "", self.device or "The device")
+
+    @property
+    def proven(self) -> bool:
+        """Whether the time is known to be that of the real device that the route names."""
+        return not self.software and (self.evidence == "observed" or not self.accelerator)
+
+
+class VersusCpu(Struct, frozen=True):
+    """An accelerator against a CPU row. For a classifier, on how many samples they name the same classes."""
+
+    row: int
+    speedup: Speedup
+    samples: int | None = None
+    top1_same: int | None = None
+    top5_same: int | None = None
+
+
+class ProfiledOperator(Struct, frozen=True):
+    type: str
+    family: str
+    name: str
+    index: int | None
+    device: str
+    kernel: str
+    ms: float
+    # Whether this is only the time to queue the work.
+    queued: bool
+
+
+class Profile(Struct, frozen=True):
+    """Milliseconds a call: by the runtime's own types, by families that all runtimes share, and one by one."""
+
+    total_ms: float
+    queued: bool
+    types: dict[str, float]
+    families: dict[str, float]
+    operators: list[ProfiledOperator]
+
+
+class EngineLayer(Struct, frozen=True):
+    """`macs` are the useful ones. `computing` and the waits are cycles; the rest go to filling the pipeline."""
+
+    layer: int
+    operator: int
+    type: str
+    shape: str
+    macs: int
+    cycles: int
+    computing: int
+    load_wait: int
+    store_wait: int
+    bytes_read: int
+    bytes_written: int
+    utilization: float | None = None
+
+
+class Engine(Struct, frozen=True):
+    """`clock_mhz` is the one assumed for a simulated time."""
+
+    macs: int
+    clock_mhz: float | None
+    layers: list[EngineLayer]

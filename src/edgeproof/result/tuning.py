@@ -1,0 +1,36 @@
+"""What `tune` tried, and what it handed back."""
+
+from msgspec import Struct
+
+
+class Tried(Struct, frozen=True):
+    """Of a search. `speedup` is rough. `outcome` is a verdict, a status, or else "dropped" or "not reached"."""
+
+    variant: str
+    route: str
+    bytes: int
+    speedup: float | None
+    outcome: str
+    detail: str
+
+
+class Search(Struct, frozen=True):
+    seconds: float
+    budget: float
+    calibration_samples: int
+    search_samples: int
+    # Whether the final check's samples are others than those.
+    held_out: bool
+    tried: list[Tried]
+
+
+class Tuning(Struct, frozen=True):
+    """`file`, `plan` and `script` are in the run's folder. `confirmed` is false if Ctrl-C cut the search short."""
+
+    goal: str
+    improved: bool
+    confirmed: bool
+    file: str | None
+    plan: str | None
+    script: str | None
+    search: Search

@@ -1,0 +1,180 @@
+"""The delegate as a library: its bits, its builds, and the places where it loads."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import flatbuffers
+import numpy as np
+import pytest
+import quantized
+from ai_edge_litert import interpreter as litert
+from ai_edge_litert import schema_py_generated as schema
+from helpers import COMMAND, cli, feed
+
+import edgeproof
+from edgeproof.models.exposed import expose
+from edgeproof.worker.runtimes.accel import build, hardware
+
+HERE = Path(__file__).parent
+SOURCES = sorted(build.SOURCES.glob("*.c"))
+STRICT = [*build.FLAGS, "-g", "-Wall", "-Wextra", "-Werror", f"-I{build.SOURCES}"]
+SANITIZED = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+REFERENCE = {"experimental_op_resolver_type": litert.OpResolverType.BUILTIN_REF}
+
+
+def run(*words, **arguments):
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=False, **arguments)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout.strip()
+
+
+def sanitizing():
+    preloaded = " ".join(run("cc", f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so.6"))
+    return os.environ | {"LD_PRELOAD": preloaded, "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0"}
+
+
+def stock_script(python, library, rounding, models, **arguments):
+    assert (
+        run(*python, HERE / "stock_script.py", library, rounding, *models, **arguments) == f"{len(models)} models equal"
+    )
+
+
+@pytest.fixture(scope="module")
+def sanitized_objects(accel_cache, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sanitized")
+    run("cc", *STRICT, *SANITIZED, "-c", *SOURCES, cwd=folder)
+    return sorted(folder.glob("*.o"))
+
+
+def test_the_fast_kernels_equal_the_specification_under_sanitizers(sanitized_objects):
+    run("cc", *STRICT, *SANITIZED, "-o", "layers", HERE / "random_layers.c", *sanitized_objects, *build.LIBRARIES)
+    assert re.fullmatch("2500 layers equal on (AVX2|NEON)", run("./layers", 1, 2500))
+
+
+def test_random_models_equal_the_reference_kernels_under_sanitizers(sanitized_objects):
+    run("cc", *STRICT, *SANITIZED, "-shared", "-o", "sanitized.so", *sanitized_objects, *build.LIBRARIES)
+    models = [quantized.random_model(seed) for seed in range(300)]
+    models += quantized.rounding_edges()
+    stock_script([sys.executable], "./sanitized.so", "reference", models, env=sanitizing())
+
+
+def test_the_engines_driver_under_sanitizers(delegate, verilator):
+    """Its own copy of the driver, on the board that the simulator exports."""
+    driver = [build.SOURCES / "layer.c", *(set(hardware.HOME.glob("driver/*.c")) - {hardware.HOME / "driver/uio.c"})]
+    words = [*STRICT, *SANITIZED, "-DBOARD_IS_HARDWARE=0", "-shared", "-Wl,-Bsymbolic", "-o", "driver.so"]
+    run("cc", *words, *driver, hardware.simulator("256"), "-lm")
+    models = [*map(quantized.random_model, range(30))]
+    stock_script([sys.executable], delegate, "reference", models, env=sanitizing() | {"BACKEND": "./driver.so"})
+
+
+def test_in_tflite_runtime_2_14_whose_dense_layers_round_twice(delegate, other_runtimes, corpus):
+    models = [quantized.random_model(seed, old_runtime=True) for seed in range(40)]
+    models += quantized.rounding_edges(per_channel_dense=False)
+    stock_script(other_runtimes["2.14"], delegate, "double", [*models, corpus / "tflite/vww_int8.tflite"])
+
+
+def test_on_aarch64(delegate, other_runtimes, corpus):
+    compiler = "aarch64-linux-gnu-gcc"
+    run(compiler, *STRICT, "-o", "layers", HERE / "random_layers.c", *SOURCES, *build.LIBRARIES)
+    assert run(*other_runtimes["qemu"], "./layers", 2, 1500) == "1500 layers equal on NEON"
+    models = [*map(quantized.random_model, range(24)), *quantized.rounding_edges(), corpus / "tflite/vww_int8.tflite"]
+    stock_script(
+        other_runtimes["aarch64"], cli("accel", "library", "--cc", compiler).stdout.strip(), "reference", models
+    )
+
+
+def test_a_cross_compiler_in_cc_does_not_spoil_the_cache(other_runtimes, monkeypatch):
+    monkeypatch.setenv("CC", "aarch64-linux-gnu-gcc")
+    assert "builds for another processor" in cli("accel", "library", "--fpga").stderr
+    assert not list(Path("cache").rglob("*.so"))
+    assert "no closing quotation" in cli("accel", "library", "--cc", '"cc').stderr
+
+
+def without_its_custom_operator(file):
+    """The reference kernels lack the detector's last operator, so its inputs become the outputs."""
+    model = schema.ModelT.InitFromPackedBuf(file.read_bytes())
+    graph = model.subgraphs[0]
+    last = graph.operators.pop()
+    graph.outputs, model.metadata = last.inputs[:2], None
+    model.operatorCodes[last.opcodeIndex] = model.operatorCodes[0]
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    Path("headless.tflite").write_bytes(builder.Output())
+    return Path("headless.tflite")
+
+
+def test_every_layer_and_output_of_the_corpus_equals_the_reference_kernels(delegate, corpus):
+    compared = 0
+    for file in sorted(corpus.glob("tflite/*.tflite")):
+        model = edgeproof.inspect(file)
+        if model.compiled_for or model.precision != "int8" or not model.macs:
+            continue
+        file = without_its_custom_operator(file) if "ssd" in file.name else file
+        picture = model.inputs[0].shape[-1] == 3
+        inputs = feed(file, paths=[str(corpus / "images/grace_hopper.bmp")] * picture).sample(0)[0]
+        Path("exposed").mkdir(exist_ok=True)
+        # As it is, most layers stay inside a partition; exposed, each is an output.
+        for path in (str(file), expose(edgeproof.inspect(file), Path("exposed"))[0].path):
+            results = []
+            for delegates in ([], [litert.load_delegate(str(delegate))]):
+                interpreter = litert.Interpreter(path, experimental_delegates=delegates, **REFERENCE)
+                interpreter.allocate_tensors()
+                interpreter.set_tensor(interpreter.get_input_details()[0]["index"], inputs[0])
+                interpreter.invoke()
+                results.append([interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()])
+            assert all(map(np.array_equal, *results)), file.name
+            assert any(op["op_name"] == "DELEGATE" for op in interpreter._get_ops_details())
+        compared += 1
+    assert compared >= 12
+
+
+def test_errors_reach_python_as_text(delegate):
+    for options, words in (
+        ({"rounding": "nearest"}, "Choose from reference|double"),
+        ({"thread": 2}, "no option 'thread'"),
+        ({"threads": "0"}, "from 1 to"),
+        ({"backend": "./absent.so"}, "absent.so"),
+        ({"backend": "libm.so.6"}, "edgeproof_backend"),
+    ):
+        with pytest.raises(ValueError, match=re.escape(words)):
+            litert.load_delegate(str(delegate), options)
+    net = quantized.Net(0, (1, -1, -1, 2))
+    model = net.save("m.tflite", net.convolve(net.start, 4, same=False))
+    interpreter = litert.Interpreter(model, experimental_delegates=[litert.load_delegate(str(delegate))])
+    with pytest.raises(RuntimeError, match=r"Operator 0 \(CONV_2D\): its input is smaller than its kernel"):
+        interpreter.allocate_tensors()
+
+
+def test_it_keeps_no_state_of_its_own_and_imports_nothing_from_the_runtime(delegate):
+    symbols = [line.split()[-2:] for line in run("nm", delegate).splitlines()]
+    writable = [name for kind, name in symbols if kind in "bBdD" and not re.match(r"_|completed\.|avx2\.|neon\.", name)]
+    assert writable == [] and not [name for _, name in symbols if "TfLite" in name or "LiteRt" in name]
+
+
+def test_a_runtime_with_larger_tensors_is_refused(accel_cache):
+    shutil.copytree(build.SOURCES, "c")
+    header = Path("c/tflite_abi.h")
+    header.write_text(header.read_text().replace("  const TflInts *dims_signature;\n", ""))
+    run("cc", *build.FLAGS, "-O0", "-shared", "-o", "older.so", *Path("c").glob("*.c"), *build.LIBRARIES)
+    with pytest.raises((RuntimeError, ValueError), match="not laid out as the delegate expects"):
+        litert.Interpreter(quantized.small_model(), experimental_delegates=[litert.load_delegate("./older.so")])
+
+
+def test_first_use_by_several_at_once_without_a_compiler_and_with_a_damaged_cache(accel_cache, monkeypatch):
+    monkeypatch.setenv("CC", "absent-cc")
+    missing = cli("accel", "library")
+    assert missing.returncode == 2 and "no C compiler (absent-cc)" in missing.stderr
+    monkeypatch.delenv("CC")
+    builders = [subprocess.Popen([*COMMAND, "accel", "library"], stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    (path,) = {Path(each.communicate()[0].strip()) for each in builders}
+    assert list(path.parent.iterdir()) == [path]
+    whole = path.read_bytes()
+    monkeypatch.setenv("CC", "absent-cc")
+    assert edgeproof.accel_library() == path
+    path.write_bytes(whole[:1000])
+    monkeypatch.delenv("CC")
+    assert edgeproof.accel_library().read_bytes() == whole

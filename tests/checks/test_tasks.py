@@ -1,0 +1,273 @@
+"""Checks that fit the task. Each model here hands its inputs on, through a change that the test chooses."""
+
+from pathlib import Path
+
+import builders
+import numpy as np
+import pytest
+from helpers import checked, notes, quick, refusal, saved, verdicts
+
+from edgeproof.analysis.agreement.difference import Tolerance, differences, merge
+from edgeproof.analysis.agreement.judging import Comparison
+from edgeproof.analysis.agreement.tasks import TASKS
+from edgeproof.analysis.agreement.tasks.base import Evidence
+from edgeproof.models.description import Tensor
+from edgeproof.plan import Checking
+from edgeproof.record import Observations, Tasked
+
+RNG = np.random.default_rng(0)
+
+
+def fitted(samples, task=None, picture=(100, 100, 3), made_by=None, **settings):
+    tensors = [Tensor(name, name, value.dtype.name, value.shape, made_by=made_by) for name, value in samples[0].items()]
+    evidence = Evidence(tensors, samples, picture, Checking(**settings), guessing=task is None)
+    return next(filter(None, (kind.fit(evidence) for kind in ([TASKS[task]] if task else TASKS.values()))))
+
+
+def judged(samples, change, task=None, picture=(100, 100, 3), made_by=None, **settings):
+    """The check of a lower-precision variant whose outputs are `change` of the reference's."""
+    found = fitted(samples, task, picture, made_by, **settings)
+    tolerances = dict.fromkeys(samples[0], Tolerance())
+    changed = [sample | change({name: value.copy() for name, value in sample.items()}) for sample in samples]
+    seen = merge(
+        Observations([k], differences([a], [b], tolerances), found.observe(a, b, dict.fromkeys(a, 0)))
+        for k, (a, b) in enumerate(zip(samples, changed, strict=True))
+    )
+    tasked = Tasked(0, 0, found.name, found.outputs, found.jumps)
+    return Comparison(seen, tasked, Checking(**settings), "").variant(lossy=True, generated=False)
+
+
+def detections(count=5, scores=(0.9, 0.7, 0.41, 0.1)):
+    boxes = np.float32([[[0, 0, 0.2, 0.2], [0.3, 0.3, 0.5, 0.5], [0.6, 0.6, 0.8, 0.8], [0.1, 0.7, 0.2, 0.9]]])
+    return [{"s": np.float32([scores]), "b": boxes, "n": np.float32([4]), "c": np.float32([[3, 3, 7, 1]])}] * count
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict"),
+    [
+        (lambda o: {key: o[key][:, ::-1] for key in "sbc"}, "pass"),
+        (lambda o: {"s": o["s"] - 0.02}, "pass"),
+        (lambda o: {"b": o["b"] + np.float32([0, 0.04, 0, 0.04])}, "fail"),
+        (lambda o: {"c": o["c"] + 1}, "fail"),
+        (lambda o: {"s": o["s"] + np.float32([0, 0, 0, 0.8])}, "fail"),
+        (lambda o: {key: value * 0 for key, value in o.items()}, "fail"),
+    ],
+    ids=["reordered", "slipped under the threshold", "shifted", "other classes", "extra boxes", "zeros"],
+)
+def test_detection(change, verdict):
+    assert judged(detections(10), change).verdict == verdict
+
+
+def test_detection_figures():
+    check = judged(detections(), lambda o: {"b": o["b"] + np.float32([0, 0.05, 0, 0.05])})
+    assert check.figures == pytest.approx({"matched": 1, "box_iou": 0.6, "score_change": 0}, abs=1e-5)
+
+
+def test_without_objects_equal_outputs_pass_and_others_are_unchecked():
+    nothing = detections(20, scores=(0.2, 0.1, 0.1, 0.05))
+    assert judged(nothing, lambda o: o).verdict == "pass"
+    assert judged(nothing, lambda o: {"s": o["s"] * 0.9}).verdict == "unchecked"
+    assert judged(nothing, lambda o: {"s": o["s"] * 0.9}, limits={"score": 0.15}).verdict == "pass"
+    assert judged(detections(1), lambda o: {"s": o["s"] * 0.99}).verdict == "unchecked"
+
+
+def anchors(values):
+    """Two confident anchors among twenty, where `values` has the rows of those two."""
+    table = np.full((20, len(values[0])), 0.01, np.float32)
+    table[:2] = values
+    return table[None]
+
+
+LAYOUTS = {
+    "DetectionOutput": {"y": np.float32([[[[0, 1, 0.9, 1, 1, 3, 3], [0, 0, 0.8, 5, 5, 9, 9], [-1] + [0] * 6]]])},
+    "corners, score, class": {"y": np.float32([[[1, 1, 3, 3, 0.9, 1], [5, 5, 9, 9, 0.8, 0]]])},
+    "five columns": {"dets": np.float32([[[1, 1, 3, 3, 0.9], [5, 5, 9, 9, 0.8]]]), "labels": np.int64([[1, 0]])},
+    "YOLOv8": {"y": anchors([[2, 2, 2, 2, 0.1, 0.9], [7, 7, 4, 4, 0.8, 0.1]]).swapaxes(1, 2)},
+    "YOLOv5": {"y": anchors([[2, 2, 2, 2, 0.9, 0.1, 1], [7, 7, 4, 4, 0.8, 1, 0.1]])},
+    "anchors": {"scores": anchors([[0.05, 0.9], [0.8, 0.1]]), "boxes": anchors([[1, 1, 3, 3], [5, 5, 9, 9]])},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts_of_boxes(layout):
+    corners, scores, classes = fitted([LAYOUTS[layout]], "detection").reader.read(LAYOUTS[layout])
+    sure = scores > 0.5
+    assert corners[sure].tolist() == [[1, 1, 3, 3], [5, 5, 9, 9]]
+    assert (scores[sure].tolist(), classes[sure].tolist()) == (pytest.approx([0.9, 0.8]), [1, 0])
+
+
+def poses(count=10):
+    joints = RNG.uniform(0.2, 0.8, (count, 1, 1, 17, 3)).astype(np.float32)
+    joints[..., 2] = [0.9] * 15 + [0.2] * 2
+    return [{"y": each} for each in joints]
+
+
+def moved(joints, by):
+    def change(outputs):
+        outputs["y"][..., joints, :] += np.float32(by)
+        return outputs
+
+    return change
+
+
+def test_keypoints():
+    assert judged(poses(), moved(slice(None), [0.003, 0.004, 0])).figures["distance_px"] == pytest.approx(0.5, abs=1e-3)
+    assert judged(poses(), moved([15, 16], [0.5, 0.5, 0])).verdict == "pass"
+    assert judged(poses(), moved(slice(None), [0, 0.03, 0])).verdict == "fail"
+    assert judged(poses(), moved(slice(0, 8), [0, 0, -0.7])).missed == ["lost"]
+
+
+def test_a_named_group_of_joints_is_judged_alone():
+    gate = {"joints": {"face": (0, 1, 2), "hips": (11, 12)}, "limits": {"distance_px": 3}}
+    check = judged(poses(), moved([12], [0, 0.04, 0]), **gate)
+    assert (check.verdict, "hips.distance_px" in check.missed, check.figures["face.distance_px"]) == ("fail", True, 0)
+    assert judged(poses(), moved([0], [0, 0.001, 0]), joints={"face": (0,), "unseen": (15, 16)}).verdict == "unchecked"
+
+
+def test_heatmaps_in_either_layout():
+    maps = np.zeros((1, 5, 16, 12), np.float32)
+    maps[0, :, 4, 9] = 0.8
+    for layout in (maps, maps.transpose(0, 2, 3, 1)):
+        joints = fitted([{"y": layout}], "keypoints", picture=(64, 48, 3)).reader.read({"y": layout})
+        assert (joints["x"].tolist(), joints["y"].tolist()) == ([36] * 5, [16] * 5)
+
+
+def masks(side):
+    mask = np.zeros((1, 100, 100), np.int64)
+    mask[:, 40 : 40 + side, 40 : 40 + side] = 3
+    return [{"y": mask}] * 10
+
+
+def test_segmentation():
+    check = judged(masks(40), lambda o: {"y": np.roll(o["y"], 1, 2)}, made_by="ArgMax")
+    assert (check.verdict, check.figures["iou"]) == ("pass", pytest.approx((39 / 41 + 8360 / 8440) / 2))
+    assert judged(masks(40), lambda o: {"y": np.roll(o["y"], 8, 2)}, made_by="ArgMax").verdict == "fail"
+    # Missing every small object leaves 99.75 % of the pixels right.
+    assert judged(masks(5), lambda o: {"y": o["y"] * 0}, made_by="ArgMax").verdict == "fail"
+
+
+def test_embedding_goes_by_direction():
+    vectors = [{"embedding": RNG.normal(size=(1, 64))} for _ in range(10)]
+    assert judged(vectors, lambda o: {"embedding": o["embedding"] * 1.2}).figures["cosine"] == pytest.approx(1)
+    assert judged(vectors, lambda o: {"embedding": o["embedding"] + RNG.normal(0, 0.4, 64)}).verdict == "fail"
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(0.01, "pass"), (0.1, "fail")])
+def test_image(error, verdict):
+    pictures = [{"y": RNG.uniform(size=(1, 3, 32, 32))} for _ in range(8)]
+    check = judged(pictures, lambda o: {"y": o["y"] + error}, picture=(16, 16, 3))
+    assert (check.verdict, check.figures["psnr"]) == (verdict, pytest.approx(-20 * np.log10(error)))
+
+
+def test_a_near_tie_is_excused_unless_the_user_sets_top1():
+    scores = [{"probabilities": np.float32([[0.46, 0.44, 0.1]])}] * 10
+
+    def swap(outputs):
+        return {"probabilities": outputs["probabilities"][:, [1, 0, 2]]}
+
+    assert judged(scores, swap).verdict == "pass"
+    assert judged(scores, swap, limits={"top1": 0.9}).missed == ["top1"]
+
+
+@pytest.mark.parametrize(
+    ("outputs", "made_by", "task"),
+    [
+        ({"y": np.ones((1, 512))}, "Gemm", "tensor"),
+        ({"y": np.ones((1, 1000, 1, 1))}, "Conv", "classification"),
+        ({"scores": np.ones((1, 90, 2)), "boxes": np.ones((1, 90, 4))}, None, "tensor"),
+        ({"last_hidden_state": np.ones((1, 9, 32))}, None, "embedding"),
+        ({"y": np.ones((1, 7, 400)) * np.c_[[90] * 4 + [0.5] * 3]}, None, "detection"),
+        ({"y": np.ones((1, 17, 3))}, None, "keypoints"),
+        ({"y": np.ones((1, 17, 64, 48))}, "Conv", "tensor"),
+    ],
+)
+def test_only_safe_guesses(outputs, made_by, task):
+    assert fitted([outputs], made_by=made_by).name == task
+
+
+def test_a_limit_with_nothing_to_measure_never_passes():
+    scores = [{"probabilities": np.float32([[0.7, 0.2, 0.1]])}] * 10
+    check = judged(scores, lambda o: {"probabilities": o["probabilities"] * 0.9}, limits={"top5": 0.9})
+    assert (check.verdict, "nothing to measure top5 on" in check.summary) == ("unchecked", True)
+
+
+def test_a_task_that_does_not_fit_is_refused():
+    assert "needs boxes" in refusal(quick, builders.double(), task="detection")
+    assert "The task tensor has no limit psnr" in refusal(quick, builders.double(), limits={"psnr": 40})
+
+
+def test_limits_can_be_loosened_and_tightened():
+    files = builders.scaled("a.onnx", 2), builders.scaled("b.onnx", 2.1), builders.scaled("c.onnx", 2.00001)
+    assert verdicts(checked(*files, on="ort:cpu", limits={"snr_db": 20})) == ["pass"] * 3
+    assert verdicts(checked(*files, on="ort:cpu", limits={"max_error": 0})) == ["pass", "fail", "fail"]
+
+
+def test_two_small_steps_can_break_a_limit_together(faulty):
+    # The route computes 2.02 x whatever the file says.
+    files = builders.scaled("a.onnx", 2.0), builders.scaled("b.onnx", 2.01)
+    data = saved("x.npy", np.ones((8, 8)))
+    checks = checked(*files, on="faulty:cpu,fault=slightly", inputs=data, limits={"max_error": 0.015}).rows[1].checks
+    assert [check.verdict for check in (checks.runtime, checks.precision, checks.overall)] == ["pass", "pass", "fail"]
+
+
+def test_a_metric_of_the_users_own():
+    Path("mine.py").write_text("def gap(reference, output):\n    return abs(reference['y'] - output['y']).max()\n")
+    files = builders.scaled("a.onnx", 2), builders.scaled("b.onnx", 2.5), builders.scaled("c.onnx", 4)
+    data = saved("x.npy", np.ones((8, 8)))
+    result = checked(*files, on="ort:cpu", inputs=data, metric="mine.py:gap", limits={"metric_max": 1})
+    assert verdicts(result) == ["pass", "pass", "fail"]
+    assert result.rows[1].checks.precision.figures["metric_mean"] == 0.5
+    assert "KeyError: 'z'" in refusal(checked, files[0], metric=lambda a, b: a["z"], limits={"metric_min": 0})
+    assert "Did you mean gap?" in refusal(checked, files[0], metric="mine:gaps", limits={"metric_min": 0})
+
+
+POSE_GATE = """
+task = "keypoints"
+depth_scale = 4.349
+on = "ort:cpu"
+runs = 2
+
+[limits]
+score = 0.3
+observations = 1
+distance_px = 3
+depth = 0.05
+lost = 0
+
+[joints]
+body = "0-22"
+hips = "11-12"
+knees = "13-14"
+ankles = "15-16"
+feet = "17-22"
+
+[[model]]
+variants = ["same.onnx", "near.onnx", "foot.onnx", "deep.onnx", "unsure.onnx"]
+inputs = "frames.npy"
+"""
+
+
+def test_a_plan_states_a_whole_pose_gate_on_simcc_outputs():
+    def model(name, x=0, z=0, score=0.9, joint=20):
+        rows = {axis: np.zeros((1, 133, bins), np.float32) for axis, bins in (("x", 96), ("y", 128), ("z", 96))}
+        for axis, shift in (("x", x), ("y", 0), ("z", z)):
+            rows[axis][0, :, 40] = 0.9
+            rows[axis][0, joint] = np.roll(rows[axis][0, joint], shift) * score / 0.9
+        text = """(float[1,3,64,48] picture) => (float[1,133,96] a, float[1,133,128] b, float[1,133,96] c) {
+            one = ReduceMean<keepdims = 0>(picture)
+            a = Mul(x, one) b = Mul(y, one) c = Mul(z, one)
+        }"""
+        builders.onnx_model(name + ".onnx", text, **rows)
+
+    model("same"), model("near", x=2, z=1), model("foot", x=10), model("deep", z=2), model("unsure", score=0.25)
+    saved("frames.npy", np.ones((3, 3, 64, 48), np.float32))
+    Path("gate.toml").write_text(POSE_GATE)
+    result = checked("gate.toml")
+    assert verdicts(result) == ["pass", "pass", "fail", "fail", "fail"]
+    assert [row.checks.precision.missed[-1] for row in result.rows[2:]] == [
+        "feet.distance_px",
+        "feet.depth",
+        "feet.lost",
+    ]
+    assert result.rows[2].checks.precision.figures["feet.distance_px"] == 5
+    assert not notes(result.groups[0]).keys() & {"limits-unused"}

@@ -1,0 +1,68 @@
+import json
+from itertools import pairwise
+from pathlib import Path
+
+import builders
+import pytest
+from helpers import checked, notes, quick, refusal, verdicts
+
+import edgeproof
+from edgeproof import example
+from edgeproof.analysis.placement.profiles import family
+
+
+def test_three_runtimes_side_by_side_and_as_a_trace():
+    result = quick(example.TFLITE, example.ONNX, profile=True)
+    assert verdicts(result) == ["pass"] * 4
+    for row in result.rows:
+        profile = row.profile
+        assert next(iter(profile.families)) == "Convolution" and not profile.queued
+        assert sum(profile.types.values()) == pytest.approx(profile.total_ms) and row.calls == 2
+        assert all(op.device and op.kernel for op in profile.operators)
+    assert edgeproof.report(result.folder) == result
+    text = edgeproof.export(result)
+    assert "row 1  row 2  row 3  row 4" in text and max(map(len, text.splitlines())) <= 100
+    assert "| Convolution |" in edgeproof.export(result, "markdown")
+    events = json.loads(Path(result.folder, "profile.trace.json").read_text())["traceEvents"]
+    for number, row in enumerate(result.rows, 1):
+        slices = [event for event in events if event["ph"] == "X" and event["pid"] == number]
+        assert len(slices) == len(row.profile.operators)
+        assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(slices))
+
+
+def test_litert_kernels_are_the_route_s_own_and_carry_the_file_s_operators(corpus):
+    result = checked(
+        corpus / "tflite/vww_int8.tflite", on=["litert:cpu", "litert:builtin", "litert:reference"], profile=True
+    )
+    xnnpack, builtin, reference = (row.profile for row in result.rows)
+    # XNNPACK calls these 1x1 convolutions "Fully Connected".
+    heavy = [(op.index, op.type) for op in xnnpack.operators if op.family in ("Convolution", "Matrix product")]
+    assert heavy == [(op.index, op.type) for op in builtin.operators if op.family in ("Convolution", "Matrix product")]
+    assert [op.type for op in xnnpack.operators if op.device == "builtin"] == ["AVERAGE_POOL_2D", "SOFTMAX"]
+    assert len(heavy) == 28 and {op.kernel for op in reference.operators} == {"reference"}
+
+
+def test_a_profiler_that_fails_or_crashes_leaves_the_row_whole(faulty):
+    (refused,) = quick(builders.accumulator(), on="litert:cpu", profile=True).rows
+    result = quick(builders.double(), on="faulty:cpu", profile=True)
+    for row in (refused, *result.rows):
+        assert (row.status, row.verdict, row.calls, row.profile) == ("ok", "pass", 2, None)
+    assert (
+        "Variable tensors" in notes(refused)["profile-failed"] and "Crashed" in notes(result.rows[0])["profile-failed"]
+    )
+    assert "--profile" in refusal(edgeproof.export, result, "trace")
+
+
+@pytest.mark.parametrize(
+    ("expected", "kinds"),
+    [
+        ("Convolution", ["CONV_2D", "QLinearConv", "depthwise_conv3x3", "GroupConvolution", "TRANSPOSE_CONV"]),
+        ("Conversion", ["Convert", "QuantizeLinear", "DEQUANTIZE"]),
+        ("Matrix product", ["FULLY_CONNECTED", "Gemm", "DynamicQuantizeMatMul", "fully_connected_int8"]),
+        ("Pooling, reduction", ["MaxPool", "Average Pooling", "MEAN"]),
+        ("Elementwise", ["Add", "RELU6", "Clamp", "QLinearAdd"]),
+        ("MyOwnThing", ["MyOwnThing"]),
+    ],
+)
+def test_families(expected, kinds):
+    assert {family(kind) for kind in kinds} == {expected}
