@@ -5,10 +5,8 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 
-from edgeproof.cli.dpu_plan_flags import PLANNER_COMMANDS
-from edgeproof.cli.parser import parse
+from edgeproof.cli.parser import function_of, parse
 from edgeproof.errors import Refusal
 
 
@@ -29,10 +27,7 @@ def dispatch(arguments: Sequence[str]) -> int:
         if isinstance(parsed, str):
             print(parsed)
             return 0
-        family, _, command = parsed.command.rpartition(" ")
-        module = "dpu_plan" if parsed.command in PLANNER_COMMANDS else family or "commands"
-        module = command if command in ("micro", "compare") else module
-        return int(getattr(import_module(f"edgeproof.cli.{module}"), command)(parsed))
+        return int(function_of(parsed.command, "commands")(parsed))
     except Refusal as refusal:
         from edgeproof.cli.output import show_refusal
 

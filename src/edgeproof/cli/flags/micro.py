@@ -1,19 +1,17 @@
-"""The flags of `edgeproof micro`. Like the parser, it imports only the standard library."""
+"""`edgeproof micro`."""
 
 from argparse import ArgumentParser
 
-from edgeproof.cli.host_flags import host_flags
+from edgeproof.cli.flags import shared
 
 
-def micro_flags(parser: ArgumentParser) -> None:
+def micro(parser: ArgumentParser) -> None:
     parser.usage = "edgeproof micro [--on ROUTE]... [--only WORDS] [--thorough] [flags]"
     add = parser.add_argument
-    text = "a route, such as litert:cpu; may be repeated (default: the tuned CPU routes and the real accelerators)"
-    add("--on", action="append", metavar="ROUTE", help=text)
-    host_flags(add, several=False)
-    add("--out", metavar="DIR", help="the run's folder (default: a new one in edgeproof-runs)")
-    add("--anonymous", action="store_true", help="leave out host names, paths and device identity")
-    add("--strict", action="store_true", help="exit with 1 unless every row passes")
+    shared.on(add)
+    shared.hosts(add, many=False)
+    shared.out(add)
+    shared.strict(add)
     add = parser.add_argument_group("networks").add_argument
     add("--only", action="append", metavar="WORDS", help="names, kinds or suites, such as study or dense,'*conv2d'")
     add("--skip", action="append", metavar="WORDS", help="the same, to leave out")
@@ -26,7 +24,7 @@ def micro_flags(parser: ArgumentParser) -> None:
     add("--measured", metavar="CSV", help="fit a device profile to times from elsewhere, and measure nothing")
     add = parser.add_argument_group("timing").add_argument
     add("--thorough", action="store_true", help="the full method of `run` in place of a survey; far slower")
-    add("--threads", action="extend", nargs="+", metavar="N", help="thread counts to sweep, such as 1,2 (default: 1)")
+    shared.threads(add)
     add("--rounds", metavar="N", help="load each network afresh this many times, and write each call to CSV files")
     add("--runs", metavar="N", help="the calls of a round, with its first (default: 64); 0 only checks")
-    add("--timeout", metavar="SECONDS", help="for a load or a call (default: 120)")
+    shared.timeout(add)

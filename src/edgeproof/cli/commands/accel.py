@@ -19,14 +19,18 @@ from edgeproof.worker.runtimes.accel.hardware import HOME
 def library(flags: Namespace) -> int:
     if flags.json:
         found = api.accel_library(cc=flags.cc, fpga=flags.fpga)
-        output.show_document(to_json({"library": str(found), "header": str(HEADER)}).decode())
+        output.show_document(
+            to_json({"schema": "edgeproof.library/1", "library": str(found), "header": str(HEADER)}).decode()
+        )
     else:
         print(HEADER if flags.header else api.accel_library(cc=flags.cc, fpga=flags.fpga))
     return 0
 
 
 def sources(flags: Namespace) -> int:
-    output.show_document(to_json({"sources": str(HOME)}).decode() if flags.json else f"{HOME}\n")
+    output.show_document(
+        to_json({"schema": "edgeproof.sources/1", "sources": str(HOME)}).decode() if flags.json else f"{HOME}\n"
+    )
     return 0
 
 

@@ -1,4 +1,4 @@
-"""One function a command: flags in, output and an exit code out."""
+"""The commands that measure models."""
 
 from argparse import Namespace
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from edgeproof.errors import Refusal
 from edgeproof.models.diagnosis import SUFFIXES
 from edgeproof.planning.settings import READERS
 from edgeproof.progress import Progress
-from edgeproof.render import inspection, terminal
+from edgeproof.render import terminal
 from edgeproof.result.run import Result
 from edgeproof.store import to_json
 
@@ -29,7 +29,7 @@ def tune(flags: Namespace) -> int:
     if len(flags.models) != 1:
         raise Refusal(f"`tune` takes one model, not {len(flags.models)}.", "To compare files, use `edgeproof run`.")
     arguments = {key: value for key, value in vars(flags).items() if key in (*READERS, "goal", "out")}
-    return _measure(lambda progress: tune(flags.models[0], **arguments, progress=progress), flags.json)
+    return measure(lambda progress: tune(flags.models[0], **arguments, progress=progress), flags.json)
 
 
 def run(flags: Namespace) -> int:
@@ -37,42 +37,24 @@ def run(flags: Namespace) -> int:
     arguments = {
         key: getattr(flags, key) for key in (*READERS, "each", "catalog", "scheduler", "resume", "out", "anonymous")
     }
-    return _measure(lambda progress: api.run(*flags.models, **arguments, progress=progress), flags.json, flags.strict)
+    return measure(lambda progress: api.run(*flags.models, **arguments, progress=progress), flags.json, flags.strict)
 
 
 def demo(flags: Namespace) -> int:
-    return _measure(
+    return measure(
         lambda progress: api.demo(budget=flags.budget, out=flags.out, anonymous=flags.anonymous, progress=progress),
         flags.json,
     )
-
-
-def report(flags: Namespace) -> int:
-    result = api.report(flags.run, anonymous=flags.anonymous, power_log=flags.power_log)
-    if flags.json or flags.format == "text":
-        output.show(result, terminal.result_lines, flags.json)
-    else:
-        output.show_document(api.export(result, flags.format))
-    return 0
 
 
 def serve(flags: Namespace) -> int:
     from edgeproof.web.serve import serve
 
     def announce(url: str) -> None:
-        output.show_document(to_json({"url": url}).decode() if flags.json else f"Open {url}\nCtrl-C ends the app.\n")
+        document = to_json({"schema": "edgeproof.serve/1", "url": url}).decode()
+        output.show_document(document if flags.json else f"Open {url}\nCtrl-C ends the app.\n")
 
     serve(*flags.files, port=flags.port, runs=flags.runs, max_upload_mb=flags.max_upload_mb, on_link=announce)
-    return 0
-
-
-def inspect(flags: Namespace) -> int:
-    if flags.model.lower().endswith((".log", ".txt")):
-        output.show(api.read_compiler_log(flags.model), inspection.log_lines, flags.json)
-        return 0
-    choices = {key: getattr(flags, key) for key in ("shapes", "signature", "target", "device")}
-    model = api.inspect(flags.model, **choices)
-    output.show(model, inspection.model_lines, flags.json)
     return 0
 
 
@@ -83,7 +65,7 @@ def doctor(flags: Namespace) -> int:
     return 0 if any(route.status == "ok" for route in health.routes) else 1
 
 
-def _measure(work: Callable[[Progress], Result], json: bool, strict: bool = False) -> int:
+def measure(work: Callable[[Progress], Result], json: bool, strict: bool = False) -> int:
     try:
         with output.progress() as progress:
             result = work(progress)

@@ -1,7 +1,6 @@
 """The flags of the `edgeproof dpu` commands that lead from a configuration to a running board."""
 
 from argparse import ArgumentParser, BooleanOptionalAction
-from collections.abc import Callable
 
 SOURCES = "dpu_conf.vh, arch.json, an .xmodel, or the saved output of `xdputil query` or `show_dpu`"
 HOST = "[USER@]NAME[:PORT]"
@@ -12,7 +11,7 @@ def _release(parser: ArgumentParser) -> None:
     parser.add_argument("--vitis-ai", metavar="RELEASE", help=text)
 
 
-def _config(parser: ArgumentParser) -> None:
+def config(parser: ArgumentParser) -> None:
     parser.epilog = "Files that exist are edited in place, and what no flag names keeps its value."
     add = parser.add_argument
     add("--board", metavar="BOARD", help="kv260, kr260, ultra96v2, zcu104, zcu102 or a board file")
@@ -29,12 +28,12 @@ def _config(parser: ArgumentParser) -> None:
     add("--link", metavar="FILE", help="the v++ link configuration (default: the one found in DIR, or prj_config)")
 
 
-def _fingerprint(parser: ArgumentParser) -> None:
+def fingerprint(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="VALUE|FILE", help=f"a number such as 0x101000056010407, {SOURCES}")
     _release(parser)
 
 
-def _check(parser: ArgumentParser) -> None:
+def check(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL.xmodel", help="a compiled model")
     add("--against", metavar="VALUE|FILE", help=f"the DPU: a fingerprint, {SOURCES}")
@@ -42,7 +41,7 @@ def _check(parser: ArgumentParser) -> None:
     _release(parser)
 
 
-def _package(parser: ArgumentParser) -> None:
+def package(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE", help="the overlay (.dtbo), with the .xclbin, the bitstream or both")
     add("--name", metavar="APP", help="default: the name of --out, or else of the bitstream that the overlay asks for")
@@ -55,7 +54,7 @@ def _package(parser: ArgumentParser) -> None:
     _release(parser)
 
 
-def _load(parser: ArgumentParser) -> None:
+def load(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("app", metavar="APP", help="a firmware folder to install, or the name of an app that the board has")
     add("--host", metavar=HOST, help="the board, through ssh (default: this machine)")
@@ -65,12 +64,3 @@ def _load(parser: ArgumentParser) -> None:
     add("--firmware-dir", metavar="DIR", help="where the board keeps its apps (default: /lib/firmware/xilinx)")
     add("--dry-run", action="store_true", help="print the steps, and change nothing")
     _release(parser)
-
-
-DPU_COMMANDS: dict[str, tuple[str, Callable[[ArgumentParser], None]]] = {
-    "dpu config": ("write or edit dpu_conf.vh, the link configuration and arch.json", _config),
-    "dpu fingerprint": ("decode a DPU's fingerprint, or derive it from a file", _fingerprint),
-    "dpu check": ("say whether an .xmodel will run on a DPU, and what differs", _check),
-    "dpu package": ("validate a build, and write the firmware folder for a Kria board", _package),
-    "dpu load": ("install and load an app, verify its DPU, and go back if that fails", _load),
-}

@@ -1,4 +1,4 @@
-"""`edgeproof micro`: flags in, output and an exit code out."""
+"""`edgeproof micro`."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from rich.text import Text
 
 from edgeproof.api.run import fit_device
 from edgeproof.cli import output
-from edgeproof.cli.commands import _measure
+from edgeproof.cli.commands.measuring import measure
 from edgeproof.errors import Refusal
 from edgeproof.microbench import api
 from edgeproof.microbench.selection import select
@@ -42,7 +42,7 @@ def micro(flags: Namespace) -> int:
         output.show(fit_device(flags.measured, out=flags.out), profile_lines, flags.json)
         return 0
     if not flags.list and flags.export is None:
-        return _measure(lambda progress: api.micro(**filters, **settings, progress=progress), flags.json, flags.strict)
+        return measure(lambda progress: api.micro(**filters, **settings, progress=progress), flags.json, flags.strict)
     idle = [key for key, value in settings.items() if value] + ["export"] * (flags.list and flags.export is not None)
     if idle:
         raise Refusal(f"--{'list' if flags.list else 'export'} does not go with --{idle[0]}.", "Leave one of them out.")

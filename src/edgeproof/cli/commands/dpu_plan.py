@@ -8,7 +8,7 @@ from rich.text import Text
 
 from edgeproof.analysis.placement.offload import describe
 from edgeproof.cli import output
-from edgeproof.cli.dpu import arguments
+from edgeproof.cli.commands.dpu import arguments
 from edgeproof.dpu.planner import api
 from edgeproof.dpu.planner.calibration import Calibration
 from edgeproof.dpu.planner.plot import fitting_designs, speed_of

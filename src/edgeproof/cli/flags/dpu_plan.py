@@ -1,7 +1,6 @@
 """The flags of `edgeproof dpu plan` and `calibrate`."""
 
 from argparse import ArgumentParser
-from collections.abc import Callable
 
 
 def _shared(parser: ArgumentParser) -> None:
@@ -11,7 +10,7 @@ def _shared(parser: ArgumentParser) -> None:
     add("--softmax", action="store_true", help="with the softmax core")
 
 
-def _plan(parser: ArgumentParser) -> None:
+def plan(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="+", metavar="MODEL", help=".onnx, .tflite or .xmodel; several run in turn on each frame")
     _shared(parser)
@@ -31,7 +30,7 @@ def _plan(parser: ArgumentParser) -> None:
     add("--uram-banks", metavar="IMG,WGT,BIAS", help="a core's banks in URAM (default: the split that fits best)")
 
 
-def _calibrate(parser: ArgumentParser) -> None:
+def calibrate(parser: ArgumentParser) -> None:
     add = parser.add_argument
     _shared(parser)
     add("--measured", metavar="FILE.csv", help="your times: model, arch, cores, mhz, and latency_ms or fps")
@@ -44,9 +43,3 @@ def _calibrate(parser: ArgumentParser) -> None:
     add("--ram-usage", metavar="low|high", help="default: low")
     add("--dsp-usage", metavar="low|high", help="default: high")
     add("--alu", metavar="N", help="default: half the pixel parallelism")
-
-
-PLANNER_COMMANDS: dict[str, tuple[str, Callable[[ArgumentParser], None]]] = {
-    "dpu plan": ("rank the DPU configurations that fit a board by their estimated speed", _plan),
-    "dpu calibrate": ("correct the plan's estimates by your own times and Vivado reports", _calibrate),
-}

@@ -1,0 +1,1 @@
+"""One function a command: flags in, output and an exit code out."""
