@@ -9,8 +9,11 @@ from edgeproof.version import __version__
 if TYPE_CHECKING:
     from edgeproof.accel.api import accel_dump, accel_library, accel_replay, accel_synth
     from edgeproof.analysis.regression.comparison import Comparison
-    from edgeproof.api.compare import compare, export_comparison
-    from edgeproof.api.run import Interrupted, demo, doctor, export, fit_device, inspect, read_compiler_log, report, run
+    from edgeproof.api.compare import compare
+    from edgeproof.api.concluding import Interrupted
+    from edgeproof.api.inspect import inspect, inspect_log
+    from edgeproof.api.report import export, report
+    from edgeproof.api.run import demo, doctor, fit_device, run
     from edgeproof.dpu.api import dpu_check, dpu_config, dpu_fingerprint, dpu_load, dpu_package
     from edgeproof.dpu.planner.api import dpu_calibrate, dpu_plan
     from edgeproof.microbench.api import micro, micro_export
@@ -44,12 +47,11 @@ __all__ = [
     "dpu_package",
     "dpu_plan",
     "export",
-    "export_comparison",
     "fit_device",
     "inspect",
+    "inspect_log",
     "micro",
     "micro_export",
-    "read_compiler_log",
     "report",
     "run",
     "serve",
@@ -57,26 +59,31 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Model": "models.description",
-    "Health": "result.health",
-    "Result": "result.run",
-    "Row": "result.run",
-    "serve": "web.serve",
+    "accel.api": ("accel_dump", "accel_library", "accel_replay", "accel_synth"),
+    "analysis.regression.comparison": ("Comparison",),
+    "api.compare": ("compare",),
+    "api.concluding": ("Interrupted",),
+    "api.inspect": ("inspect", "inspect_log"),
+    "api.report": ("export", "report"),
+    "api.run": ("demo", "doctor", "fit_device", "run"),
+    "dpu.api": ("dpu_check", "dpu_config", "dpu_fingerprint", "dpu_load", "dpu_package"),
+    "dpu.planner.api": ("dpu_calibrate", "dpu_plan"),
+    "microbench.api": ("micro", "micro_export"),
+    "models.description": ("Model",),
+    "result.health": ("Health",),
+    "result.run": ("Result", "Row"),
+    "tuning.api": ("tune",),
+    "web.serve": ("serve",),
 }
-_HOMES |= dict.fromkeys(("accel_dump", "accel_library", "accel_replay", "accel_synth"), "accel.api")
-_HOMES |= dict.fromkeys(("dpu_check", "dpu_config", "dpu_fingerprint", "dpu_load", "dpu_package"), "dpu.api")
-_HOMES |= dict.fromkeys(("dpu_calibrate", "dpu_plan"), "dpu.planner.api")
-_HOMES |= dict.fromkeys(("micro", "micro_export"), "microbench.api")
-_HOMES |= dict.fromkeys(("compare", "export_comparison"), "api.compare")
-_HOMES["Comparison"] = "analysis.regression.comparison"
-_HOMES["tune"] = "tuning.api"
 
 if not TYPE_CHECKING:
     # Imported on first use, so that `edgeproof --help` does not wait for NumPy.
     def __getattr__(name: str) -> object:
-        if name not in __all__:
-            raise AttributeError(f"module 'edgeproof' has no attribute {name!r}")
-        return getattr(import_module(f"edgeproof.{_HOMES.get(name, 'api.run')}"), name)
+        name = {"export_comparison": "export", "read_compiler_log": "inspect_log"}.get(name, name)  # interim
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"edgeproof.{home}"), name)
+        raise AttributeError(f"module 'edgeproof' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return __all__

@@ -1,10 +1,8 @@
-"""The functions behind `edgeproof compare`."""
+"""Reads two runs, and compares them."""
 
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 
@@ -15,28 +13,20 @@ from edgeproof.analysis.regression.comparison import Comparison
 from edgeproof.analysis.regression.drift import DEFAULT_DRIFT
 from edgeproof.analysis.regression.gate import Run, compare_runs, rounds_of
 from edgeproof.analysis.regression.matching import entries
-from edgeproof.errors import Refusal, suggest
+from edgeproof.api.settings import PathLike
+from edgeproof.errors import Refusal
 from edgeproof.execute.lab.parts import read_whole
 from edgeproof.record import Record
-from edgeproof.render import comparison as rendering
-from edgeproof.render.junit import comparison_junit
 from edgeproof.result.run import Result
 from edgeproof.textfile import read_text
 
 RESULT_SCHEMA, MOST_RESULT_MIB = "edgeproof.result/1", 256
 DEFAULT_LIMIT = 0.05
 
-WRITERS: dict[str, Callable[[Comparison], str]] = {
-    "text": lambda found: "".join(line.plain + "\n" for line in rendering.comparison_lines(found)),
-    "json": lambda found: store.to_json(found).decode(),
-    "markdown": rendering.comparison_markdown,
-    "junit": comparison_junit,
-}
-
 
 def compare(
-    old: str | os.PathLike[str],
-    new: str | os.PathLike[str],
+    old: PathLike,
+    new: PathLike,
     *,
     max_slowdown: str | float | None = None,
     drift: str | float | None = None,
@@ -50,13 +40,6 @@ def compare(
     anonymous = any(found.header.anonymous if isinstance(found, Record) else found.anonymous for _, found in sources)
     before, after = (_run(path, found, anonymous) for path, found in sources)
     return compare_runs(before, after, limit, allowance)
-
-
-def export_comparison(comparison: Comparison, format: Literal["text", "json", "markdown", "junit"] = "text") -> str:
-    """A comparison as text, JSON, Markdown for a pull request, or JUnit XML."""
-    if format not in WRITERS:
-        raise Refusal(f"There is no format {format!r}.", suggest(format, WRITERS))
-    return WRITERS[format](comparison)
 
 
 def _share(flag: str, value: str | float | None, default: float) -> float:

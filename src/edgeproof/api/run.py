@@ -1,54 +1,33 @@
-"""The Python API. Each command is a thin layer over one of these functions."""
+"""Measures models, and tries the routes."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from msgspec.structs import replace
 
 from edgeproof import example, store
-from edgeproof.analysis.analyze import analyze
-from edgeproof.analysis.anonymous import anonymized
-from edgeproof.errors import Refusal, suggest
+from edgeproof.api.concluding import Interrupted as Interrupted  # interim
+from edgeproof.api.concluding import conclude as conclude  # interim
+from edgeproof.api.report import ExportFormat as ExportFormat  # interim
+from edgeproof.api.report import export as export
+from edgeproof.api.report import report as report
+from edgeproof.api.settings import PathLike as PathLike  # interim
+from edgeproof.api.settings import Paths, texts
+from edgeproof.errors import Refusal
 from edgeproof.execute.browsers import print_link
 from edgeproof.execute.doctor import examine
 from edgeproof.execute.lab.fanout import Fanout
-from edgeproof.execute.lab.parts import read_whole
-from edgeproof.inputs.power_log import with_log_added
-from edgeproof.inputs.slots import make_slots
-from edgeproof.models.description import CompilerLog, Model
-from edgeproof.models.read import read_model, require_signature
 from edgeproof.planning.build import build_plan
 from edgeproof.planning.hosts import one_place
 from edgeproof.planning.settings import READERS, read_arguments, read_settings
 from edgeproof.progress import Progress, no_progress
-from edgeproof.record import Record
-from edgeproof.render import csv, markdown, rounds, terminal, trace
 from edgeproof.result.device_profile import PROFILE_FILE, DeviceProfile
 from edgeproof.result.health import Health
 from edgeproof.result.run import Result
-from edgeproof.roofline.estimate import with_estimates
 from edgeproof.roofline.measured import measured_profile
-from edgeproof.roofline.profile_file import read_profile
-from edgeproof.roofline.surveys import profile_of
-from edgeproof.sources.download import fetch_model
-from edgeproof.targets.edgetpu.log import read_log
-from edgeproof.targets.inspection import with_target
-
-PathLike = str | os.PathLike[str]
-Paths = PathLike | Sequence[PathLike]
-ExportFormat = Literal["text", "json", "html", "markdown", "csv", "calls", "single", "avg", "trace"]
 
 DEMO_PICTURES = 64
-
-
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C ended a run. `result` has what was measured until then."""
-
-    def __init__(self, result: Result) -> None:
-        super().__init__()
-        self.result = result
 
 
 def run(
@@ -62,7 +41,7 @@ def run(
     scheduler: str | None = None,
     resume: PathLike | None = None,
     each: bool = False,
-    catalog: Paths = (),
+    catalog: Paths | None = None,
     inputs: Paths | None = None,
     shapes: Mapping[str, Sequence[int] | str] | None = None,
     signature: str | None = None,
@@ -120,31 +99,14 @@ def run(
     """
     settings, functions = read_arguments({key: value for key, value in locals().items() if key in READERS})
     progress = progress or no_progress
-    words = [path for model in models for path in _texts(model)]
+    words = [path for model in models for path in texts(model)]
     fanout = Fanout(functions, progress, on_link or print_link, scheduler)
     if resume is None:
-        plan = build_plan(words, settings, each, _texts(catalog), progress)
+        plan = build_plan(words, settings, each, texts(catalog), progress)
         return conclude(*fanout.run(plan, None if out is None else Path(out)), anonymous)
     if words or out or catalog or settings.keys() - {"preprocess", "metric"}:
         raise Refusal("--resume finishes a run as it was planned.", "Leave out the models, --out and the settings.")
     return conclude(*fanout.resume(Path(resume)), anonymous)
-
-
-def conclude(folder: Path, interrupted: bool, anonymous: bool = False) -> Result:
-    """Writes the result and the report of a finished record."""
-    record = _record(folder, anonymous)
-    if anonymous:
-        store.replace_with_anonymous(record)
-    result = _analyzed(record)
-    exports = {store.REPORT: _html(result, record)}
-    if result.device_profile:
-        exports[PROFILE_FILE] = store.to_json(result.device_profile).decode()
-    store.write_result(
-        result, exports | ({store.TRACE: trace.trace(result)} if any(r.profile for r in result.rows) else {})
-    )
-    if interrupted:
-        raise Interrupted(result)
-    return result
 
 
 def demo(
@@ -160,63 +122,16 @@ def demo(
         return run(*files, inputs=folder, budget=budget, out=out, anonymous=anonymous, progress=progress)
 
 
-def report(run: PathLike, *, anonymous: bool = False, power_log: PathLike | None = None) -> Result:
-    """The result of an earlier run, worked out again from its folder. `power_log` is added to that run for good."""
-    if power_log is not None:
-        store.rewrite(record := with_log_added(store.read_record(Path(run)), Path(power_log)))
-        conclude(Path(record.folder), interrupted=False)
-    record = _record(run, anonymous)
-    try:
-        return _analyzed(record)
-    except (LookupError, ValueError, ArithmeticError) as error:
-        raise Refusal(f"The record in {run} is damaged: its parts do not fit together.", "Run again.") from error
-
-
-def export(result: Result, format: ExportFormat = "text") -> str:
-    """A result as text, JSON, HTML, Markdown, CSV with a line a row, CSV with a line a call ("calls"), or a trace.
-
-    "single" and "avg" are CSV in seconds: each call, and each round's first call with the mean of the others.
-    """
-    writers: dict[str, Callable[[Result], str]] = {
-        "text": terminal.result_text,
-        "json": lambda result: store.to_json(result).decode(),
-        "markdown": markdown.result_markdown,
-        "csv": csv.summary,
-        "calls": lambda result: csv.calls(_record(result.folder, result.anonymous)),
-        "single": lambda result: rounds.table("single", _record(result.folder, result.anonymous)),
-        "avg": lambda result: rounds.table("avg", _record(result.folder, result.anonymous)),
-        "html": lambda result: _html(result, _record(result.folder, result.anonymous)),
-        "trace": trace.trace,
-    }
-    if format not in writers:
-        raise Refusal(f"There is no format {format!r}.", suggest(format, writers))
-    return writers[format](result)
-
-
-def inspect(
-    model: PathLike,
+def doctor(
     *,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    signature: str | None = None,
-    target: str | None = None,
-    device: PathLike | None = None,
-) -> Model:
-    """What a model file holds. No runtime is loaded. `shapes` settles open sizes, so that MACs can be counted.
-
-    `target` is the command's `--for`: the device whose placement to predict. `device` is a profile from `micro`, or its
-    run's folder, from which to estimate the time.
-    """
-    profile = None if device is None else read_profile(Path(device))
-    found = read_model(fetch_model(os.fspath(model), no_progress).path, signature)
-    require_signature([found], signature)
-    settled = {}
-    if shapes:
-        ports = [slot.baseline for slot in make_slots([found], read_settings({"shapes": shapes})["shapes"])]
-        settled = {port.tensor.name: port.sizes for port in ports if not port.open}
-        found = read_model(found.path, signature, settled)
-    if profile:
-        found = with_estimates(found, profile, settled)
-    return with_target(os.fspath(model), found, target, no_progress, settled)
+    on: str | Sequence[str] | None = None,
+    host: str | None = None,
+    host_python: str | None = None,
+    progress: Progress | None = None,
+) -> Health:
+    """Compute on every route, or on those named, and say how to get the ones that are missing."""
+    place = one_place(read_settings({"host": host, "host_python": host_python}), "doctor")
+    return examine(texts(on), place, progress or no_progress)
 
 
 def fit_device(measured: PathLike, *, out: PathLike | None = None) -> DeviceProfile:
@@ -226,40 +141,3 @@ def fit_device(measured: PathLike, *, out: PathLike | None = None) -> DeviceProf
     profile = measured_profile(Path(measured))
     files = {PROFILE_FILE: store.to_json(profile), store.REPORT: profile_html(profile).encode()}
     return replace(profile, folder=str(store.write_folder(None if out is None else Path(out), "device", files)))
-
-
-def read_compiler_log(path: PathLike) -> CompilerLog:
-    """The Edge TPU compiler's log, or what it printed."""
-    return read_log(Path(path))
-
-
-def doctor(
-    *,
-    on: str | Sequence[str] = (),
-    host: str | None = None,
-    host_python: str | None = None,
-    progress: Progress | None = None,
-) -> Health:
-    """Compute on every route, or on those named, and say how to get the ones that are missing."""
-    place = one_place(read_settings({"host": host, "host_python": host_python}), "doctor")
-    return examine(_texts(on), place, progress or no_progress)
-
-
-def _analyzed(record: Record) -> Result:
-    result = analyze(record)
-    return replace(result, device_profile=profile_of(result)) if result.micro else result
-
-
-def _record(run: PathLike, anonymous: bool) -> Record:
-    record = read_whole(Path(run))
-    return anonymized(record) if anonymous else record
-
-
-def _html(result: Result, record: Record) -> str:
-    from edgeproof.render.html.report import report_html
-
-    return report_html(result, record)
-
-
-def _texts(values: Paths) -> tuple[str, ...]:
-    return (os.fspath(values),) if isinstance(values, str | os.PathLike) else tuple(os.fspath(each) for each in values)

@@ -1,6 +1,7 @@
 """The commands, and the parsing of their flags."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, Literal, NoReturn
@@ -39,6 +40,9 @@ COMMANDS = {
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if found := re.fullmatch(r"argument (--\S+): invalid (int|float) value: (.*)", message, re.DOTALL):
+            flag, kind, value = found.groups()
+            raise Refusal(f"{flag} cannot be {value[:80]}.", f"Give a {'whole ' * (kind == 'int')}number.")
         raise Refusal(message[0].upper() + message[1:] + ".", f"See `{self.prog} --help`.")
 
 

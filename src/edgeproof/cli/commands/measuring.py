@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Callable
 
-from edgeproof.api import run as api
+import edgeproof
 from edgeproof.cli import output
 from edgeproof.errors import Refusal
 from edgeproof.models.diagnosis import SUFFIXES
@@ -23,13 +23,11 @@ def _reclaim_models(flags: Namespace) -> None:
 
 
 def tune(flags: Namespace) -> int:
-    from edgeproof.tuning.api import tune
-
     _reclaim_models(flags)
     if len(flags.models) != 1:
         raise Refusal(f"`tune` takes one model, not {len(flags.models)}.", "To compare files, use `edgeproof run`.")
     arguments = {key: value for key, value in vars(flags).items() if key in (*READERS, "goal", "out")}
-    return measure(lambda progress: tune(flags.models[0], **arguments, progress=progress), flags.json)
+    return measure(lambda progress: edgeproof.tune(flags.models[0], **arguments, progress=progress), flags.json)
 
 
 def run(flags: Namespace) -> int:
@@ -37,30 +35,32 @@ def run(flags: Namespace) -> int:
     arguments = {
         key: getattr(flags, key) for key in (*READERS, "each", "catalog", "scheduler", "resume", "out", "anonymous")
     }
-    return measure(lambda progress: api.run(*flags.models, **arguments, progress=progress), flags.json, flags.strict)
+    return measure(
+        lambda progress: edgeproof.run(*flags.models, **arguments, progress=progress), flags.json, flags.strict
+    )
 
 
 def demo(flags: Namespace) -> int:
     return measure(
-        lambda progress: api.demo(budget=flags.budget, out=flags.out, anonymous=flags.anonymous, progress=progress),
+        lambda progress: edgeproof.demo(
+            budget=flags.budget, out=flags.out, anonymous=flags.anonymous, progress=progress
+        ),
         flags.json,
     )
 
 
 def serve(flags: Namespace) -> int:
-    from edgeproof.web.serve import serve
-
     def announce(url: str) -> None:
         document = to_json({"schema": "edgeproof.serve/1", "url": url}).decode()
         output.show_document(document if flags.json else f"Open {url}\nCtrl-C ends the app.\n")
 
-    serve(*flags.files, port=flags.port, runs=flags.runs, max_upload_mb=flags.max_upload_mb, on_link=announce)
+    edgeproof.serve(*flags.files, port=flags.port, runs=flags.runs, max_upload_mb=flags.max_upload_mb, on_link=announce)
     return 0
 
 
 def doctor(flags: Namespace) -> int:
     with output.progress() as progress:
-        health = api.doctor(on=flags.on or (), host=flags.host, host_python=flags.host_python, progress=progress)
+        health = edgeproof.doctor(on=flags.on, host=flags.host, host_python=flags.host_python, progress=progress)
     output.show(health, terminal.health_lines, flags.json)
     return 0 if any(route.status == "ok" for route in health.routes) else 1
 
@@ -69,7 +69,7 @@ def measure(work: Callable[[Progress], Result], json: bool, strict: bool = False
     try:
         with output.progress() as progress:
             result = work(progress)
-    except api.Interrupted as interrupted:
+    except edgeproof.Interrupted as interrupted:
         output.show(interrupted.result, terminal.result_lines, json)
         return 130
     output.show(result, terminal.result_lines, json)

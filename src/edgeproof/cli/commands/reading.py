@@ -11,7 +11,7 @@ from edgeproof.render.comparison import comparison_lines
 
 def inspect(flags: Namespace) -> int:
     if flags.model.lower().endswith((".log", ".txt")):
-        output.show(edgeproof.read_compiler_log(flags.model), inspection.log_lines, flags.json)
+        output.show(edgeproof.inspect_log(flags.model), inspection.log_lines, flags.json)
         return 0
     choices = {key: getattr(flags, key) for key in ("shapes", "signature", "target", "device")}
     model = edgeproof.inspect(flags.model, **choices)
@@ -33,7 +33,7 @@ def compare(flags: Namespace) -> int:
     exported = _exported_format(flags)
     found = edgeproof.compare(flags.old, flags.new, max_slowdown=flags.max_slowdown, drift=flags.drift)
     if exported:
-        output.show_document(edgeproof.export_comparison(found, flags.format))
+        output.show_document(edgeproof.export(found, flags.format))
     else:
         output.show(found, comparison_lines, flags.json)
     return int(not found.passed)

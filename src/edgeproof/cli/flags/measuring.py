@@ -17,7 +17,7 @@ def run(parser: ArgumentParser) -> None:
     add("models", nargs="*", metavar="MODEL", help=text)
     shared.on(add)
     add("--each", action="store_true", help="the files, or those in a folder, are unrelated models")
-    add("--catalog", action="append", default=[], metavar="FILE", help="take each MODEL as an id in this catalog")
+    add("--catalog", action="append", metavar="FILE", help="take each MODEL as an id in this catalog")
     shared.strict(add)
     shared.out(add)
     add("--resume", metavar="RUN", help="finish a run that was cut short")
