@@ -16,7 +16,7 @@ from edgeproof.analysis.anonymous import anonymized
 from edgeproof.analysis.regression import drift
 from edgeproof.analysis.regression.gate import Run, compare_runs
 from edgeproof.cli.main import dispatch
-from edgeproof.record import Block, Conditions, GroupEnded, Record, SetEnded
+from edgeproof.record import Block, Conditions, GroupEnded, Loaded, Record, SetEnded
 from edgeproof.result.placement import Placement
 from edgeproof.result.run import Note
 from edgeproof.result.speed import Latency
@@ -38,6 +38,7 @@ def folder(real):
         events = [event for event in record.events if ended or not isinstance(event, GroupEnded)]
         for number in range(sets):
             times = [round(ms * 1e6)] * 5
+            events.append(Loaded(0, number, 10**6, 10**6, 0, [], None))
             events += [Block(0, number, k, times, sum(times) * computing, yardstick_ns=yardstick) for k in range(8)]
             events.append(SetEnded(0, number, True))
         Path(name).mkdir()

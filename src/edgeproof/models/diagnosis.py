@@ -1,8 +1,9 @@
 """Tells what a file really is from its first bytes, and what to do when it is not a model that we read."""
 
+import os
 import re
 import zipfile
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from edgeproof.errors import Refusal, suggest
 from edgeproof.plan import Format
@@ -84,9 +85,28 @@ def compiled_elsewhere(path: str, target: str) -> Refusal:
     return Refusal(f"{path} is compiled for an {target}, which only its own delegate runs.", fix)
 
 
+def require_inside(model: Path, location: str) -> None:
+    """A model may name any file as its weights, which would then be read, shown as outputs and sent to boards."""
+    if any(kind(location).anchor or ".." in kind(location).parts for kind in (PurePosixPath, PureWindowsPath)):
+        raise Refusal(
+            f"{model} names external data outside its own folder: {location!r}.",
+            "Save the model again with its data beside it.",
+        )
+    weights, home = Path(os.path.realpath(model.parent / location)), Path(os.path.realpath(model)).parent
+    # A model that is itself a link, as in Hugging Face's cache, has its weights where it really lies.
+    if (
+        not weights.is_relative_to(os.path.realpath(model.parent))
+        and home != weights.parent != (home / location).parent
+    ):
+        raise Refusal(
+            f"{model} has its weights outside its own folder: {location} is a link to {weights}.",
+            "If that is the right file, put a copy of it in place of the link.",
+        )
+
+
 def require_weights(model: Path, weights: Path, needed: int, role: str) -> None:
     """Refuse a model whose separate file of weights is absent or too short."""
-    if not weights.is_file():
+    if not os.path.isfile(weights):
         raise Refusal(
             f"{model} keeps its weights in {role}, and {weights} is missing.",
             f"Copy {weights.name} there, from where the model came.",

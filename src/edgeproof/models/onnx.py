@@ -5,17 +5,17 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 from onnx import numpy_helper
 
-from edgeproof.errors import Refusal
 from edgeproof.models.description import Normalization, Shape, Tensor
 from edgeproof.models.diagnosis import require_weights
 from edgeproof.models.graph import Graph, Node, precision_of, product, quantized_range
+from edgeproof.models.onnx_data import external_files
 from edgeproof.result.run import Note
 
 DTYPES = {code: name.lower() for name, code in onnx.TensorProto.DataType.items()} | {1: "float32", 11: "float64"}
@@ -33,7 +33,7 @@ SMALL_CONSTANT = 1024
 
 def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
     model = parse(path)
-    needed = _external_files(path, model)
+    needed = external_files(path, model)
     for location, size in needed.items():
         require_weights(path, path.parent / location, size, "external data")
     listed = {tensor.name for tensor in model.graph.initializer} & {value.name for value in model.graph.input}
@@ -110,24 +110,7 @@ def _constants(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorProto]]
 
 
 def side_files(path: Path) -> list[str]:
-    return list(_external_files(path, parse(path)))
-
-
-def _external_files(path: Path, model: onnx.ModelProto) -> dict[str, int]:
-    """The size that each file of external data must have."""
-    needed: dict[str, int] = {}
-    for _, tensor in _constants(model):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            entries = {entry.key: entry.value for entry in tensor.external_data}
-            end = int(entries.get("offset", 0)) + int(entries.get("length", 1))
-            needed[entries["location"]] = max(end, needed.get(entries["location"], 0))
-    for location in needed:
-        if any(kind(location).anchor or ".." in kind(location).parts for kind in (PurePosixPath, PureWindowsPath)):
-            raise Refusal(
-                f"{path} names external data outside its own folder: {location!r}.",
-                "Save the model again with its data beside it.",
-            )
-    return needed
+    return list(external_files(path, parse(path)))
 
 
 def _describe(value: onnx.ValueInfoProto) -> Tensor:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from edgeproof.models.onnx import SMALL_CONSTANT
+from edgeproof.models.onnx_data import tensors_in
 
 # Quantized and fused operators, each with the plain one that has its shapes and the positions of that one's inputs.
 PLAIN = {
@@ -108,7 +109,8 @@ class Shapes:
             self._values[node.output[0]] = np.array(sizes, np.int64)
         elif node.op_type in RESHAPES and inputs[0] in self._values:  # The evaluator fails on their early versions.
             self._values[node.output[0]] = self._values[inputs[0]].reshape(self.shapes[node.output[0]])
-        elif self._values.keys() >= set(inputs):
+        # The evaluator would look for external data in the working folder.
+        elif self._values.keys() >= set(inputs) and not any(each.external_data for each in tensors_in(node.attribute)):
             from onnx.reference import ReferenceEvaluator
 
             with suppress(Exception):  # The evaluator raises many kinds. The value then stays unknown.

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from edgeproof.errors import Refusal
 from edgeproof.models.description import Normalization, Shape, Tensor
-from edgeproof.models.diagnosis import require_weights
+from edgeproof.models.diagnosis import require_inside, require_weights
 from edgeproof.models.graph import Graph, Node, precision_of, product
 
 CONVOLUTIONS = {
@@ -48,7 +48,13 @@ def parse(path: Path) -> ElementTree.Element:
 
 
 def side_files(path: Path) -> list[str]:
-    return [path.with_suffix(".bin").name] if parse(path).findall(".//layer[@type='Const']") else []
+    return [_weights(path).name] if parse(path).findall(".//layer[@type='Const']") else []
+
+
+def _weights(path: Path) -> Path:
+    """OpenVINO opens it whether or not a layer needs it."""
+    require_inside(path, path.with_suffix(".bin").name)
+    return path.with_suffix(".bin")
 
 
 def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
@@ -58,11 +64,11 @@ def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]
             f"{path} is IR version {root.get('version')}, which OpenVINO no longer reads.",
             "Convert the original model again, with ovc.",
         )
-    layers = connected_layers(root)
+    layers, weights = connected_layers(root), _weights(path)
     constants = [data.attrib for data in root.findall(".//layer[@type='Const']/data")]
     needed = max((int(each["offset"]) + int(each["size"]) for each in constants), default=0)
     if needed:
-        require_weights(path, path.with_suffix(".bin"), needed, "a .bin file of the same name")
+        require_weights(path, weights, needed, "a .bin file of the same name")
     normalization = _built_in_normalization(root)
     inputs = [_tensor(each, each.ports("output")[0], normalization) for each in layers if each.type == "Parameter"]
     sized = all(None not in (tensor.shape or ())[1:] for tensor in inputs)
@@ -77,7 +83,7 @@ def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]
         ],
         parameters=sum(_parameters(each) for each in constants),
         valid_ranges=[(_source_name(g, 1), 0, (_shape(g.ports("input")[0])[0] or 1) - 1) for g in gathers],
-        side_files=[str(path.with_suffix(".bin"))] if needed else [],
+        side_files=[str(weights)] if needed else [],
         stateful=any(layer.type == "ReadValue" for layer in layers),
     )
 

@@ -34,6 +34,6 @@ def expose(model: Model, copy: Path) -> list[Layer]:
             layers.append(Layer(number - len(model.inputs), layer.type, Tensor(name, name, "float32", None), name))
             next_id += 1
     ElementTree.ElementTree(root).write(copy, encoding="utf-8", xml_declaration=True)
-    if Path(model.path).with_suffix(".bin").exists():
-        shutil.copyfile(Path(model.path).with_suffix(".bin"), copy.with_suffix(".bin"))
+    for name in openvino.side_files(Path(model.path)):
+        shutil.copyfile(Path(model.path).with_name(name), copy.with_name(name))
     return layers
