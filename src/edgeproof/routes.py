@@ -13,7 +13,7 @@ from pathlib import Path
 
 from edgeproof.errors import Refusal, suggest
 from edgeproof.plan import Format, Route
-from edgeproof.worker.runtimes.base import Device, Span
+from edgeproof.worker.runtimes.base import Device, Span, Streams
 
 BUILT_IN = ("litert", "ort", "openvino", "web", "accel", "vart")
 OTHER_NAMES = {"tflite": "litert", "xnnpack": "litert", "onnx": "ort", "onnxruntime": "ort", "ov": "openvino"}
@@ -122,7 +122,7 @@ def parse_route(text: str, threads: Sequence[int] = (1,)) -> list[Route]:
 
 
 def takes_streams(route: Route) -> bool:
-    return route.runtime in ("litert", "ort", "openvino") and not device_of(route).exclusive
+    return device_of(route).streams is Streams.SESSIONS
 
 
 def _what_is_wanted(value: str, allowed: tuple[str, ...] | Span) -> str:

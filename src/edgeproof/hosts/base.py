@@ -2,8 +2,9 @@
 
 import contextlib
 import subprocess
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import TracebackType
 from typing import Any, ClassVar, Self
 from weakref import WeakSet
@@ -18,6 +19,15 @@ class HostLost(Exception):
 
 class LinkLost(Exception):
     """A board can no longer be reached, or no longer makes sense."""
+
+
+def start_apart(command: Sequence[str], stderr: int | None = None) -> subprocess.Popen[bytes]:
+    """Out of the reach of Ctrl-C, so that we end it in good order."""
+    pipe = subprocess.PIPE
+    if sys.platform == "win32":
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=stderr, creationflags=flags)
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=stderr, start_new_session=True)
 
 
 class Host:

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from edgeproof.errors import Refusal
 from edgeproof.hosts import shipping
-from edgeproof.hosts.base import Host, LinkLost
+from edgeproof.hosts.base import Host, LinkLost, start_apart
 from edgeproof.hosts.ssh import SshShell
 from edgeproof.plan import Place
 from edgeproof.progress import Progress
@@ -51,11 +51,10 @@ class Board(Host):
         super().__init__()
 
     def _start(self) -> None:
-        mark, bundle, pipe = secrets.token_hex(8), shipping.worker_bundle(), subprocess.PIPE
+        mark, bundle = secrets.token_hex(8), shipping.worker_bundle()
         words = ["sh", "-c", FIND_PYTHON, "sh", mark, FITS, shipping.arrival_code(), bundle.label, *self._pythons]
         self._progress(f"Connecting to {self.name}", 0)
-        command = self._shell.command(words)
-        self._agent = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
+        self._agent = start_apart(self._shell.command(words), stderr=subprocess.PIPE)
         self._listener = threading.Thread(target=self._keep_last_errors, daemon=True)
         self._listener.start()
         try:

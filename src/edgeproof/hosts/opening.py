@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from edgeproof.errors import Refusal
-from edgeproof.hosts.base import Host, LinkLost
+from edgeproof.hosts.base import Host, HostLost, LinkLost
 from edgeproof.hosts.local import LocalHost
 from edgeproof.plan import Place, Route
 from edgeproof.progress import Progress
@@ -39,3 +39,7 @@ def refusing_if_lost(host: Host) -> Iterator[None]:
             yield
     except LinkLost as lost:
         raise Refusal(str(lost), "See whether the board is up, and try again.") from None
+    except HostLost as lost:
+        raise Refusal(
+            f"The process that runs the workers died ({lost}).", "See whether memory ran out, and try again."
+        ) from None

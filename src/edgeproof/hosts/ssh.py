@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from edgeproof.errors import Refusal
 from edgeproof.hosts.commands import Finished, run_bounded
+from edgeproof.worker import missing
 
 SSH_SETTING = "EDGEPROOF_SSH"
 ADDRESS = re.compile(
@@ -73,5 +74,6 @@ def _ssh_command() -> list[str]:
     except ValueError:
         raise Refusal(f"{SSH_SETTING} has an open quote.", "Set it to a command, such as: ssh -i KEY") from None
     if not shutil.which(words[0]):
-        raise Refusal(f"There is no program {words[0]}.", f"Install OpenSSH's client, or set {SSH_SETTING}.")
+        fix = missing.programs("ssh") if words[0] == "ssh" else f"Mend {SSH_SETTING}, which names it."
+        raise Refusal(f"There is no program {words[0]}, and a board is reached through it.", fix)
     return words

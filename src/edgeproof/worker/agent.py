@@ -9,9 +9,9 @@ import queue
 import sys
 import threading
 import traceback
-from typing import Any, Callable, Iterable, NoReturn
+from typing import Any, Callable, Iterable, NoReturn, Sequence
 
-from . import machine, process, protocol, system, tenancy
+from . import machine, missing, process, protocol, system, tenancy
 from .checking import Checker
 from .depot import Depot
 from .forker import Forker
@@ -50,8 +50,14 @@ def _accelerators(job: Message) -> Iterable[Message]:
     return [{"devices": devices}]
 
 
-def _installed(libraries: list[str]) -> Iterable[Message]:
-    return [{"found": any(map(importlib.util.find_spec, libraries))}]
+def _installed(module: str = "", library: str = "", libraries: Sequence[str] = ()) -> Iterable[Message]:
+    """With the command that installs the runtime on this host."""
+    try:
+        runtime = importlib.import_module(module or ".missing", __package__)
+    except ImportError:  # An outside package's runtime.
+        return [{"found": False, "install": missing.pip_command("PACKAGE") + f", where PACKAGE has {module}"}]
+    names = libraries or (library, *getattr(runtime, "OTHER_LIBRARIES", ()))
+    return [{"found": any(map(importlib.util.find_spec, names)), "install": getattr(runtime, "INSTALL", "")}]
 
 
 def main() -> None:

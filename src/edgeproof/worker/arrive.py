@@ -24,10 +24,20 @@ def digest_of(folder: str) -> str:
     return digest.hexdigest()[:32]
 
 
+def cache_folder() -> str:
+    """Here, because this file runs on its own; all other code has it from `system`."""
+    if sys.platform == "darwin":
+        usual = "~/Library/Caches/edgeproof"
+    elif sys.platform == "win32":
+        usual = os.path.join(os.environ.get("LOCALAPPDATA") or "~/AppData/Local", "edgeproof", "Cache")
+    else:
+        usual = os.path.join(os.environ.get("XDG_CACHE_HOME", "").strip() or "~/.cache", "edgeproof")
+    return os.path.abspath(os.path.expanduser(os.environ.get("EDGEPROOF_CACHE") or usual))
+
+
 def main(mark: str, label: str) -> None:
     digest, size = label.split(":")
-    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "edgeproof")
-    folder = os.path.join(os.environ.get("EDGEPROOF_CACHE") or os.path.expanduser(usual), "workers", digest)
+    folder = os.path.join(cache_folder(), "workers", digest)
     # Checked each time: a power cut leaves empty files on an SD card.
     if digest_of(folder) != digest:
         print(mark, "send", flush=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -14,12 +13,11 @@ import threading
 import time
 from typing import Any
 
-from . import protocol
+from . import protocol, scratch
 from .forker import Forked, Forker
 from .protocol import Message
 
 BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot.py")
-POSIX = os.name == "posix"
 CHATTER = re.compile(r"(\w+ \| )?DRIVER:|INFO:|I\d{4} ")
 
 _alive: set[WorkerProcess] = set()
@@ -47,15 +45,19 @@ class WorkerProcess:
         self.on_crash: str = job.get("on_crash", "")
         self.deadline: float | None = None
         self.timed_out = False
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115
-        with _spawning:
-            # A worker is always killed, so what it leaves in its temporary folder is ours to remove.
-            self.scratch = tempfile.mkdtemp(prefix="edgeproof-")
+        with _spawning, contextlib.ExitStack() as files:
+            try:
+                self.log = files.enter_context(tempfile.TemporaryFile())
+                # A worker is always killed, so what it leaves in its temporary folder is ours to remove.
+                self.scratch = files.enter_context(scratch.folder())
+            except OSError as error:
+                problem = f"Cannot write a temporary file: {error.strerror}. Free some space, or set TMPDIR."
+                raise Failure("failed", problem) from None
             try:
                 self.process = self._start(None if job.get("python") else forker)
             except OSError as error:
-                os.rmdir(self.scratch)
                 raise Failure("unavailable", f"Cannot start {self.python}: {error.strerror}.") from None
+            self.files = files.pop_all()
             _alive.add(self)
         self._send({"request": "start", "module": job["module"], "device": job["spec"]["device"]})
 
@@ -64,14 +66,16 @@ class WorkerProcess:
         if forker:
             with contextlib.suppress(OSError):
                 return Forked(forker, self.log, environment)
-        # In a group of its own, so that signals also reach what a wrapper script starts.
+        own_group = None
+        if sys.platform != "win32":  # So that signals also reach what a wrapper script starts.
+            own_group = os.setpgrp
         return subprocess.Popen(
             [self.python, BOOT, "serve"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
             env={**os.environ, **environment},
-            preexec_fn=os.setpgrp if POSIX else None,
+            preexec_fn=own_group,
         )
 
     @property
@@ -89,34 +93,39 @@ class WorkerProcess:
         return self._receive(limit, request)
 
     def pause(self) -> None:
-        if POSIX:
+        if sys.platform != "win32":
             self._signal(signal.SIGSTOP)
 
     def resume(self) -> None:
-        if POSIX:
+        if sys.platform != "win32":
             self._signal(signal.SIGCONT)
 
     def kill(self) -> None:
-        if POSIX:
+        """With what it started."""
+        if sys.platform != "win32":
             self._signal(signal.SIGKILL)
-        else:  # With what it started.
-            subprocess.run(["taskkill", "/F", "/T", "/PID", str(self.process.pid)], capture_output=True, check=False)
+        elif isinstance(self.process, subprocess.Popen) and self.process.poll() is None:
+            with contextlib.suppress(OSError):
+                words = ["taskkill", "/F", "/T", "/PID", str(self.process.pid)]
+                subprocess.run(words, capture_output=True, check=False)
+            self.process.kill()
 
     def close(self) -> None:
         if self in _alive:
             self.kill()
             self.process.wait()
             _alive.discard(self)
-            shutil.rmtree(self.scratch, ignore_errors=True)
-            for stream in (self.process.stdin, self.process.stdout, self.log):
+            self.files.close()
+            for stream in (self.process.stdin, self.process.stdout):
                 with contextlib.suppress(OSError):
                     assert stream is not None
                     stream.close()
 
     def _signal(self, number: int) -> None:
         # The group outlives a worker that crashed for as long as a program that it started does.
-        with contextlib.suppress(OSError):
-            os.killpg(self.process.pid, number)
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):
+                os.killpg(self.process.pid, number)
 
     def _send(self, message: Message) -> None:
         assert self.process.stdin is not None
@@ -152,7 +161,7 @@ class WorkerProcess:
         said = " ".join(word for line in lines if not CHATTER.match(line) for word in line.split())[-300:]
         if request == "start" and code >= 0:
             return Failure("unavailable", f"{self.python} cannot run the worker: {said or f'exit code {code}'}")
-        if POSIX and code == -signal.SIGKILL:
+        if sys.platform != "win32" and code == -signal.SIGKILL:
             return Failure("crashed", f"Killed while {doing}, most likely for lack of memory.", killed=True)
         names = {-number.value: number.name for number in signal.Signals}
         cause = names.get(code, f"exit code {code}")
@@ -178,4 +187,4 @@ def kill_all_for_good() -> None:
     for worker in list(_alive):
         with contextlib.suppress(subprocess.TimeoutExpired):
             worker.process.wait(2)
-        shutil.rmtree(worker.scratch, ignore_errors=True)
+        worker.files.close()

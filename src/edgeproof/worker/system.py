@@ -37,8 +37,8 @@ def become_expendable() -> None:
     """Die with the parent, even while paused, and be the first to go when memory runs out."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
-            file.write("1000")
+        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb") as file:
+            file.write(b"1000")
 
 
 def pin_to(cores: list[int]) -> None:
@@ -84,13 +84,9 @@ def may_have_accelerators() -> bool:
 
 def cache_folder() -> str:
     """Not from platformdirs, which a board lacks."""
-    if sys.platform == "darwin":
-        usual = "~/Library/Caches/edgeproof"
-    elif sys.platform == "win32":
-        usual = os.path.expandvars(r"%LOCALAPPDATA%\edgeproof\Cache")
-    else:
-        usual = os.path.join(os.environ.get("XDG_CACHE_HOME", "").strip() or "~/.cache", "edgeproof")
-    return os.path.abspath(os.environ.get("EDGEPROOF_CACHE") or os.path.expanduser(usual))
+    from . import arrive  # Late, since a worker seldom needs it.
+
+    return arrive.cache_folder()
 
 
 def usable_cores() -> list[int]:

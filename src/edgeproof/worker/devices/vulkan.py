@@ -9,6 +9,7 @@ import sys
 from ctypes import byref, c_char_p, c_uint32, c_void_p
 from typing import Any, NamedTuple
 
+from .. import missing
 from . import native_log
 
 CPU_TYPE = 4
@@ -144,7 +145,9 @@ def why_no_adapter() -> str:
     if sys.platform != "linux":
         return "WebGPU found no usable GPU. Update the graphics driver."
     if _loader() is None:
-        return "There is no Vulkan loader. Install it (libvulkan1 on Debian) and your GPU's Vulkan driver."
+        return (
+            f"There is no Vulkan loader, which is needed beside your GPU's Vulkan driver. {missing.programs('vulkan')}"
+        )
     found = ", ".join(device.name for device in devices())
     if not found:
         return "Vulkan lists no device. Install your GPU's Vulkan driver, and check the access to /dev/dri."

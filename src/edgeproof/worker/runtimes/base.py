@@ -3,7 +3,7 @@
 FORMATS        the model formats that it reads
 DEVICES        each device's name, with its `Device`
 LIBRARY        the top-level Python module that it needs
-INSTALL        the command that installs that
+INSTALL        the command that installs that, such as `missing.pip_command` gives
 probe(device)  imports what the device needs and returns the runtime's name and version, or raises Unavailable
 open(spec)     loads the model and returns a Session
 
@@ -20,6 +20,7 @@ lists of inputs (name, tensor, dtype, shape) and outputs (name, tensor, dtype, k
 from __future__ import annotations
 
 from collections import Counter
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Dict, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -39,6 +40,18 @@ class Span(NamedTuple):
     low: float
     high: float
     whole: bool = True
+
+
+class Streams(Enum):
+    """How a device takes several calls at once."""
+
+    NONE = auto()
+    # One session for each. Only such a route takes streams=N; --streams applies to the next two as well.
+    SESSIONS = auto()
+    # Its one session keeps them under way.
+    INSIDE = auto()
+    # Each of its threads is a stream.
+    THREADS = auto()
 
 
 class Device(NamedTuple):
@@ -66,6 +79,13 @@ class Device(NamedTuple):
     warm_ms: float = 0
     # Whether it counts cycles in place of being timed, and runs each sample only once.
     simulated: bool = False
+    streams: Streams = Streams.NONE
+    # Whether it lets go of a model, so that one process can load many.
+    reusable: bool = False
+
+
+# What the devices of LiteRT, ONNX Runtime and OpenVINO have in common.
+NATIVE = Device(streams=Streams.SESSIONS, reusable=True)
 
 
 class Unavailable(Exception):

@@ -12,17 +12,18 @@ from typing import Any, Callable
 
 import numpy as np
 
+from .. import missing
 from ..devices.vulkan import SOFTWARE
-from .base import SWITCH, Array, Device, Fields, Session, Unavailable, kernel, observed, step
+from .base import NATIVE, SWITCH, Array, Fields, Session, Unavailable, kernel, observed, step
 
 FORMATS = ("openvino", "tflite", "onnx")
 DEVICES = {
-    "cpu": Device({"precision": ("f32", "f16", "bf16"), "safe_int8": SWITCH}, tuned=True),
-    "gpu": Device({"precision": ("f32", "f16"), "index": ()}, accelerator=True),
-    "npu": Device({"index": ()}, accelerator=True),
+    "cpu": NATIVE._replace(options={"precision": ("f32", "f16", "bf16"), "safe_int8": SWITCH}, tuned=True),
+    "gpu": NATIVE._replace(options={"precision": ("f32", "f16"), "index": ()}, accelerator=True),
+    "npu": NATIVE._replace(options={"index": ()}, accelerator=True),
 }
 LIBRARY = "openvino"
-INSTALL = "pip install openvino"
+INSTALL = missing.pip_command("openvino")
 
 HEAVY = ("convolution", "deconvolution", "fullyconnected", "matmul", "gemm", "rnnseq", "rnncell")
 # Without a heavy kernel, these tell the precision.
@@ -39,7 +40,7 @@ def probe(device: str) -> str:
     try:
         import openvino
     except ImportError as error:
-        raise Unavailable(f"OpenVINO cannot be imported ({error}). Install it: {INSTALL}") from None
+        raise Unavailable(f"OpenVINO cannot be imported ({error}). {missing.advice(INSTALL)}") from None
     return "openvino " + str(openvino.__version__).split("-")[0]
 
 

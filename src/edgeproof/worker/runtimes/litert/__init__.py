@@ -6,39 +6,40 @@ import contextlib
 from typing import Any
 
 from ...devices import edgetpu, vulkan
-from ..base import Device, Session, Unavailable
+from ..base import NATIVE, Session, Streams, Unavailable
 from . import compiled, interpreter
+
+ACCELERATOR = NATIVE._replace(accelerator=True)
 
 FORMATS = ("tflite",)
 DEVICES = {
-    "cpu": Device(tuned=True),
-    "builtin": Device(),
-    "reference": Device(),
-    "gpu": Device({"precision": ("f16", "f32")}, accelerator=True),
-    "npu": Device({"compiler": (), "dispatch": ()}, accelerator=True),
-    "edgetpu": Device(
-        {
+    "cpu": NATIVE._replace(tuned=True),
+    "builtin": NATIVE,
+    "reference": NATIVE,
+    "gpu": ACCELERATOR._replace(options={"precision": ("f16", "f32")}),
+    "npu": ACCELERATOR._replace(options={"compiler": (), "dispatch": ()}),
+    "edgetpu": ACCELERATOR._replace(
+        options={
             "device": (),
             "library": (),
             "Performance": ("Low", "Medium", "High", "Max"),
             "Usb.AlwaysDfu": ("True", "False"),
             "Usb.MaxBulkInQueueLength": (),
         },
-        accelerator=True,
         exclusive=True,
+        streams=Streams.NONE,
         compiled=("Edge TPU",),
         on_crash=edgetpu.MISMATCH,
     ),
-    "delegate": Device(
-        {"library": ()},
+    "delegate": ACCELERATOR._replace(
+        options={"library": ()},
         required=("library",),
         passes_options=True,
-        accelerator=True,
         compiled=("Edge TPU", "Ethos-U"),
         on_crash="The delegate may be built for another version of the runtime; python=PATH picks that one.",
     ),
 }
-LIBRARY = interpreter.PACKAGES[0]
+LIBRARY, *OTHER_LIBRARIES = interpreter.PACKAGES
 INSTALL = interpreter.INSTALL
 
 

@@ -9,6 +9,7 @@ import re
 from functools import lru_cache, partial
 from typing import Any
 
+from ... import missing
 from ...devices import native_log, vulkan
 from ..base import Array, Fields, Session, Unavailable, observed
 from . import capi, plans, precision
@@ -26,7 +27,8 @@ def library() -> Any:
     try:
         return importlib.import_module("ai_edge_litert.compiled_model")
     except ImportError as error:
-        raise Unavailable(f"This device needs LiteRT 2 ({error}). Run: pip install --upgrade ai-edge-litert") from None
+        fix = missing.packages("ai-edge-litert", upgrade=True)
+        raise Unavailable(f"This device needs LiteRT 2 ({error}). {fix}") from None
 
 
 class CompiledSession(Session):

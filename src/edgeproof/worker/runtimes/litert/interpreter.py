@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from ... import missing
 from ...devices import edgetpu
 from ..base import Array, Fields, Session, Unavailable, observed, step
 from . import capi, plans
 
 PACKAGES = ("ai_edge_litert", "tflite_runtime")
-INSTALL = "pip install ai-edge-litert"
+INSTALL = missing.pip_command("ai-edge-litert")
 RESOLVERS = {"builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
 PRECISIONS = {"float32": "fp32", "float16": "fp16", "int8": "int8", "uint8": "int8", "int16": "int16"}
 
@@ -31,7 +32,7 @@ def library() -> tuple[Any, str]:
         else:
             version = getattr(importlib.import_module(package), "__version__", "")
             return module, f"{package.replace('_', '-')} {version}"
-    raise Unavailable(f"LiteRT cannot be imported ({'; '.join(problems)}). Install it: {INSTALL}")
+    raise Unavailable(f"LiteRT cannot be imported ({'; '.join(problems)}). {missing.advice(INSTALL)}")
 
 
 def _load_delegate(spec: dict[str, Any]) -> tuple[Any, Fields]:

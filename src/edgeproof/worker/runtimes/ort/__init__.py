@@ -5,8 +5,9 @@ from __future__ import annotations
 import importlib.util
 from typing import Any
 
+from ... import missing
 from ...devices import cuda, vulkan
-from ..base import SWITCH, Device, Session, Unavailable
+from ..base import NATIVE, SWITCH, Session, Unavailable
 from . import providers
 from .session import LEVELS, BoundSession, OrtSession
 
@@ -28,23 +29,23 @@ WEBGPU = {
 }
 
 FORMATS = ("onnx",)
-OTHER_DEVICES = Device(GENERAL, passes_options=True, accelerator=True)
+OTHER_DEVICES = NATIVE._replace(options=GENERAL, passes_options=True, accelerator=True)
 DEVICES = {
-    "cpu": Device(GENERAL, tuned=True),
-    "gpu": Device({**GENERAL, **WEBGPU}, accelerator=True),
+    "cpu": NATIVE._replace(options=GENERAL, tuned=True),
+    "gpu": NATIVE._replace(options={**GENERAL, **WEBGPU}, accelerator=True),
     "cuda": OTHER_DEVICES,
     "tensorrt": OTHER_DEVICES,
     "plugin": OTHER_DEVICES._replace(options={**GENERAL, "library": (), "index": ()}, required=("library",)),
 }
 LIBRARY = "onnxruntime"
-INSTALL = "pip install onnxruntime"
+INSTALL = missing.pip_command("onnxruntime")
 
 
 def probe(device: str) -> str:
     try:
         import onnxruntime
     except ImportError as error:
-        raise Unavailable(f"ONNX Runtime cannot be imported ({error}). Install it: {INSTALL}") from None
+        raise Unavailable(f"ONNX Runtime cannot be imported ({error}). {missing.advice(INSTALL)}") from None
     # Versions that know nothing of ORT_DISABLE_TELEMETRY have only this switch.
     onnxruntime.disable_telemetry_events()
     return f"onnxruntime {onnxruntime.__version__}" + (providers.register_webgpu() if device == "gpu" else "")

@@ -10,6 +10,7 @@ import sys
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from ... import missing
 from ...devices import cuda, native_log, vulkan
 from ..base import Fields, Unavailable
 
@@ -17,7 +18,7 @@ SUFFIX = "ExecutionProvider"
 CPU, CUDA, TENSORRT, WEBGPU, JSEP = (name + SUFFIX for name in ("CPU", "CUDA", "Tensorrt", "WebGpu", "Js"))
 ON_CPU = ("Xnnpack", "Dnnl", "ACL", "ArmNN")
 WEBGPU_PACKAGE = "onnxruntime_ep_webgpu"
-INSTALL_WEBGPU = "pip install onnxruntime-ep-webgpu"
+INSTALL_WEBGPU = missing.pip_command("onnxruntime-ep-webgpu")
 INSTALL_CUDA = "pip install onnxruntime-gpu, in an environment without onnxruntime, and name that with python=PATH"
 # The kinds of memory that an output can be left in, so that reading it back is a step of its own.
 MEMORIES = {WEBGPU: "webgpu", JSEP: "webgpu", CUDA: "cuda", TENSORRT: "cuda"}
@@ -57,7 +58,7 @@ def register_webgpu() -> str:
     try:
         package = importlib.import_module(WEBGPU_PACKAGE)
     except ImportError:
-        raise Unavailable(f"The WebGPU provider is not installed. Run: {INSTALL_WEBGPU}") from None
+        raise Unavailable(f"The WebGPU provider is not installed. {missing.advice(INSTALL_WEBGPU)}") from None
     devices = _register(package.get_library_path())
     return f", WebGPU provider {devices[0].ep_metadata.get('version', '')}"
 
@@ -67,7 +68,9 @@ def _register(path: str) -> list[Any]:
     import onnxruntime
 
     if not hasattr(onnxruntime, "get_ep_devices"):
-        raise Unavailable("This version of ONNX Runtime takes no plugins. Run: pip install --upgrade onnxruntime")
+        raise Unavailable(
+            f"This version of ONNX Runtime takes no plugins. {missing.packages('onnxruntime', upgrade=True)}"
+        )
     if not os.path.isfile(path):
         raise Unavailable(f"The provider's library {path} does not exist.")
     before = len(onnxruntime.get_ep_devices())
@@ -101,7 +104,7 @@ def find(device: str, options: dict[str, str]) -> Provider:
     built_in = {name.replace(SUFFIX, "").lower(): name for name in installed()}
     name = built_in.get(device)
     if name is None:
-        fix = f"Run: {INSTALL_CUDA}." if device in ("cuda", "tensorrt") else "Name another build with python=PATH."
+        fix = missing.advice(INSTALL_CUDA) if device in ("cuda", "tensorrt") else "Name another build with python=PATH."
         has = ", ".join(built_in)
         raise Unavailable(f"This build of ONNX Runtime has no provider {device}, only {has}. {fix}")
     provider = Provider(name, options)
