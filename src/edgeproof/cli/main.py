@@ -1,19 +1,21 @@
 """The entry point: turns every way of ending into the documented exit code."""
 
-import io
+import errno
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
+from edgeproof.cli import streams
 from edgeproof.cli.parser import function_of, parse
 from edgeproof.errors import Refusal
 
+# Python raises this as a missing file.
+NO_TEMPORARY_FOLDER = "No usable temporary directory"
+
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # A name that the terminal cannot show is no reason to fail.
-            stream.reconfigure(errors="backslashreplace")
+    streams.guard()
     # NumPy's idle threads would spin beside the candidates.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for name in {"SIGTERM", "SIGBREAK"} & set(dir(signal)):
@@ -29,12 +31,19 @@ def dispatch(arguments: Sequence[str]) -> int:
             return 0
         return int(function_of(parsed.command, "commands")(parsed))
     except Refusal as refusal:
-        from edgeproof.cli.output import show_refusal
-
-        show_refusal(refusal)
-        return 2
+        return _refused(refusal)
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+    except OSError as error:
+        # Our own files name their disk. What is left are the temporary ones, which libraries make too.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS) and NO_TEMPORARY_FOLDER not in str(error):
+            raise
+        problem = f"Cannot write {error.filename or 'a temporary file'}: {error.strerror}."
+        return _refused(Refusal(problem, "Free some space, or set TMPDIR to another folder."))
+
+
+def _refused(refusal: Refusal) -> int:
+    from edgeproof.cli.output import show_refusal
+
+    show_refusal(refusal)
+    return 2

@@ -28,24 +28,13 @@ def show(value: T, lines: Callable[[T], Iterable[Text]], json: bool) -> None:
         console = Console(soft_wrap=True)
         with console.capture() as captured:
             console.print(Text("\n").join(lines(value)))
-        with _until_pipe_closes():
-            print(captured.get(), end="", flush=True)
+        print(captured.get(), end="", flush=True)
 
 
 def show_document(text: str) -> None:
     """Documents are UTF-8, whatever the terminal's encoding."""
-    with _until_pipe_closes():
-        sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
-        sys.stdout.buffer.flush()
-
-
-@contextmanager
-def _until_pipe_closes() -> Iterator[None]:
-    """A reader that has had enough, such as `head`, must not change the exit code."""
-    try:
-        yield
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
+    sys.stdout.buffer.flush()
 
 
 def show_refusal(refusal: Refusal) -> None:

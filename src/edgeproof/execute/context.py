@@ -1,7 +1,9 @@
 """What the passes over one group share."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from edgeproof.execute.company import DISTURBED, Company
 from edgeproof.execute.group import PreparedGroup
 from edgeproof.hosts.base import Host
 from edgeproof.progress import Progress
@@ -20,6 +22,8 @@ class Context:
     home: Host
     writer: RunWriter
     progress: Progress
+    company: Company = field(default_factory=Company)
+    disturbed: bool = False
     failed: set[int] = field(default_factory=set)
     peak_bytes: dict[int, int | None] = field(default_factory=dict)
     placements: dict[int, Placement] = field(default_factory=dict)
@@ -33,12 +37,23 @@ class Context:
         """How long a simulation takes is of no interest."""
         return {row: each for row, each in self.alive.items() if not device_of(each.route).simulated}
 
+    @cached_property
+    def cores(self) -> list[int]:
+        """The host's cores to pin to, best first."""
+        return list(self.host.ask("rank_cores")["cores"])
+
     def fail(self, row: int, status: Status, message: str) -> None:
         self.failed.add(row)
         self.writer.add(Failed(row, status, message))
 
     def note(self, row: int | None, note: Note) -> None:
         self.writer.add(Noted(self.group.number, row, note))
+
+    def note_company(self) -> None:
+        """Call it before and after what is timed."""
+        if not self.disturbed and not self.host.remote and self.company.present():
+            self.disturbed = True
+            self.note(None, DISTURBED)
 
     def note_variant(self, variant: int, note: Note) -> None:
         for row, candidate in self.group.candidates.items():

@@ -13,6 +13,7 @@ from edgeproof.analysis.agreement import layers
 from edgeproof.analysis.agreement.difference import Array
 from edgeproof.errors import Refusal
 from edgeproof.execute.context import Context
+from edgeproof.hosts.base import HostLost
 from edgeproof.inputs.adapt import dequantize
 from edgeproof.inputs.layout import batch_axes
 from edgeproof.inputs.power_log import with_power_log
@@ -42,7 +43,7 @@ def patterns_of(loads: Loads) -> Iterator[tuple[Pattern, float, float]]:
 
 def apply_loads(context: Context) -> None:
     passes = [(*each, row) for each in patterns_of(context.group.plan.loads) for row in context.timed]
-    cores = context.host.ask("rank_cores")["cores"] if passes else []
+    cores = context.cores if passes else []
     whole, done = sum(seconds for _, _, seconds, _ in passes), 0.0
     for pattern, setting, seconds, row in passes:
         doing, began = f"Row {row + 1} under load: {pattern}" + f" {setting:g}" * bool(setting), time.monotonic()
@@ -53,10 +54,21 @@ def apply_loads(context: Context) -> None:
             continue
         job["cores"] = cores[: job["threads"]] if job["pinned"] else []
         rate = setting if pattern == "rate" else None
-        for reply in context.host.request("apply_load", job=job, pattern=pattern, seconds=seconds, rate=rate):
+        for reply in _replies(context, job=job, pattern=pattern, seconds=seconds, rate=rate):
             _record(context, row, pattern, setting, reply)
+            context.note_company()
             context.progress(doing, (done + min(time.monotonic() - began, seconds)) / whole)
         done += seconds
+
+
+def _replies(context: Context, **arguments: object) -> Iterator[Message]:
+    """An agent that dies costs this pass alone: the rows have their verdicts and their times."""
+    context.note_company()
+    try:
+        yield from context.host.request("apply_load", **arguments)
+    except HostLost as lost:
+        context.home.restart()
+        yield {"event": "failed", "message": f"The process that runs the workers died ({lost})."}
 
 
 def _job(context: Context, row: int, pattern: Pattern, setting: int) -> Message | str:

@@ -14,6 +14,7 @@ from edgeproof.execute.browsers import Browsers
 from edgeproof.execute.checks.checking import CheckPass
 from edgeproof.execute.checks.diagnosing import Diagnosis
 from edgeproof.execute.choosing import Survey, all_named_routes
+from edgeproof.execute.company import joining
 from edgeproof.execute.context import Context
 from edgeproof.execute.loading import apply_loads
 from edgeproof.execute.prepare import Preparation
@@ -36,12 +37,11 @@ def execute(
     plan: Plan, out: Path | None, functions: Mapping[str, Function], progress: Progress, on_link: Callable[[str], None]
 ) -> tuple[Path, bool]:
     """Gives the run's folder, and whether Ctrl-C cut the run short."""
-    if out is not None:
-        store.require_unused(out)
+    store.require_unused(out)
     place, named = plan.groups[0].host, [route for group in plan.groups for route in all_named_routes(group)]
-    # The host starts up while the models are read.
     with ExitStack() as stack:
         browsers = stack.enter_context(Browsers(progress, on_link))
+        company = stack.enter_context(joining())
         host = stack.enter_context(open_host(place, named, progress))
         home = stack.enter_context(LocalHost()) if host.remote else host
         with refusing_if_lost(host):
@@ -62,13 +62,16 @@ def execute(
         try:
             for group in prepared.groups:
                 with distrusting(host):
-                    _measure(Context(group, host, home, writer, progress))
+                    _measure(Context(group, host, home, writer, progress, company))
         except LinkLost as lost:
             writer.add(Noted(group.number, None, Note("link-lost", str(lost))))
         except KeyboardInterrupt:
             return writer.folder, True
-        except Refusal:
-            writer.discard_unless_timed()
+        except Refusal as refusal:
+            if isinstance(refusal, store.CannotWrite) and writer.has_verdicts:
+                raise store.with_what_is_kept(refusal, writer.folder) from None
+            if not writer.has_measurements:
+                writer.discard()
             raise
     return writer.folder, False
 
@@ -89,7 +92,7 @@ def _measure(context: Context) -> None:
             context.fail(row, "crashed", f"The process that runs the workers died ({lost}).")
         context.home.restart()
     except Refusal as refusal:
-        if not group.among_others:
+        if not group.among_others or isinstance(refusal, store.CannotWrite):
             raise
         for row in context.alive:
             context.fail(row, "failed", f"{refusal.problem} {refusal.fix}")

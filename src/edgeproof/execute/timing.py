@@ -84,9 +84,9 @@ def time_group(context: Context) -> None:
     group, timing = context.group, context.group.plan.timing
     schedule = Schedule(timing, len(context.timed))
     inputs = group.feed.sample(0)
-    cores = context.host.ask("rank_cores")["cores"]
     rounds: dict[int, dict[int, dict[int, float]]] = defaultdict(dict)
     started, overhead = time.monotonic(), None
+    context.note_company()
     for number in range(timing.rounds or MOST_SETS):
         spent = time.monotonic() - started
         context.progress(f"Timing {group.name}, set {number + 1}", schedule.share_done(number, spent))
@@ -95,7 +95,7 @@ def time_group(context: Context) -> None:
             | {"inputs": inputs[c.variant], "peak_bytes": context.peak_bytes[row]}
             for row, c in context.timed.items()
         ]
-        request = partial(context.host.request, jobs=jobs, cores=cores, calls=schedule.calls(number))
+        request = partial(context.host.request, jobs=jobs, cores=context.cores, calls=schedule.calls(number))
         if timing.survey:
             replies = request("survey_set")
         else:
@@ -107,6 +107,7 @@ def time_group(context: Context) -> None:
                 limit=timing.budget and timing.budget - spent,
             )
         events = [event for reply in replies for event in _record(context, number, reply["events"])]
+        context.note_company()
         for row in context.timed:
             rounds[row] |= speed.round_medians(e for e in events if isinstance(e, Block) and e.row == row)
         last = time.monotonic() - started - spent

@@ -3,15 +3,15 @@
 import errno
 import hashlib
 import shutil
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from edgeproof.errors import Refusal
 from edgeproof.models.read import sha256_of
+from edgeproof.worker import scratch
 from edgeproof.worker.system import cache_folder
 
 SCHEMA = "edgeproof.download/1"
@@ -50,35 +50,69 @@ def _writing() -> Iterator[None]:
 def replacing(near: Path) -> Iterator[Path]:
     """A scratch file to rename into place, so that no reader ever sees half a file."""
     with _writing():
-        near.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=near, prefix=".partial-") as scratch:
-            yield Path(scratch, "file")
+        make_folder(near)
+        with scratch.folder(near, ".partial-") as home:
+            yield Path(home, "file")
+
+
+def make_folder(place: Path) -> None:
+    """All that the cache holds can be made again, so a file that stands in the way inside it is removed."""
+    for above in (*reversed(place.parents), place):
+        if folder() in above.parents and not above.is_dir():
+            with suppress(OSError):
+                above.unlink()
+    place.mkdir(parents=True, exist_ok=True)
+
+
+def _clear(place: Path) -> None:
+    if place.is_dir() and not place.is_symlink():
+        shutil.rmtree(place, ignore_errors=True)
+    else:
+        place.unlink(missing_ok=True)
+
+
+def _put_file(draft: Path, place: Path) -> Path:
+    make_folder(place.parent)
+    if place.is_dir():
+        _clear(place)
+    return draft.replace(place)
+
+
+def put_folder(draft: Path, place: Path, is_sound: Callable[[], bool]) -> None:
+    """A sound one stays, since the command that was quicker may be using it."""
+    with scratch.locked(place.parent):
+        if not is_sound():
+            _clear(place)
+            draft.rename(place)
 
 
 def find(sha256: str, name: str) -> Path | None:
-    """The file with this content, under this name. A corrupt one is removed."""
+    """The file with this content, under this name. A corrupt one is passed over, and `add` replaces it."""
     place = folder() / "files" / sha256 / name
     for file in sorted(place.parent.glob("[!.]*"), key=lambda file: file != place):
-        if sha256_of(file) == sha256:
+        if _holds(file, sha256):
             return place if file == place else copy(file, place)
-        with _writing():
-            file.unlink(missing_ok=True)
     return None
 
 
+def _holds(file: Path, sha256: str) -> bool:
+    try:
+        return file.is_file() and sha256_of(file) == sha256
+    except Refusal:
+        return False
+
+
 def add(chunks: Iterable[bytes], name: str, source: str, promised: str | None, size: int | None) -> tuple[Path, str]:
-    with replacing(folder() / "files") as scratch:
-        if size and size > shutil.disk_usage(scratch.parent).free:
+    with replacing(folder() / "files") as draft:
+        if size and size > shutil.disk_usage(draft.parent).free:
             raise OSError(errno.ENOSPC, "")
         digest = hashlib.sha256()
-        with scratch.open("wb") as file:
+        with draft.open("wb") as file:
             for chunk in chunks:
                 digest.update(chunk)
                 file.write(chunk)
         require_hash(source, digest.hexdigest(), promised)
-        place = folder() / "files" / digest.hexdigest() / name
-        place.parent.mkdir(exist_ok=True)
-        return scratch.replace(place), digest.hexdigest()
+        return _put_file(draft, folder() / "files" / digest.hexdigest() / name), digest.hexdigest()
 
 
 def require_hash(source: str, found: str, promised: str | None) -> None:
@@ -94,16 +128,16 @@ def bundle(files: Mapping[str, Path]) -> Path:
     key = hashlib.sha256(repr(sorted((name, file.parent.name) for name, file in files.items())).encode()).hexdigest()
     for name, file in files.items():
         place = folder() / "bundles" / key / name
-        if not place.is_file() or sha256_of(place) != file.parent.name:
+        if not _holds(place, file.parent.name):
             copy(file, place)
     return folder() / "bundles" / key
 
 
 def copy(file: Path, place: Path) -> Path:
-    with replacing(place.parent) as scratch:
+    with replacing(place.parent) as draft:
         # A copy: ONNX Runtime refuses external data that is a link.
-        shutil.copyfile(file, scratch)
-        return scratch.replace(place)
+        shutil.copyfile(file, draft)
+        return _put_file(draft, place)
 
 
 def _entry_file(source: str) -> Path:
@@ -115,11 +149,12 @@ def recall(source: str) -> Entry | None:
         entry = msgspec.json.decode(_entry_file(source).read_bytes(), type=Entry)
     except (OSError, msgspec.DecodeError, UnicodeDecodeError):
         return None
-    return entry if entry.schema == SCHEMA and entry.sha256.isalnum() else None
+    return entry if entry.schema == SCHEMA and entry.source == source and entry.sha256.isalnum() else None
 
 
 def remember(entry: Entry) -> None:
+    """It only spares a download, so a cache that is full or read-only still serves what it has."""
     if recall(entry.source) != entry:
-        with replacing(folder() / "sources") as scratch:
-            scratch.write_bytes(msgspec.json.encode(entry))
-            scratch.replace(_entry_file(entry.source))
+        with suppress(Refusal), replacing(folder() / "sources") as draft:
+            draft.write_bytes(msgspec.json.encode(entry))
+            _put_file(draft, _entry_file(entry.source))

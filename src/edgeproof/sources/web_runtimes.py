@@ -6,9 +6,9 @@ import json
 import shutil
 import subprocess
 import tarfile
-import tempfile
 import tomllib
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -76,8 +76,12 @@ def _pinned(package: str, members: list[str], given: str | None, progress: Progr
     found = [cache.find(hashes[member], PurePosixPath(member).name) for member in members]
     if all(found) and not given:
         return list(filter(None, found))
-    with tempfile.TemporaryDirectory(prefix="edgeproof-") as scratch:
-        tarball = _given_tarball(package, Path(given)) if given else _from_npm(package, Path(scratch), progress)
+    with ExitStack() as stack:
+        if given:
+            tarball = _given_tarball(package, Path(given))
+        else:
+            draft = stack.enter_context(cache.replacing(cache.folder() / "files"))
+            tarball = _from_npm(package, draft.parent, progress)
         with tarball.open("rb") as file:
             if base64.b64encode(hashlib.file_digest(file, "sha512").digest()).decode() != PINNED[package]["sha512"]:
                 raise Refusal(

@@ -51,6 +51,24 @@ def sweep(parent: str | None = None, prefix: str = PREFIX) -> list[str]:
     return in_use
 
 
+@contextlib.contextmanager
+def locked(path: str | os.PathLike[str], wait: bool = True) -> Iterator[None]:
+    """One process at a time, where the disk has locks. Raises BlockingIOError if it would have to wait and may not."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                descriptor = os.open(path, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                raise
+            except OSError:
+                pass
+        yield
+
+
 def _new_lock(home: str, prefix: str) -> tuple[int, str]:
     while True:
         descriptor, lock = tempfile.mkstemp(LOCK, prefix, home)

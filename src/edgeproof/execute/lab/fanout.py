@@ -62,6 +62,12 @@ class Fanout:
             return self._finish(folder, plan, left)
 
     def _finish(self, folder: Path, plan: Plan, groups: Sequence[int]) -> tuple[Path, bool]:
+        try:
+            return folder, self._run_groups(folder, plan, groups)
+        except store.CannotWrite as refusal:
+            raise store.with_what_is_kept(refusal, folder) from None
+
+    def _run_groups(self, folder: Path, plan: Plan, groups: Sequence[int]) -> bool:
         by_host = defaultdict(list)
         for number in groups:
             by_host[plan.groups[number].host].append(number)
@@ -75,14 +81,16 @@ class Fanout:
             if None in by_host and self._run_part(parts.new_part(folder, plan, by_host[None]), self.progress):
                 raise KeyboardInterrupt
         except KeyboardInterrupt:
-            return folder, True
+            return True
         finally:
             parts.absorb(folder)
-        return folder, False
+        return False
 
     def _run_part(self, part: Part, progress: Progress) -> bool:
         try:
             return execute(part.plan, part.folder, self.functions, progress, self.on_link)[1]
+        except store.CannotWrite:
+            raise
         except Refusal as refusal:
             part.fail(f"{refusal.problem} {refusal.fix}")
             return False

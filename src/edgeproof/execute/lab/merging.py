@@ -77,5 +77,8 @@ def _with_files(event: Event, home: Path, old: int, group: int, folder: Path, st
 
 def _copy(file: Path, place: Path) -> None:
     if file.is_file():
-        place.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, place)
+        place.unlink(missing_ok=True)  # Several rows may show one picture.
+        try:
+            place.hardlink_to(file)  # It takes no space.
+        except OSError:
+            shutil.copyfile(file, place)

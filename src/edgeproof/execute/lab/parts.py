@@ -1,6 +1,5 @@
 """A part is some groups of a run on one host. It is a whole run of its own, in the folder `parts`, until merged."""
 
-import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -15,10 +14,11 @@ from edgeproof.execute.lab.merging import Source, combined
 from edgeproof.plan import Plan
 from edgeproof.record import GroupEnded, GroupRecord, Header, Record, Skipped
 from edgeproof.result.machine import Machine
+from edgeproof.store import PARTS
 from edgeproof.version import __version__
 from edgeproof.worker import machine
 
-PARTS, MANIFEST, RUN = "parts", "part.json", "run"
+MANIFEST, RUN = "part.json", "run"
 WAITING = "It was not measured: the run ended before its turn."
 
 
@@ -42,7 +42,7 @@ class Part:
 
     def fail(self, problem: str) -> None:
         with store.writing(self.home):
-            (self.home / MANIFEST).write_bytes(store.to_json(Manifest(self.groups, problem)))
+            store.write_whole(self.home / MANIFEST, store.to_json(Manifest(self.groups, problem)))
 
 
 def new_part(folder: Path, plan: Plan, groups: list[int]) -> Part:
@@ -68,9 +68,8 @@ def begin(plan: Plan, out: Path | None) -> Path:
         skipped=[Skipped(k, k, group.variants[0], WAITING) for k, group in enumerate(plan.groups)],
         directory=str(Path.cwd()),
     )
-    if out is not None:
-        store.require_unused(out)
-    return store.RunWriter(header, out).folder
+    store.require_unused(out)
+    return store.claim(header, out, records[0].name)
 
 
 def unfinished(record: Record) -> list[int]:
@@ -89,15 +88,11 @@ def absorb(folder: Path) -> Record:
     record = store.read_record(folder)
     folder = Path(record.folder)
     if (folder / PARTS).is_dir():
-        with store.writing(folder):
-            shutil.rmtree(staging := folder / PARTS / "merged", ignore_errors=True)
-            record = combined(record, _sources(record), staging)
-            for name in (store.OUTPUTS, store.PICTURES):
-                shutil.rmtree(folder / name, ignore_errors=True)
-                if (staging / name).exists():
-                    (staging / name).replace(folder / name)
-            store.rewrite(record)
-            shutil.rmtree(folder / PARTS)
+        with store.revising(folder) as draft:
+            for name in (store.OUTPUTS, store.PICTURES, PARTS):
+                (draft / name).mkdir()
+            record = combined(record, _sources(record), draft)
+            store.write_record(record, draft)
     return record
 
 

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +14,7 @@ import msgspec
 from edgeproof import store
 from edgeproof.execute.lab.job import MOST_RESULT_BYTES, ROOT, RUN_FILE, Job, Outcome, Parcel, renamed
 from edgeproof.version import __version__
+from edgeproof.worker import scratch
 
 # -P keeps the user's files, which lie in the working folder, from standing in for installed modules.
 COMMAND = [sys.executable, "-P", "-m", "edgeproof.execute.lab.process"]
@@ -38,7 +38,7 @@ def run_job(version: str, job: bytes, functions: bytes, *parcels: bytes) -> byte
         outcome = Outcome(f"Its Dask worker has edgeproof {__version__}, not {version}. Install the same one there.")
     else:
         try:
-            with tempfile.TemporaryDirectory(prefix="edgeproof-", dir=worker.local_directory) as folder:
+            with scratch.folder(worker.local_directory) as folder:
                 decoded = msgspec.msgpack.decode(job, type=Job)
                 outcome = _carry_out(decoded, functions, parcels, Path(folder).resolve(), wanted)
         except OSError as error:

@@ -1,0 +1,48 @@
+"""Reads a run's record, whether the run has ended, still goes on or was killed."""
+
+from pathlib import Path
+
+import msgspec
+
+from edgeproof.errors import Refusal
+from edgeproof.record import RECORD_SCHEMA, Event, Header, Record
+from edgeproof.store import revision
+from edgeproof.store.names import EVENTS, HEADER, REPORT, RESULT
+
+READINGS = 3
+
+
+class _Versioned(msgspec.Struct):
+    schema: str
+
+
+def read_record(run: Path) -> Record:
+    folder = run.parent if run.name in (HEADER, EVENTS, RESULT, REPORT) else run
+    try:
+        text, lines = _of_one_revision(folder)
+    except OSError as error:
+        inside = sorted(folder.glob(f"*/{HEADER}"))
+        fix = f"The newest run in it is {inside[-1].parent}." if inside else "Give the folder that `run` printed."
+        raise Refusal(f"{run} is not a run's folder ({HEADER}: {error.strerror}).", fix) from None
+    try:
+        schema = msgspec.json.decode(text, type=_Versioned).schema
+        if schema != RECORD_SCHEMA:
+            raise Refusal(f"{run} has the format {schema}, which this version cannot read.", "Upgrade edgeproof.")
+        header = msgspec.json.decode(text, type=Header)
+        decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
+        # What follows the last line break is a write that a crash cut short.
+        events = [decoder.decode(line) for line in lines.split(b"\n")[:-1] if line.strip()]
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Refusal(f"The record in {run} is damaged: {error}.", "Restore it, or run again.") from None
+    return Record(str(folder.absolute()), header, events)
+
+
+def _of_one_revision(folder: Path) -> tuple[bytes, bytes]:
+    """The header and the events. A revision may number the rows anew, so the two must belong together."""
+    for _ in range(READINGS):
+        revision.settle(folder)
+        header = (folder / HEADER).read_bytes()
+        events = (folder / EVENTS).read_bytes() if (folder / EVENTS).exists() else b""
+        if not revision.is_pending(folder) and header == (folder / HEADER).read_bytes():
+            return header, events
+    raise Refusal(f"The record in {folder} is being changed.", f"Try again, or remove {revision.PENDING} from it.")
