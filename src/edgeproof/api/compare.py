@@ -12,16 +12,17 @@ from edgeproof.analysis.anonymous import anonymized
 from edgeproof.analysis.regression.comparison import Comparison
 from edgeproof.analysis.regression.drift import DEFAULT_DRIFT
 from edgeproof.analysis.regression.gate import Run, compare_runs, rounds_of
-from edgeproof.analysis.regression.matching import entries
 from edgeproof.api.settings import PathLike
 from edgeproof.errors import Refusal
 from edgeproof.execute.lab.parts import read_whole
 from edgeproof.record import Record
+from edgeproof.record.integrity import require_sound_result
 from edgeproof.result.run import Result
 from edgeproof.textfile import read_text
 
 RESULT_SCHEMA, MOST_RESULT_MIB = "edgeproof.result/1", 256
 DEFAULT_LIMIT = 0.05
+UPGRADE = "Upgrade edgeproof."
 
 
 def compare(
@@ -63,8 +64,9 @@ def _read(path: Path) -> Record | Result:
     try:
         schema = msgspec.json.decode(text, type=dict[str, msgspec.Raw]).get("schema", b'"none"')
         if (name := msgspec.json.decode(schema, type=str)) != RESULT_SCHEMA:
-            raise Refusal(f"{path} has the schema {name[:80]}, not {RESULT_SCHEMA}.", fix)
-        return msgspec.json.decode(text, type=Result)
+            later = name.startswith("edgeproof.result/")
+            raise Refusal(f"{path} has the schema {name[:80]}, not {RESULT_SCHEMA}.", UPGRADE if later else fix)
+        return require_sound_result(msgspec.json.decode(text, type=Result), str(path))
     except (msgspec.DecodeError, RecursionError) as error:
         raise Refusal(f"{path} is not a result: {error}.", fix) from None
 
@@ -72,12 +74,8 @@ def _read(path: Path) -> Record | Result:
 def _run(path: Path, found: Record | Result, anonymous: bool) -> Run:
     """Beside an anonymous run the other is made so too, since their rows would not match otherwise."""
     name = path.absolute().name if anonymous else str(path)
-    try:
-        if isinstance(found, Record):
-            return Run(name, analyze(anonymized(found) if anonymous else found), rounds_of(found))
-        entries(found)
-    except (LookupError, ValueError, ArithmeticError) as error:
-        raise Refusal(f"{path} is damaged: its parts do not fit together.", "Restore it, or run again.") from error
+    if isinstance(found, Record):
+        return Run(name, analyze(anonymized(found) if anonymous else found), rounds_of(found))
     if anonymous and not found.anonymous:
         raise Refusal(f"The other run is anonymous, and {path} is not.", "Give its whole folder.")
     return Run(name, found, {})

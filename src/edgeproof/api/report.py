@@ -47,11 +47,7 @@ def report(run: PathLike, *, anonymous: bool = False, power_log: PathLike | None
             result = conclude(folder, interrupted=False)
         if not anonymous:
             return result
-    record = record_in(run, anonymous)
-    try:
-        return result_of(record)
-    except (LookupError, ValueError, ArithmeticError) as error:
-        raise Refusal(f"The record in {run} is damaged: its parts do not fit together.", "Run again.") from error
+    return result_of(record_in(run, anonymous))
 
 
 def export(result: Result | Comparison, format: ExportFormat = "text") -> str:

@@ -54,7 +54,7 @@ def serve(flags: Namespace) -> int:
         document = to_json({"schema": "edgeproof.serve/1", "url": url}).decode()
         output.show_document(document if flags.json else f"Open {url}\nCtrl-C ends the app.\n")
 
-    edgeproof.serve(*flags.files, port=flags.port, runs=flags.runs, max_upload_mb=flags.max_upload_mb, on_link=announce)
+    edgeproof.serve(*flags.files, port=flags.port, out=flags.out, max_upload_mb=flags.max_upload_mb, on_link=announce)
     return 0
 
 

@@ -72,5 +72,5 @@ def serve(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("files", nargs="*", metavar="FILE", help="models, catalogs, inputs or folders of them, for the page to offer")
     add("--port", type=int, default=0, metavar="N", help="on 127.0.0.1 (default: a free one)")
-    add("--runs", default="edgeproof-runs", metavar="DIR", help="where runs and uploads go (default: edgeproof-runs)")
+    add("--out", default="edgeproof-runs", metavar="DIR", help="where runs and uploads go (default: edgeproof-runs)")
     add("--max-upload-mb", type=int, default=2000, metavar="N", help="for one file (default: 2000)")
