@@ -96,6 +96,43 @@ def test_layouts_of_boxes(layout):
     assert (scores[sure].tolist(), classes[sure].tolist()) == (pytest.approx([0.9, 0.8]), [1, 0])
 
 
+def strides(presence=0.01):
+    """As YuNet's: the class scores are high everywhere, and another output says where there is an object."""
+    sample = {}
+    for stride, count in ((8, 1200), (16, 300)):
+        for name, width, value in (("cls", 1, 0.64), ("obj", 1, presence), ("bbox", 4, 0.5), ("kps", 10, 0.5)):
+            sample[f"{name}_{stride}"] = np.full((1, count, width), value, np.float32)
+    sample["obj_16"][0, 7] = 1
+    return sample
+
+
+def test_every_stride_and_its_object_scores_are_read():
+    assert judged([strides()] * 10, lambda o: o).summary.startswith("10/10 boxes matched")
+    assert fitted([strides()]).reader.read(strides())[1][1207] == pytest.approx(0.8)
+    assert judged([strides()] * 10, lambda o: {"obj_16": o["obj_16"] / 50}).missed == ["matched"]
+    assert fitted([strides(presence=1)]).name == "tensor"
+
+
+def test_a_stride_without_objects_is_held_against_the_scores_of_all_strides():
+    def detector(name, factor):
+        ends = "float[1,{0},4] box_{0}, float[1,{0},1] score_{0}"
+        text = f"""(float[1,8,4] a, float[1,8,1] b, float[1,2,4] c, float[1,2,1] d)
+            => ({ends.format(8)}, {ends.format(2)})
+            {{ box_8 = Identity(a) score_8 = Identity(b) box_2 = Identity(c) score_2 = Mul(d, k) }}"""
+        return builders.onnx_model(name, text, k=np.float32(factor))
+
+    np.savez("x.npz", a=np.ones((1, 8, 4)), b=np.full((1, 8, 1), 0.9), c=np.ones((1, 2, 4)), d=np.full((1, 2, 1), 1e-4))
+    models = [detector(f"{factor}.onnx", factor) for factor in (1, 1.5, 2000)]
+    result = checked(*models, on="ort:cpu", inputs="x.npz", task="detection")
+    assert verdicts(result) == ["pass", "pass", "fail"]
+    assert "outputs-paired" not in notes(result.rows[1])
+
+
+def test_a_node_that_is_forced_to_the_cpu_must_exist():
+    (row,) = checked(builders.three_products(), on="ort:gpu,forceCpuNodeNames=first+midle").rows
+    assert "'midle', but the file has no such node. Did you mean middle?" in notes(row)["unsupported"]
+
+
 def poses(count=10):
     joints = RNG.uniform(0.2, 0.8, (count, 1, 1, 17, 3)).astype(np.float32)
     joints[..., 2] = [0.9] * 15 + [0.2] * 2
@@ -124,6 +161,43 @@ def test_a_named_group_of_joints_is_judged_alone():
     assert judged(poses(), moved([0], [0, 0.001, 0]), joints={"face": (0,), "unseen": (15, 16)}).verdict == "unchecked"
 
 
+def blazepose():
+    rows = RNG.uniform(40, 200, (39, 5)).astype(np.float32)
+    rows[:, 3] = [0.2] * 33 + [-20] * 6
+    return {"flag": np.float32([[1]]), "y": rows.reshape(1, 195), "maps": np.ones((1, 8, 8, 39), np.float32)}
+
+
+def test_blazepose_is_guessed_with_logits_for_scores_and_a_depth_in_pixels():
+    samples, picture = [blazepose() for _ in range(10)], (256, 256, 3)
+    check = judged(samples, lambda o: {"y": o["y"] + np.tile(np.float32([0.3, 0.4, 2, 0, 0]), 39)}, picture=picture)
+    assert (check.verdict, check.summary[:17]) == ("pass", "0/330 joints lost")
+    assert (check.figures["median_px"], check.figures["depth"]) == pytest.approx((0.5, 2 / 256), rel=1e-3)
+    deeper = judged(samples, lambda o: {"y": o["y"] + np.tile(np.float32([0, 0, 20, 0, 0]), 39)}, picture=picture)
+    assert deeper.missed == ["depth"]
+    # Its joint 23, the left hip, is COCO's 11.
+    (hip,) = (
+        m for m in fitted(samples, picture=picture).marks(samples[0], 256, 256) if (m.kind, m.number) == ("body", 11)
+    )
+    assert [hip.x, hip.y] == pytest.approx(samples[0]["y"][0, 115:117] / 2.56, abs=0.06)
+
+
+def test_a_pass_that_rests_on_rounding_noise_says_so():
+    samples = poses()
+
+    def seen(change):
+        task, changed = fitted(samples), [change({"y": each["y"].copy()}) for each in samples]
+        tasks = (Observations(task=task.observe(a, b, {})) for a, b in zip(samples, changed, strict=True))
+        return Observations(list(range(10)), differences(samples, changed, {"y": Tolerance()}), merge(tasks).task)
+
+    comparison = Comparison(
+        seen(moved([0, 1, 2], [0, 0, -0.7])), Tasked(0, 0, "keypoints", ["y"], True), Checking(), ""
+    )
+    check = comparison.runtime(seen(moved([3, 4], [0, 0, -0.7])), Observations(), "int")
+    assert check.verdict == "pass" and check.summary.startswith(
+        "30/150 joints lost (rounding alone: 13%), median 0 px,"
+    )
+
+
 def test_heatmaps_in_either_layout():
     maps = np.zeros((1, 5, 16, 12), np.float32)
     maps[0, :, 4, 9] = 0.8
@@ -144,6 +218,16 @@ def test_segmentation():
     assert judged(masks(40), lambda o: {"y": np.roll(o["y"], 8, 2)}, made_by="ArgMax").verdict == "fail"
     # Missing every small object leaves 99.75 % of the pixels right.
     assert judged(masks(5), lambda o: {"y": o["y"] * 0}, made_by="ArgMax").verdict == "fail"
+
+
+def test_a_mask_is_drawn_as_its_outline():
+    mask = np.zeros((1, 20, 40), np.int64)
+    mask[:, 5:15, 4:] = 3
+    task = fitted([{"y": mask}], made_by="ArgMax")
+    lines = {(m.x, m.y, m.width, m.height) for m in task.marks({"y": mask}, 100, 100)}
+    assert lines == {(10, 25, 90, 0), (10, 75, 90, 0), (10, 25, 0, 50)}
+    assert [task.change({"y": mask}, {"y": other}) for other in (mask, mask * 0)] == [0, 0.45]
+    assert 0 < len(task.marks({"y": np.random.default_rng(0).integers(0, 9, (1, 500, 500))}, 100, 100)) <= 400
 
 
 def test_embedding_goes_by_direction():

@@ -40,6 +40,11 @@ class Comparison:
     def close(self) -> bool:
         return all(all(difference.close) for difference in self.seen.outputs.values())
 
+    @property
+    def observed(self) -> int:
+        """How many boxes or joints the task's figures rest on; of several groups, the smallest."""
+        return min((figure.count for figure in self._figures(self.seen)), default=0)
+
     def runtime(self, spread: Observations, aimed: Observations, precision: str) -> Check:
         """A candidate against the same file on trusted kernels: a difference is the runtime's doing."""
         unexplained = False
@@ -106,14 +111,20 @@ class Comparison:
         missed: list[str] = []
         figures = self._figures(self.seen) + general_figures(self.seen, rules.given)
         for figure in figures:
-            verdict, text = rules.judge(figure, next((each for each in rounding if each.name == figure.name), None))
-            words.append(f"{figure.text} (needs {text})" if text else figure.text)
-            missed += [figure.name] * bool(text)
-            by_user = (figure.limit or figure.name) in rules.given
+            noise = next((each for each in rounding if each.name == figure.name), None)
+            verdict, text = rules.judge(figure, noise)
+            if text:
+                words.append(f"{figure.text} (needs {text})")
+                missed.append(figure.name)
+            elif noise and figure.text and rules.judge(figure, None)[1]:  # It would miss the plain default.
+                words.append(f"{figure.text} (rounding alone: {rules.shown(noise)})")
+            else:
+                words.append(figure.text)
+            by_user = figure.limit_name in rules.given
             if verdict is not None and not (verdict == "fail" and (by_user or not thin)):
                 verdict = "pass" if self.close else "unchecked" if thin else verdict
             verdicts += [verdict] if verdict else []
-        measured = {figure.limit or figure.name for figure in figures}
+        measured = {figure.limit_name for figure in figures}
         if idle := [name for name in rules.given if name in TASKS[rules.task].limits and name not in measured]:
             verdicts.append("pass" if self.close else "unchecked")
             words.append(f"nothing to measure {listing(idle)} on")

@@ -58,9 +58,12 @@ class Rules:
     def fewest(self) -> int:
         return max(1, int(self.given.get("observations", closeness.FEW_SAMPLES)))
 
+    def shown(self, figure: Figure) -> str:
+        return f"{figure.value:.0%}" if TASKS[self.task].limits[figure.limit_name].share else f"{figure.value:.3g}"
+
     def judge(self, figure: Figure, rounding: Figure | None) -> tuple[Verdict | None, str]:
         """No verdict where the figure has no limit. The text is the limit, if that was missed."""
-        name = figure.limit or figure.name
+        name = figure.limit_name
         limit = {**GENERAL, **TASKS[self.task].limits}.get(name)
         applies = limit and self.defaults and limit.replaced_by not in self.given
         default = (limit.lossy if self.lossy else limit.exact) if limit and applies else None

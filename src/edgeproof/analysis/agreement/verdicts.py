@@ -135,8 +135,13 @@ class _Judge:
             need = "Generated data cannot tell whether that matters: give real samples with --inputs."
         elif counts == "samples" and samples < fewest:
             need = f"That takes at least {fewest} samples to judge, not {samples}."
+        elif counts != "samples" and (found := comparison.observed) < fewest:
+            need = (
+                f"That takes at least {fewest} {counts} to judge, not {found}: give more samples that show some "
+                "(of a video, with --frames), or set a --limit of your own."
+            )
         else:
-            need = f"These data cannot tell whether that matters: give more {counts}, or set a --limit of your own."
+            need = "These data cannot tell whether that matters: give more samples, or set a --limit of your own."
         self.found.notes.append(Note("too-few-samples", f"{problem} {need}"))
 
     def _answers(self) -> Check | None:

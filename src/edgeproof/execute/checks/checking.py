@@ -10,6 +10,7 @@ from edgeproof.analysis.agreement.difference import Array, Outputs, differences
 from edgeproof.analysis.agreement.judging import SAME_PRECISION_DB
 from edgeproof.analysis.agreement.tasks.classification import Classification
 from edgeproof.execute.batch import Batch
+from edgeproof.execute.checks.admission import drop_unfit
 from edgeproof.execute.checks.answers import AnswerLog
 from edgeproof.execute.checks.comparing import Comparer
 from edgeproof.execute.checks.gallery import Gallery
@@ -19,7 +20,6 @@ from edgeproof.execute.context import Context
 from edgeproof.execute.counting import counted, declined_in
 from edgeproof.execute.placing import placement_of, runtime_of, why_idle
 from edgeproof.inputs.nudge import decoy
-from edgeproof.models.diagnosis import COMPILED_FIXES, FORMAT_NAMES
 from edgeproof.record import Checked, Compared, Observations, Opened
 from edgeproof.result.run import Note
 from edgeproof.worker.protocol import Message
@@ -39,9 +39,7 @@ class CheckPass:
         self.gallery: Gallery | None = None
 
     def run(self) -> None:
-        for place, reason in self.group.plan.ruled_out.items():
-            self.context.fail(list(self.group.candidates)[place], "unsupported", reason)
-        self._drop_unreadable()
+        drop_unfit(self.context)
         feed, start, size = self.group.feed, 0, KEPT_SAMPLES
         while start < feed.count and self.context.alive:
             end = min(start + size, feed.count)
@@ -53,20 +51,6 @@ class CheckPass:
         if self.gallery:
             self.gallery.record()
         self.context.writer.add(Checked(self.group.number))
-
-    def _drop_unreadable(self) -> None:
-        for row, candidate in self.context.alive.items():
-            model_format, route = self.group.models[candidate.variant].format, candidate.route
-            if model_format not in routes.runtimes()[route.runtime].formats:
-                others = " or ".join(name for name, _ in routes.tuned_routes(model_format))
-                message = f"{route.runtime} does not read {FORMAT_NAMES[model_format]} files; {others} does."
-                self.context.fail(row, "unsupported", message)
-            elif (target := self.group.models[candidate.variant].compiled_for) not in (
-                None,
-                *routes.device_of(route).compiled,
-            ):
-                message = f"The file is compiled for an {target}, which this route cannot run."
-                self.context.fail(row, "unsupported", f"{message} {COMPILED_FIXES[target or '']}")
 
     def _check(self, batch: Batch) -> int:
         """Gives the size for the next batch."""

@@ -144,6 +144,9 @@ class Comparer:
             for name, values in more.items():
                 seen.setdefault(name, []).extend(values)
         measured = differences([r for r, _ in kept], [o for _, o in kept], tolerances)
+        for parts in self.tasks[variant].wholes:
+            signal = np.sum([measured[name].signal for name in parts], axis=0).tolist()
+            measured |= {name: replace(measured[name], signal=signal) for name in parts}
         for columns in self._scores[variant]:
             # A step that suits the coordinates can be larger than any score.
             allowed = Tolerance(tolerances[columns.output].relative, min(steps[columns.output], SCORE_STEP))
@@ -169,9 +172,14 @@ class Comparer:
                 (f"{p.variant.name} = {p.baseline.name} (by {p.by}{', transposed' * bool(p.order)})" for p in pairs), 12
             )
 
-        pairing = self._pairings[variant]
-        if pairing.pairs and (len(self._models[variant].outputs) > 1 or pairing.pairs[0].order):
-            message = f"Outputs were paired with the baseline's: {described(pairing.pairs)}."
+        pairing, names = self._pairings[variant], [tensor.name for tensor in self._models[variant].outputs]
+
+        def is_plain(place: int, pair: Pair) -> bool:
+            in_place = pair.variant.name == pair.baseline.name and names.index(pair.variant.name) == place
+            return not pair.order and (in_place or len(names) == 1)
+
+        if notable := [pair for place, pair in enumerate(pairing.pairs) if not is_plain(place, pair)]:
+            message = f"Outputs were paired with the baseline's: {described(notable)}."
             self._context.note_variant(variant, Note("outputs-paired", message))
         if pairing.crossed:
             message = f"The outputs' names seem to be swapped. Their values fit this way: {described(pairing.crossed)}."

@@ -1,6 +1,5 @@
 """What the passes that explain a result have in common: the record so far, and a look inside a model."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +14,7 @@ from edgeproof.models.description import Model
 from edgeproof.models.exposed import Layer, expose
 from edgeproof.plan import Route
 from edgeproof.record import Referenced
+from edgeproof.worker import scratch
 
 WORST_SAMPLES = 3
 
@@ -51,7 +51,7 @@ class Inquiry:
     def exposed(self, variant: int) -> Iterator[tuple[Model, list[Layer]]]:
         if self.group.models[variant].compiled_for:
             raise NoLayers("A compiled file hides them.")
-        with tempfile.TemporaryDirectory(prefix="edgeproof-") as folder:
+        with scratch.folder() as folder:
             try:
                 copy, found = expose(self.group.models[variant], Path(folder))
             except (ValueError, LookupError, OSError) as error:

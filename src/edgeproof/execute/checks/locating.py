@@ -1,6 +1,5 @@
 """The pass that finds the layer where a failing candidate first diverges."""
 
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ from edgeproof.models.exposed import Layer
 from edgeproof.record import Located, Opened
 from edgeproof.result.checks import Divergence, LayerError
 from edgeproof.result.run import Note
+from edgeproof.worker import scratch
 
 
 class Locator(Inquiry):
@@ -77,7 +77,7 @@ class Locator(Inquiry):
         variant, low, high = candidate.variant, 0, len(found)
         while low < high:
             middle = (low + high) // 2
-            with tempfile.TemporaryDirectory(prefix="edgeproof-") as folder:
+            with scratch.folder() as folder:
                 cut = cut_after(self.group.models[variant], found[middle], Path(folder, "cut.onnx"))
                 batch.queue("own", variant, candidate.route, batch.inputs(variant), cut, on_trial=True)
                 batch.queue("trusted", variant, self.reference(variant), batch.inputs(variant), cut)

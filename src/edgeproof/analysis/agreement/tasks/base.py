@@ -52,6 +52,10 @@ class Figure:
     # How many of the observations are independent of each other, where that is fewer than `count`.
     independent: int | None = None
 
+    @property
+    def limit_name(self) -> str:
+        return self.limit or self.name
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -88,6 +92,8 @@ class Task:
         self.reading = reading
         # Whether those outputs come from sorting or an argmax, so that their values cannot be compared one by one.
         self.jumps = False
+        # Outputs that are parts of one whole. A part that is all near zero is no signal to hold its error against.
+        self.wholes: list[list[str]] = []
         self.settings = {key: evidence.checking.limits.get(key, value) for key, value in self.thresholds.items()}
 
     @classmethod

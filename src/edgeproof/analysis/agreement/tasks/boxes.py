@@ -15,6 +15,10 @@ from edgeproof.models.description import Tensor
 Boxes = tuple[Array, Array, Array]
 # SSD's usual variances, for the centre and for the size.
 CENTRE_VARIANCE, SIZE_VARIANCE = 0.1, 0.2
+MANY_ANCHORS = 100
+NAMED_AS_BOXES = re.compile("box|loc|reg", re.I)
+NAMED_AS_SCORES = re.compile("cls|class|score|conf|logit", re.I)
+NAMED_AS_PRESENCE = re.compile("obj|centerness|ctr", re.I)
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class BoxReader:
     certain: bool
     # How corners lie in the picture; nowhere, where the anchors are not in the file.
     axes: Literal["xy", "yx", ""] = "xy"
+    # Outputs that hold the same scores, each for one stride.
+    split: tuple[list[Tensor], ...] = ()
 
 
 def find_reader(evidence: Evidence) -> BoxReader | None:
@@ -101,32 +107,58 @@ def _table_reader(tensor: Tensor, corners: int, score: int, kind: int) -> Callab
     return read
 
 
+@dataclass(frozen=True)
+class _Level:
+    """The anchors of one stride."""
+
+    boxes: Tensor
+    scores: Tensor
+    # Whether there is an object at all, where that is an output of its own.
+    presence: Tensor | None
+
+
+def _levels(evidence: Evidence) -> list[_Level]:
+    shaped = [tensor for tensor in evidence.tensors if len(evidence.shape(tensor)) in (2, 3)]
+    levels: dict[tuple[int, ...], _Level] = {}
+    for boxes in sorted(shaped, key=lambda tensor: not NAMED_AS_BOXES.search(tensor.name)):
+        *rows, width = evidence.shape(boxes)
+        others = [t for t in shaped if t is not boxes and evidence.shape(t)[:-1] == tuple(rows)]
+        if width == 4 and others and (len(rows) == 2 or rows[0] > 1):
+            # Unnamed, scores are told from a face's landmarks by their range.
+            scores = min(others, key=lambda t: (not NAMED_AS_SCORES.search(t.name), not _unit(evidence.values(t))))
+            lone = (t for t in others if t is not scores and evidence.shape(t)[-1] == 1)
+            presence = next((t for t in lone if NAMED_AS_PRESENCE.search(t.name)), None)
+            levels.setdefault(tuple(rows), _Level(boxes, scores, presence))
+    classes = [evidence.shape(level.scores)[-1] for level in levels.values()]
+    return [level for level, count in zip(levels.values(), classes, strict=True) if count == classes[0]]
+
+
+def _stacked(outputs: Outputs, tensors: list[Tensor], width: int) -> Array:
+    return np.concatenate([numbers(outputs[tensor.name]).reshape(-1, width) for tensor in tensors])
+
+
 def _anchors(evidence: Evidence) -> BoxReader | None:
-    """Scores for every class and a box, for each anchor or query."""
-    shaped = [tensor for tensor in evidence.tensors if len(evidence.shape(tensor)) == 3]
-    for boxes in sorted(shaped, key=lambda tensor: not re.search("box|loc|reg", tensor.name, re.I)):
-        anchors = evidence.shape(boxes)[:2]
-        scores = next((t for t in shaped if t is not boxes and evidence.shape(t)[:2] == anchors), None)
-        if scores is not None and evidence.shape(boxes)[2] == 4:
-            return _anchor_reader(evidence, boxes, scores)
-    return None
-
-
-def _anchor_reader(evidence: Evidence, boxes: Tensor, scores: Tensor) -> BoxReader:
-    table, chances = (
-        evidence.values(boxes).reshape(-1, 4),
-        evidence.values(scores).reshape(-1, evidence.shape(scores)[2]),
-    )
+    """Scores for every class and a box, for each anchor or query: in two outputs, or in some for each stride."""
+    levels = _levels(evidence)
+    if not levels:
+        return None
+    boxes, scores = [level.boxes for level in levels], [level.scores for level in levels]
+    presences = [level.presence for level in levels if level.presence] * all(level.presence for level in levels)
+    classes = evidence.shape(scores[0])[-1]
+    table = np.concatenate([_stacked(sample, boxes, 4) for sample in evidence.samples])
+    chances = np.concatenate([_stacked(sample, scores, classes) for sample in evidence.samples])
     logits = not _unit(chances)
     # Where scores sum to 1, one class is the background: the one that most anchors choose.
-    softmax = chances.shape[1] > 1 and (chances.max() > 0 if logits else np.allclose(chances.sum(1), 1, atol=0.05))
+    softmax = classes > 1 and (chances.max() > 0 if logits else np.allclose(chances.sum(1), 1, atol=0.05))
     background = np.bincount(chances.argmax(1)).argmax() if softmax else None
     if logits and softmax and (chances.max(1) > 0).mean() < 0.9:
         background = None
     form = "corners" if (table[:, 2:] >= table[:, :2]).all() else "centres" if table.min() >= 0 else "offsets"
+    # A stride's own output is relative to its cells, whatever its values look like.
+    form = "offsets" if len(levels) > 1 else form
 
     def read(outputs: Outputs) -> Boxes:
-        values = numbers(outputs[scores.name]).reshape(-1, chances.shape[1])
+        values = _stacked(outputs, scores, classes)
         if logits and background is not None:
             values = np.exp(values - values.max(1, keepdims=True))
             values /= values.sum(1, keepdims=True)
@@ -134,11 +166,18 @@ def _anchor_reader(evidence: Evidence, boxes: Tensor, scores: Tensor) -> BoxRead
             values = sigmoid(values)
         if background is not None:
             values[:, background] = 0
-        return _corners(numbers(outputs[boxes.name]).reshape(-1, 4), form), values.max(1), values.argmax(1)
+        if presences:
+            present = _stacked(outputs, presences, 1)
+            values = values * (sigmoid(present) if logits else present.clip(0, 1))
+            values = np.sqrt(values) if classes == 1 else values  # As YuNet does.
+        return _corners(_stacked(outputs, boxes, 4), form), values.max(1), values.argmax(1)
 
-    return BoxReader(
-        [boxes, scores], f"scores and box {form} for each anchor", read, False, False, "" if form == "offsets" else "xy"
-    )
+    named = all(NAMED_AS_BOXES.search(each.boxes.name) and NAMED_AS_SCORES.search(each.scores.name) for each in levels)
+    many = len(table) >= MANY_ANCHORS * len(evidence.samples)
+    certain = bool(evidence.picture and many and (named or (softmax and not logits)))
+    reading = f"scores and box {form} for each anchor" + f" of {len(levels)} strides" * (len(levels) > 1)
+    axes: Literal["xy", ""] = "" if form == "offsets" else "xy"
+    return BoxReader([*boxes, *scores, *presences], reading, read, False, certain, axes, (scores, presences))
 
 
 def _grid(evidence: Evidence) -> BoxReader | None:
@@ -159,8 +198,8 @@ def _grid(evidence: Evidence) -> BoxReader | None:
         return _corners(table[:, :4], "centres"), values.max(1), values.argmax(1)
 
     first = rows(evidence.samples[0])
-    # Hundreds of anchors, whose first four numbers are pixels.
-    certain = evidence.picture and len(evidence.tensors) == 1 and len(first) >= 100 and first[:, :4].max(0).min() > 2
+    in_pixels = len(first) >= MANY_ANCHORS and first[:, :4].max(0).min() > 2
+    certain = evidence.picture and len(evidence.tensors) == 1 and in_pixels
     return BoxReader([tensor], "a YOLO grid", read, False, bool(certain)) if _unit(first[:, 4:]) else None
 
 

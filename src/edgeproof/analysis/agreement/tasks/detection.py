@@ -18,7 +18,7 @@ MOVED_IOU = 0.8
 
 class Detection(Task):
     name = "detection"
-    needs = "boxes with scores: as lists, as a table of 6 or 7 columns, for each anchor, or as a YOLO grid"
+    needs = "boxes with scores: as lists, a table of 6 or 7 columns, a YOLO grid, or for each anchor (most of them low)"
     counts = "boxes"
     limits: ClassVar = {
         "matched": Limit(True, 0.9, 0.99, loosest=0.7, share=True),
@@ -32,10 +32,11 @@ class Detection(Task):
     @classmethod
     def fit(cls, evidence: Evidence) -> Self | None:
         reader = find_reader(evidence)
-        if reader is None or (evidence.guessing and not reader.certain):
+        if reader is None or (evidence.guessing and not reader.certain) or _misread(reader, evidence):
             return None
         task = cls(evidence, reader.tensors, reader.reading)
         task.reader, task.jumps = reader, reader.listed
+        task.wholes = [[tensor.name for tensor in parts] for parts in reader.split if len(parts) > 1]
         return task
 
     def _read(self, outputs: Outputs) -> Boxes:
@@ -63,6 +64,8 @@ class Detection(Task):
         return seen | {"missed": [float(sure.sum())], "extra": [float(they_are_sure.sum())]}
 
     def change(self, reference: Outputs, output: Outputs) -> float:
+        if not self.reader.axes:  # There would be nothing to draw.
+            return 0
         seen = self.observe(reference, output, {})
         return seen["missed"][0] + seen["extra"][0] + sum(1 - iou for iou in seen["iou"] if iou < MOVED_IOU)
 
@@ -78,7 +81,7 @@ class Detection(Task):
         twins = (overlap(corners, corners) > self.settings["match_iou"]) & (classes[:, None] == classes)
         drawn = (scores >= self.settings["score"]) & (self.reader.listed | ~np.tril(twins, -1).any(1))
         marks = []
-        for k in np.flatnonzero(drawn)[: MOST_DRAWN if self.reader.axes else 0]:
+        for k in np.flatnonzero(drawn)[:MOST_DRAWN]:
             x, y, wide, high = np.round([*percent[k, :2], *(percent[k, 2:] - percent[k, :2]).clip(0)], 1).tolist()
             marks.append(Mark("box", int(classes[k]), x, y, wide, high, round(float(scores[k]), 2)))
         return marks
@@ -94,6 +97,12 @@ class Detection(Task):
             found.append(Figure("box_iou", iou, pairs, f"IoU {iou:.3f}"))
             found.append(Figure("score_change", change, pairs, f"score change {change:.3f}"))
         return found
+
+
+def _misread(reader: BoxReader, evidence: Evidence) -> bool:
+    """Where most of many anchors are always confident, the scores that were read are not the model's whole answer."""
+    scores = (reader.read(sample)[1] for sample in evidence.samples)
+    return all(len(each) > 2 * MOST_BOXES and np.median(each) > Detection.thresholds["score"] for each in scores)
 
 
 def overlap(first: Array, second: Array) -> Array:

@@ -1,5 +1,6 @@
 """Reads joints from the usual layouts of a pose model's outputs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,6 +14,11 @@ from edgeproof.models.description import Tensor
 Joints = dict[str, Array]
 USUAL_JOINT_COUNTS = (17, 21, 26, 33, 133)
 SIMCC_BINS_A_PIXEL = 2
+USUAL_COLUMNS: dict[int, tuple[str, ...]] = {2: ("x", "y"), 3: ("x", "y", "score"), 4: ("x", "y", "z", "score")}
+BLAZEPOSE = ("x", "y", "z", "score", "other")
+# MediaPipe's models give all joints in one row, known by its length: a body's, a hand's and a face's.
+FLAT_LAYOUTS = {195: BLAZEPOSE, 63: ("x", "y", "z"), 1404: ("x", "y", "z")}
+DEEPEST_METRES = 5
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,7 @@ class JointReader:
     tensors: list[Tensor]
     reading: str
     read: Callable[[Outputs], Joints]
-    # Coordinates, as opposed to the scores that they are picked from.
+    # Coordinates that were picked from scores inside the model, and so jump.
     listed: bool
     certain: bool
 
@@ -59,31 +65,53 @@ def _bins(evidence: Evidence) -> JointReader | None:
 
 
 def _table(evidence: Evidence) -> JointReader | None:
-    """A row of coordinates a joint."""
-    tensor, columns = evidence.tensors[0], evidence.checking.columns
+    """A row of coordinates a joint: in the first output, or in one whose length is a known layout's."""
+    known = [t for t in evidence.tensors if math.prod(evidence.shape(t)) in FLAT_LAYOUTS]
+    return next(filter(None, (_table_reader(evidence, tensor) for tensor in (*known, evidence.tensors[0]))), None)
+
+
+def _columns(evidence: Evidence, shape: tuple[int, ...]) -> tuple[str, ...]:
+    if evidence.checking.columns:
+        return evidence.checking.columns
+    if len(shape) == 4 and shape[:2] == (1, 1) and shape[3] == 3:  # MoveNet
+        return "y", "x", "score"
+    if shape and math.prod(shape) == shape[-1] and shape[-1] in FLAT_LAYOUTS:
+        return FLAT_LAYOUTS[shape[-1]]
+    return USUAL_COLUMNS.get(shape[-1], ()) if len(shape) > 1 else ()
+
+
+def _table_reader(evidence: Evidence, tensor: Tensor) -> JointReader | None:
     shape = evidence.shape(tensor)
-    movenet = len(shape) == 4 and shape[:2] == (1, 1) and shape[3] == 3
-    usual = {2: ("x", "y"), 3: ("y", "x", "score") if movenet else ("x", "y", "score"), 4: ("x", "y", "z", "score")}
-    columns = columns or usual.get(shape[-1] if len(shape) > 1 else 0, ())
-    if not columns or evidence.samples[0][tensor.name].size % len(columns):
+    columns = _columns(evidence, shape)
+    if not columns or math.prod(shape) % len(columns):
         return None
-    table = evidence.values(tensor).reshape(-1, len(columns))
-    fractions = np.abs(table[:, [columns.index("x"), columns.index("y")]]).max(initial=0) <= 2
+    seen = dict(zip(columns, evidence.values(tensor).reshape(-1, len(columns)).T, strict=True))
+    fractions = np.abs([seen["x"], seen["y"]]).max(initial=0) <= 2
     width, height = _size(evidence) if fractions else (1, 1)
     scales = {"x": width, "y": height, "z": evidence.checking.depth_scale, "score": 1}
+    blazepose = columns == BLAZEPOSE and math.prod(shape) in FLAT_LAYOUTS
+    reading = f"{', '.join(columns)} for each joint"
+    # The limit on the depth is in metres, and an input spans about as much as a body.
+    in_pixels = "z" in seen and not fractions and np.abs(seen["z"]).max(initial=0) > DEEPEST_METRES
+    if in_pixels and evidence.picture and evidence.checking.depth_scale == 1:
+        scales["z"] = 1 / max(_size(evidence))
+        reading += "; z as a share of the input's side"
+    logits = "score" in seen and (blazepose or seen["score"].min(initial=0) < -1)
 
     def read(outputs: Outputs) -> Joints:
         rows = numbers(outputs[tensor.name]).reshape(-1, len(columns))
-        return {name: rows[:, k] * scales[name] for k, name in enumerate(columns) if name in scales}
+        joints = {name: rows[:, k] * scales[name] for k, name in enumerate(columns) if name in scales}
+        return joints | {"score": sigmoid(joints["score"])} if logits else joints
 
-    scored = (
-        len(columns) == 3
-        and "score" in columns
-        and np.ptp(np.append(table[:, columns.index("score")], [0, 1])) <= 1.001
-    )
+    if blazepose:
+        # Its coordinates come straight from a layer, and it has a heatmap for each of them too.
+        count = math.prod(shape) // len(columns)
+        maps = any(len(other := evidence.shape(t)) == 4 and count in other[1:] for t in evidence.tensors)
+        return JointReader([tensor], reading, read, False, bool(evidence.picture and maps))
+    scored = len(columns) == 3 and "score" in seen and np.ptp(np.append(seen["score"], [0, 1])) <= 1.001
     usual_rows = len(shape) > 2 and shape[-2] in USUAL_JOINT_COUNTS
     certain = bool(evidence.picture and scored and usual_rows and len(evidence.tensors) == 1)
-    return JointReader([tensor], f"{', '.join(columns)} for each joint", read, True, certain)
+    return JointReader([tensor], reading, read, True, certain)
 
 
 def _heatmaps(evidence: Evidence) -> JointReader | None:

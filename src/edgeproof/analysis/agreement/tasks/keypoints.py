@@ -15,6 +15,12 @@ from edgeproof.record import Mark
 ASTRAY = 0.05
 # These start with COCO's 17 joints.
 COCO_COUNTS = (17, 26, 133)
+# BlazePose has 33 joints, and 6 more to track by. These are its numbers for COCO's.
+BLAZEPOSE_COUNTS = (33, 39)
+BLAZEPOSE_BODY = (0, 2, 5, 7, 8, 11, 12, 13, 14, 15, 16, 23, 24, 25, 26, 27, 28)
+MOST_DRAWN = 200
+# A smaller move cannot be seen in a picture.
+VISIBLE_PX = 1
 
 
 class Keypoints(Task):
@@ -67,7 +73,9 @@ class Keypoints(Task):
 
     def change(self, reference: Outputs, output: Outputs) -> float:
         seen = self.observe(reference, output, {})
-        return sum(seen["lost"]) + sum(distance > ASTRAY * self.side for distance in seen["distance"])
+        farthest = max(seen["distance"], default=0)
+        gross = sum(seen["lost"]) + sum(distance > ASTRAY * self.side for distance in seen["distance"])
+        return gross + (farthest / self.side if farthest >= VISIBLE_PX else 0)
 
     def marks(self, outputs: Outputs, width: int, height: int) -> list[Mark]:
         try:
@@ -76,9 +84,13 @@ class Keypoints(Task):
             return []
         count = len(joints["x"])
         sure = joints.get("score", np.full(count, np.inf)) > self.settings["score"]
-        places = np.round(np.clip([100 * joints["x"] / width, 100 * joints["y"] / height], 0, 100), 1).T.tolist()
+        # A joint may lie outside the picture, and its limb then still points the right way.
+        places = np.round(np.clip([100 * joints["x"] / width, 100 * joints["y"] / height], -100, 200), 1).T.tolist()
+        body = list(range(count) if count in COCO_COUNTS else BLAZEPOSE_BODY if count in BLAZEPOSE_COUNTS else ())
         return [
-            Mark("body" if count in COCO_COUNTS else "joint", k, *places[k]) for k in range(min(count, 200)) if sure[k]
+            Mark("body", body.index(k), *places[k]) if k in body else Mark("joint", k, *places[k])
+            for k in range(min(count, MOST_DRAWN))
+            if sure[k]
         ]
 
     @staticmethod

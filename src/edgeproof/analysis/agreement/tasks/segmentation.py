@@ -7,11 +7,15 @@ import numpy as np
 
 from edgeproof.analysis.agreement.difference import Array, Outputs
 from edgeproof.analysis.agreement.tasks.base import Evidence, Figure, Limit, Seen, Steps, Task, numbers
+from edgeproof.analysis.agreement.tasks.outline import outline
 from edgeproof.plan import Checking
+from edgeproof.record import Mark
 
 SMALLEST_SIDE = 16
 # A class with less than this share of the foreground is mostly boundary, and its IoU is noise.
 RARE = 0.03
+# A smaller share of changed pixels cannot be seen in a picture.
+VISIBLE = 0.001
 
 
 class Segmentation(Task):
@@ -51,17 +55,26 @@ class Segmentation(Task):
     def _classes(self, outputs: Outputs) -> Array:
         value = np.squeeze(outputs[self.outputs[0]])
         if self.class_axis is not None and value.ndim == 3:
-            return np.asarray(value.argmax(self.class_axis)).ravel()
-        return (numbers(value) if self.threshold is None else value > self.threshold).astype(np.int64).ravel()
+            return np.asarray(value.argmax(self.class_axis))
+        return (numbers(value) if self.threshold is None else value > self.threshold).astype(np.int64)
 
     def observe(self, reference: Outputs, output: Outputs, steps: Steps) -> Seen:
-        expected, found = self._classes(reference), self._classes(output)
+        expected, found = self._classes(reference).ravel(), self._classes(output).ravel()
         found = found if found.shape == expected.shape else np.full_like(expected, -1)
         classes, numbered = np.unique(np.concatenate([expected, found]), return_inverse=True)
         shared = np.bincount(numbered[: len(expected)][expected == found], minlength=len(classes))
         union = np.bincount(numbered) - shared
         columns = {"class": classes, "shared": shared, "union": union}
         return {name: values.astype(float).tolist() for name, values in columns.items()} | {"pixels": [len(expected)]}
+
+    def change(self, reference: Outputs, output: Outputs) -> float:
+        expected, found = self._classes(reference), self._classes(output)
+        share = float((expected != found).mean()) if expected.shape == found.shape and found.size else 1
+        return share if share >= VISIBLE else 0
+
+    def marks(self, outputs: Outputs, width: int, height: int) -> list[Mark]:
+        classes = self._classes(outputs)
+        return outline(classes) if classes.ndim == 2 and classes.size else []
 
     @staticmethod
     def figures(seen: Seen, checking: Checking) -> list[Figure]:
