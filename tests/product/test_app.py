@@ -71,6 +71,7 @@ def test_from_the_first_click_to_the_downloads(web, app, browser, corpus):
     page.click("#start")
     expect(page.locator("#doing")).to_have_text("Done", **LONG)
     assert page.locator(".verdict").all_inner_texts() == ["pass", "pass"]
+    expect(page.locator("#groups")).to_contain_text("runtime: top-1 3/3")
     result = json.loads(downloaded(page, "JSON"))
     assert [row["route"] for row in result["rows"]] == ["ort:cpu,threads=1", "web:wasm,threads=1,browser=link"]
     assert len(list(csv.DictReader(io.StringIO(downloaded(page, "CSV").decode())))) == 2
@@ -112,7 +113,10 @@ def test_a_refusal_reaches_the_page(app, browser):
     page = opened(browser, app(builders.open_convolution()))
     page.set_input_files("#model-files", "broken.onnx")
     expect(page.locator("#model-problem")).to_contain_text("broken.onnx is a saved web page")
-    page.get_by_label("open.onnx").check()
+    expect(page.get_by_label("open.onnx")).to_be_checked()
+    page.get_by_text("More settings").click()
+    page.locator("[name=task]").select_option("keypoints")
+    expect(page.locator("#command")).to_contain_text("--task=keypoints")
     page.click("#start")
     expect(page.locator("#run-problem")).to_contain_text("--shape", **LONG)
     assert [path.name for path in Path("edgeproof-runs").iterdir()] == ["uploads"]

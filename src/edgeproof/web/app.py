@@ -2,8 +2,8 @@
 
 import re
 import shutil
-import tempfile
 import zipfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
@@ -17,17 +17,19 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from edgeproof import store
+from edgeproof.analysis.agreement.tasks import TASKS
 from edgeproof.analysis.naming import group_name
-from edgeproof.api import run as api
+from edgeproof.api.report import ExportFormat, export
 from edgeproof.errors import Refusal
 from edgeproof.sources.address import is_remote
 from edgeproof.web import form
 from edgeproof.web.guard import Guard
 from edgeproof.web.library import Library, require_plain_name
 from edgeproof.web.runs import MOST_LISTED, Runs, shown_command
+from edgeproof.worker import scratch
 
 MOST_JSON_BYTES = 1 << 20
-DOWNLOADS: dict[str, tuple[api.ExportFormat, str]] = {
+DOWNLOADS: dict[str, tuple[ExportFormat, str]] = {
     "result.json": ("json", "application/json"),
     "rows.csv": ("csv", "text/csv"),
     "calls.csv": ("calls", "text/csv"),
@@ -85,6 +87,7 @@ class App:
                 "variants": list(self.library.variants.values()),
                 "samples": list(self.library.samples.values()),
                 "routes": form.choices(),
+                "tasks": list(TASKS),
                 "runs": self.runs.names()[:MOST_LISTED],
                 "running": job.folder.name if job and job.running else None,
                 "most_upload_bytes": self.most_upload_bytes,
@@ -156,16 +159,17 @@ class App:
     def download(self, request: Request) -> Response:
         name, file = request.path_params["run"], request.path_params["file"]
         if file == store.REPORT:
-            page = api.export(self.runs.result(name), "html")
+            page = export(self.runs.result(name), "html")
             return Response(page, media_type="text/html", headers={"Content-Security-Policy": REPORT_POLICY})
         if file in DOWNLOADS:
             kind, media_type = DOWNLOADS[file]
-            text = api.export(self.runs.result(name), kind)
+            text = export(self.runs.result(name), kind)
             return Response(text, media_type=media_type, headers={"Content-Disposition": "attachment"})
         if file != "inputs.zip" or not (saved := self.runs.inputs(name)):
             raise FileNotFoundError
-        scratch = tempfile.TemporaryDirectory(prefix="edgeproof-")
-        with store.writing(Path(scratch.name)), zipfile.ZipFile(Path(scratch.name, file), "w") as archive:
-            for each in saved:
-                archive.write(each, each.name)
-        return FileResponse(Path(scratch.name, file), filename=file, background=BackgroundTask(scratch.cleanup))
+        with ExitStack() as stack:
+            place = Path(stack.enter_context(scratch.folder()), file)
+            with store.writing(place.parent), zipfile.ZipFile(place, "w") as archive:
+                for each in saved:
+                    archive.write(each, each.name)
+            return FileResponse(place, filename=file, background=BackgroundTask(stack.pop_all().close))

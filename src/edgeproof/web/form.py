@@ -29,6 +29,8 @@ class Form(Struct, frozen=True, forbid_unknown_fields=True):
     roi: tuple[float, float, float, float] | None = None
     frames: Annotated[int, Meta(ge=1, le=100_000)] | None = None
     normalize: Literal["unit", "signed", "raw", "imagenet"] | None = None
+    resize: Literal["crop", "letterbox"] | None = None
+    task: Annotated[str, Meta(max_length=40)] | None = None
     shape: Annotated[str, Meta(max_length=400)] = ""
     budget: Annotated[float, Meta(gt=0, le=10**6)] | None = None
     profile: bool = False
@@ -41,14 +43,8 @@ def choices() -> list[Choice]:
     for name in routes.plain_route_names():
         runtime, device = routes.runtimes()[name.split(":")[0]], routes.device_of(routes.parse_route(name)[0])
         if runtime.installed:
-            found.append(
-                Choice(
-                    name,
-                    "Accelerators" if device.accelerator and name != "accel:exact" else "CPU",
-                    runtime.formats,
-                    device.tuned,
-                )
-            )
+            heading = "Accelerators" if device.accelerator and name != "accel:exact" else "CPU"
+            found.append(Choice(name, heading, runtime.formats, device.tuned))
     for heading, suffix in (("This browser", ",browser=link"), ("A headless browser", "")):
         found += [Choice(f"web:{device}{suffix}", heading, ("onnx", "tflite"), False) for device in ("wasm", "webgpu")]
         found.append(Choice(f"web:webgpu,mode=capture{suffix}", heading, ("onnx",), False))
@@ -75,11 +71,14 @@ def command(form: Form, library: Library) -> list[str]:
     words += [word for route in form.routes for word in ("--on", route)]
     words += ["--inputs", *(library.words[sample.id] for sample in samples)] * bool(samples)
     kinds, shapes = {sample.kind for sample in samples}, form.shape.split()
+    roi = form.roi if kinds - {"other"} else None
     values = {
         "threads": form.threads if form.threads > 1 else None,
-        "roi": ",".join(f"{share:g}" for share in form.roi) if form.roi and kinds - {"other"} else None,
+        "roi": ",".join(f"{share:g}" for share in roi) if roi else None,
+        "resize": form.resize if kinds - {"other"} and not roi else None,
         "frames": form.frames if "video" in kinds else None,
         "normalize": form.normalize,
+        "task": form.task,
         "budget": form.budget and f"{form.budget:g}",
     }
     read_settings({**values, "shapes": shapes or None})

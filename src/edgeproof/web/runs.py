@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof import store
-from edgeproof.api import run as api
+from edgeproof.api.report import report
 from edgeproof.errors import Refusal
 from edgeproof.execute.browsers import INVITATION
 from edgeproof.progress import LOG_SECONDS_SETTING
@@ -108,7 +108,7 @@ class Runs:
         events = self.folder(name) / store.EVENTS
         key = name, events.exists() and events.stat().st_size
         if self._latest is None or self._latest[0] != key:
-            self._latest = key, api.report(self.folder(name))
+            self._latest = key, report(self.folder(name))
         return self._latest[1]
 
     def view(self, name: str) -> dict[str, Any]:
@@ -137,6 +137,9 @@ def _group_view(result: Result, number: int, running: bool) -> dict[str, Any]:
         if row.status == "interrupted" and (running or row.checks.made):
             shown["verdict"] = row.verdict if row.checks.made else "waiting"
         reason = row.notes[0].message if row.notes and row.status not in ("ok", "interrupted") else ""
-        rows.append(shown | {"best": k - 1 == group.best, "speed": row.speedup.value, "reason": reason})
+        evidence = [f"{name}: {check.summary}" for name, check in row.checks.made.items()]
+        shown |= {"best": k - 1 == group.best, "speed": row.speedup.value, "reason": reason, "evidence": evidence}
+        rows.append(shown)
     unfinished = running and any(row.status == "interrupted" for row in cells.rows_of(result, group).values())
-    return {"name": group.name, "data": group.data, "advice": "" if unfinished else group.advice, "rows": rows}
+    data = ", ".join(filter(None, [group.data, group.task and f"task {group.task}"]))
+    return {"name": group.name, "data": data, "advice": "" if unfinished else group.advice, "rows": rows}

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from edgeproof import store
-from edgeproof.errors import Refusal, require_extra
+from edgeproof.errors import Refusal
+from edgeproof.extras import require_extra
 from edgeproof.web.library import Library
 from edgeproof.web.runs import Runs
 
@@ -17,7 +18,8 @@ STOPPING_SECONDS = 20
 def serve(
     *files: str | os.PathLike[str],
     port: int = 0,
-    runs: str | os.PathLike[str] = store.RUNS,
+    out: str | os.PathLike[str] = store.RUNS,
+    runs: str | os.PathLike[str] | None = None,
     max_upload_mb: int = 2000,
     on_link: Callable[[str], None] = print,
 ) -> None:
@@ -25,7 +27,7 @@ def serve(
     uvicorn, _ = (require_extra(module, "app", "The local app") for module in ("uvicorn", "starlette"))
     from edgeproof.web.app import App
 
-    library, past, token = Library(), Runs(Path(runs)), secrets.token_urlsafe(16)
+    library, past, token = Library(), Runs(Path(runs or out)), secrets.token_urlsafe(16)
     for source in (os.fspath(file) for file in files):
         # A folder may well hold a file or two that are of no use.
         if (problems := library.add_all([source])) and not os.path.isdir(source):

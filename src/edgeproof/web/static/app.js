@@ -59,7 +59,7 @@ function form() {
     threads: number("threads") ?? 1,
     frames: number("frames"),
     budget: number("budget"),
-    normalize: fields.normalize.value || null,
+    ...Object.fromEntries(["normalize", "resize", "task"].map((name) => [name, fields[name].value || null])),
     shape: fields.shape.value,
     ...Object.fromEntries(["profile", "locate", "each", "keep_inputs"].map((name) => [name, fields[name].checked])),
   };
@@ -114,9 +114,11 @@ async function watch(name) {
 }
 
 for (const kind of ["model", "sample"]) {
-  byId(`${kind}-files`).onchange = ({ target }) => {
-    if (target.files.length) upload([...target.files], `${kind}-problem`).then(() => (target.value = ""));
+  const picker = byId(`${kind}-files`);
+  picker.onchange = () => {
+    if (picker.files.length) upload([...picker.files], `${kind}-problem`).then(() => (picker.value = ""));
   };
+  picker.onchange(); // Files may have been picked while the page still waited for the app.
 }
 byId("add-address").onclick = () => adding("model-problem", () => ask("addresses", "POST", byId("address").value));
 byId("address").onkeydown = ({ key }) => key === "Enter" && byId("add-address").click();
@@ -130,6 +132,11 @@ byId("copy").onclick = () => navigator.clipboard.writeText(byId("command").textC
 byId("stop").onclick = () => ask("stop", "POST");
 byId("start").onclick = () =>
   ask("runs", "POST", form()).then(({ name }) => watch(name), (error) => (byId("form-problem").textContent = error.message));
+byId("form").elements.task.append(...state.tasks.map((task) => make("option", {}, task)));
+// With one model on offer, there is nothing to choose.
+if (state.variants.length === 1) {
+  for (const kind of ["variants", "samples"]) ticked[kind] = new Set(state[kind].map((each) => each.id));
+}
 watchRegion(changed);
 await changed();
 if (state.running) watch(state.running);

@@ -14,7 +14,7 @@ function rowOf(row, fastest) {
   const detail = row.reason || (row.placement === "-" ? "" : row.placement);
   return make("tr", { className: `${verdict} ${row.best ? "best" : ""}` },
     make("td", { className: "hint" }, row["#"]),
-    make("td", {}, row.variant, " ", make("code", {}, row.route), make("small", {}, detail)),
+    make("td", {}, row.variant, " ", make("code", {}, row.route), ...[detail, ...row.evidence].map((text) => make("small", {}, text))),
     make("td", { className: "number" }, row.p50),
     make("td", { className: "speed" }, row.speed && `${speed}× `, make("span", { className: "hint" }, interval), bar),
     make("td", { className: "verdict" }, verdict));

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..base import Device, Session, Unavailable
+from ..base import Device, Session, Streams, Unavailable
 
 BOTH = {"browser": (), "port": (), "runtime": (), "tarball": ()}
 # A turn starts with a round trip to the page, and WebAssembly is compiled a second time while it runs.
-IN_BROWSER = Device(on_request=True, pinned=False, turn_ms=40, warm_ms=2500)
+IN_BROWSER = Device(on_request=True, pinned=False, turn_ms=40, warm_ms=2500, streams=Streams.INSIDE)
 
 FORMATS = ("onnx", "tflite")
 DEVICES = {

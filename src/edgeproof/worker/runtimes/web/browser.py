@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 
-from ... import system
+from ... import missing, system
 from ...devices import vulkan
 from ..base import Unavailable
 
@@ -54,7 +54,8 @@ def find(named: str | None) -> str:
         if found:
             return found
     problem = f"The browser {named} was not found." if named else "No Chromium, Chrome or Edge was found."
-    raise Unavailable(f"{problem} Name one with browser=PATH or {SETTING}, or open the page yourself: browser=link.")
+    fix = f"Name one with browser=PATH or {SETTING}, or open the page yourself: browser=link."
+    raise Unavailable(f"{problem} {fix}" + ("" if named else f" {missing.programs('chromium')}"))
 
 
 def gpu_flags(wanted: bool) -> list[str]:

@@ -122,7 +122,7 @@ class PageSession(Session):
         if self.on_gpu and not seen["dispatches"]:
             return observed([step("PARTITION", None)], [])
         # LiteRT.js tells how many operators stayed behind, but names only the types that the GPU lacks.
-        left = [*seen["refused"], *["(following)"] * seen["left"]][: seen["left"]]
+        left = [*seen["refused"], *["unnamed operators"] * seen["left"]][: seen["left"]]
         steps = [step("PARTITION", 0), *(step(str(kind), None, heavy=True) for kind in left)]
         return dict(observed(steps, ["fp16" if seen["halves"] else "fp32"] * self.on_gpu), merged=True)
 

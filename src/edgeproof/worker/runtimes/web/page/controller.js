@@ -2,8 +2,11 @@
 
 import { decode, encode } from "./wire.js";
 
+const DOING = { load: "loading a model", infer: "checking a model's answers", block: "timing", drive: "timing", profile: "profiling" };
 const sessions = new Map();
-const show = (text) => (document.getElementById("state").textContent = text);
+const state = document.getElementById("state");
+// Only news is drawn, since drawing competes with what is being timed.
+const show = (text) => state.textContent === text || (state.textContent = text);
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 function open(number) {
@@ -21,6 +24,7 @@ async function work(job) {
   if (job.request === "block" && document.hidden) {
     return { error: "The page was hidden while it was to be timed. Keep it in front, with the screen on." };
   }
+  if (job.request in DOING) show(`is ${DOING[job.request]} in this browser. Keep this page in front.`);
   const done = session.loaded.then(() => session.frame.contentWindow.handle(job));
   return Promise.race([done, session.ended]).catch((error) => ({ error: String(error) }));
 }

@@ -42,8 +42,11 @@ if (navigator.gpu) {
 }
 
 export async function requireAdapter() {
-  if (!navigator.gpu) throw new Unavailable("This browser has no WebGPU.");
-  if (!(await navigator.gpu.requestAdapter())) throw new Unavailable("WebGPU has no adapter in this browser.");
+  if (!navigator.gpu) throw new Unavailable("This browser has no WebGPU. Use a recent Chrome or Edge, or web:wasm.");
+  if (!(await navigator.gpu.requestAdapter())) {
+    const fix = "In Chrome, chrome://gpu says why, and chrome://flags/#enable-unsafe-webgpu may give it one.";
+    throw new Unavailable(`WebGPU has no adapter in this browser. ${fix}`);
+  }
 }
 
 export const trouble = () => problem;
