@@ -8,7 +8,7 @@ from edgeproof.models.description import Model
 from edgeproof.models.diagnosis import FORMAT_NAMES
 from edgeproof.plan import GroupPlan, Route
 from edgeproof.result.run import Note
-from edgeproof.worker.runtimes.litert.interpreter import PACKAGES
+from edgeproof.worker import missing
 
 EDGE_TPU = "litert:edgetpu"
 SURVEY_SECONDS = 30
@@ -19,19 +19,24 @@ class Survey:
 
     def __init__(self, host: Host | None) -> None:
         self._host = host
-        self.accelerators, self.installed = cache(self._accelerators), cache(self._installed)
+        self.accelerators, self.lacking = cache(self._accelerators), cache(self._lacking)
 
     def _accelerators(self, runtime: str) -> dict[str, str]:
-        """The real ones, each with "" or with what is missing to use it."""
+        """The real ones, each with "" or with the command that installs its package."""
         job = {"module": routes.runtimes()[runtime].module, "timeout": SURVEY_SECONDS, "spec": {"device": "cpu"}}
         found = self._host.ask("accelerators", job=job)["devices"] if self._host else {}
         return {name: str(found[name]) for name in routes.runtimes()[runtime].devices if name in found}
 
-    def _installed(self, runtime: str) -> bool:
+    def installed(self, runtime: str) -> bool:
+        return self.lacking(runtime) is None
+
+    def _lacking(self, name: str) -> str | None:
+        """The command that installs a runtime, if the host does not have it."""
+        runtime = routes.runtimes()[name]
         if self._host is None or not self._host.remote:
-            return routes.runtimes()[runtime].installed
-        libraries = PACKAGES if runtime == "litert" else [routes.runtimes()[runtime].library]
-        return bool(self._host.ask("installed", libraries=libraries)["found"])
+            return None if runtime.installed else runtime.install
+        reply = self._host.ask("installed", module=runtime.module, library=runtime.library)
+        return None if reply["found"] else str(reply["install"])
 
 
 def named_routes(plan: GroupPlan) -> list[Route]:
@@ -53,16 +58,18 @@ def default_routes(plan: GroupPlan, model: Model, survey: Survey, notes: list[No
     tuned = routes.tuned_routes(model.format)
     # With none installed they all stay, and their rows say how to get them.
     chosen = [name for name, _ in tuned if survey.installed(name.partition(":")[0])] or [name for name, _ in tuned]
-    for name, runtime in tuned:
+    for name, _ in tuned:
         if name not in chosen:
-            message = f"{name} also reads {FORMAT_NAMES[model.format]}, but is not installed: {runtime.install}"
+            advice = missing.advice(survey.lacking(name.partition(":")[0]) or "")
+            message = f"{name} also reads {FORMAT_NAMES[model.format]}, but is not installed. {advice}"
             notes.append(Note("route-missing", message))
     found = [route for name in chosen for route in routes.parse_route(name, plan.threads)]
     for name, runtime in routes.runtimes().items():
         readable = model.format in runtime.formats and survey.installed(name)
-        for device, missing in survey.accelerators(name).items() if readable else ():
-            if missing:
-                notes.append(Note("route-missing", f"This host has a device for {name}:{device}. To use it: {missing}"))
+        for device, command in survey.accelerators(name).items() if readable else ():
+            if command:
+                message = f"This host has a device for {name}:{device}, but not its package. {missing.advice(command)}"
+                notes.append(Note("route-missing", message))
             elif not runtime.devices[device].compiled:
                 found += routes.parse_route(f"{name}:{device}", plan.threads[:1])
     return found

@@ -22,9 +22,6 @@ from edgeproof.sources.download import Fetched
 from edgeproof.targets.dpu.program import Program
 from edgeproof.worker.protocol import Message
 
-# The runtimes that let go of a model, so that one process can load many.
-REUSABLE = ("litert", "ort", "openvino")
-
 
 @dataclass
 class PreparedGroup:
@@ -84,7 +81,7 @@ class PreparedGroup:
         ]
         job = worker_job(key, route, self.plan.timing.timeout)
         job["bytes"] = model.bytes
-        if self.plan.timing.survey and route.runtime in REUSABLE:
+        if self.plan.timing.survey and device.reusable:
             job["regular"] = str(route)
         job["spec"] |= {
             "path": os.path.abspath(model.path),

@@ -21,6 +21,7 @@ from edgeproof.plan import Loads
 from edgeproof.record import Driven, Pattern
 from edgeproof.result.run import Note
 from edgeproof.worker.protocol import Message
+from edgeproof.worker.runtimes.base import Streams
 
 SECONDS, LOGGED_SECONDS = 3, 20
 FEWEST_FRAMES = 10
@@ -76,9 +77,10 @@ def _job(context: Context, row: int, pattern: Pattern, setting: int) -> Message 
     group, candidate = context.group, context.group.candidates[row]
     route, inputs = candidate.route, group.feed.sample(0)[candidate.variant]
     if pattern == "streams":
-        if setting > 1 and not (routes.takes_streams(route) or route.runtime in ("web", "vart")):
+        kind = routes.device_of(route).streams
+        if setting > 1 and kind is Streams.NONE:
             return f"{route.runtime}:{route.device} takes one call at a time, so --streams {setting} was left out."
-        route = replace(route, streams=setting, threads=1 if route.runtime == "vart" else route.threads)
+        route = replace(route, streams=setting, threads=1 if kind is Streams.THREADS else route.threads)
     job = group.job(str(row), candidate.variant, route)
     if pattern == "batch":
         axes = batch_axes(group.models[candidate.variant].inputs, [value.shape for value in inputs])

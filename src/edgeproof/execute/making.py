@@ -1,18 +1,13 @@
 """`--precision`: makes the variants before a run, and keeps the samples that calibrate from those that judge."""
 
 import copy
-import os
-import re
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from edgeproof.errors import Refusal
 from edgeproof.inputs.feed import Feed
 from edgeproof.models.description import Model
-from edgeproof.models.read import sha256_of
 from edgeproof.plan import GroupPlan, Inputs, Portion
 from edgeproof.progress import Progress
 from edgeproof.result.run import Note
@@ -21,7 +16,6 @@ from edgeproof.variants.recipe import read_recipe
 from edgeproof.variants.tool import NotMade
 
 JUDGING = Portion(2, 5, 5)
-PLACE_IN_FILE = re.compile(r"(@[\d.]+s|\[\d+\])$")
 FeedOf = Callable[[Inputs], Feed]
 
 
@@ -44,7 +38,8 @@ def make_variants(
             count = maker.calibration.count
             kind = "generated sample" if maker.calibration.generated else "sample"
             message = f"int8 was calibrated on {count} {kind}{'s' * (count > 1)}, which no check used."
-            notes.append(Note("calibration", message + " More usually make it more exact." * (count < 10)))
+            advice = " It is usually more exact with more: give more --inputs, or --frames of a video."
+            notes.append(Note("calibration", message + advice * (count < 10)))
         for recipe in recipes:
             try:
                 variant = maker.make(recipe)
@@ -64,16 +59,9 @@ def calibration_feed(plan: GroupPlan, feed: Feed, feed_of: FeedOf, judging: Port
             "int8 is calibrated on data, and ranges taken from generated data give wrong answers on real data.",
             "Give real samples with --inputs. To see only its speed, add --calibrate-generated.",
         )
-    judged = judging.indices(feed.count) if judging else range(feed.count)
-    hashed = cache(sha256_of)
-
-    def content(name: str) -> str:
-        """A copy of a file is the same sample, wherever it lies."""
-        file = name if os.path.isfile(name) else PLACE_IN_FILE.sub("", name)
-        return hashed(Path(file)) + name[len(file) :] if os.path.isfile(file) else name
-
-    taken = {frozenset(map(content, feed.names(sample))) for sample in judged}
-    free = [k for k in range(source.count) if frozenset(map(content, source.names(k))) not in taken]
+    judged = feed.dealt(judging)
+    taken = set(map(feed.content, judged))
+    free = [k for k in source.distinct if source.content(k) not in taken]
     if not free or not judged:
         raise Refusal(
             "The samples that calibrate int8 must not be those that judge it, and there are too few for both.",

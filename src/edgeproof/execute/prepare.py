@@ -184,7 +184,7 @@ class Preparation:
             checking, names, mapped or next(filter(None, (embedded_class_names(m.path) for m in models)), [])
         )
         if portion := plan.inputs.samples:
-            if not (places := portion.indices(feed.count)):
+            if not (places := feed.dealt(portion)):
                 raise Refusal(f"--samples {portion} leaves none of the {feed.count} samples.", "Use fewer portions.")
             labels.kept = places
             feed.keep(places)

@@ -167,7 +167,7 @@ def _open(source: str, url: str, method: str, headers: dict[str, str], to_hub: b
 
 def _hub_token() -> str:
     file = Path(os.environ.get("HF_HOME", "~/.cache/huggingface"), "token").expanduser()
-    return (os.environ.get("HF_TOKEN") or (file.read_text() if file.is_file() else "")).strip()
+    return (os.environ.get("HF_TOKEN") or (file.read_text("utf-8") if file.is_file() else "")).strip()
 
 
 def _chunks(response: Any, source: str, size: int | None, progress: Progress) -> Iterator[bytes]:

@@ -16,6 +16,7 @@ from edgeproof.errors import Refusal, listing
 from edgeproof.models.read import sha256_of
 from edgeproof.progress import Progress
 from edgeproof.sources import cache
+from edgeproof.worker import missing
 
 PINNED = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 ORT, LITERT, LITERT_HELPER = PINNED
@@ -58,8 +59,8 @@ def web_runtime(model_format: str, device: str, options: Mapping[str, str], prog
 def _own_build(folder: Path, package: str, members: list[str]) -> tuple[str, list[Path]]:
     """It has no pinned hash, so the row states the one that it has. Stock files never fill its gaps."""
     found = {m: next((p for p in (folder / m, folder / PurePosixPath(m).name) if p.is_file()), None) for m in members}
-    if missing := [member for member, path in found.items() if path is None]:
-        raise Refusal(f"{folder} lacks {listing(missing)}.", f"Give runtime= the folder of a whole build of {package}.")
+    if lacking := [member for member, path in found.items() if path is None]:
+        raise Refusal(f"{folder} lacks {listing(lacking)}.", f"Give runtime= the folder of a whole build of {package}.")
     paths = list(filter(None, found.values()))
     hashes = list(map(sha256_of, paths))
     if hashes == [PINNED[package]["files"][member] for member in members]:
@@ -112,10 +113,11 @@ def _given_tarball(package: str, given: Path) -> Path:
 
 
 def _from_npm(package: str, folder: Path, progress: Progress) -> Path:
-    npm, fix = shutil.which("npm"), f"Or run `npm pack {_pin(package)}` elsewhere, and give the file as tarball=PATH."
+    npm, by_hand = shutil.which("npm"), f"Run `npm pack {_pin(package)}` elsewhere and give the file as tarball=PATH"
     if npm is None:
         raise Refusal(
-            f"{_pin(package)} is not in the cache, and there is no npm to fetch it.", f"Install Node.js. {fix}"
+            f"{_pin(package)} is not in the cache, and there is no npm to fetch it.",
+            f"{by_hand}, or get npm. {missing.programs('npm')}",
         )
     progress(f"Fetching {_pin(package)} with npm", 0)
     command = [npm, "pack", _pin(package), "--ignore-scripts", "--loglevel=error", f"--pack-destination={folder}"]
@@ -125,7 +127,7 @@ def _from_npm(package: str, folder: Path, progress: Progress) -> Path:
     except (subprocess.TimeoutExpired, OSError) as error:
         said = str(error)
     if not (folder / _tarball_name(package)).is_file():
-        raise Refusal(f"npm could not fetch {_pin(package)}: {said}", f"Check npm's settings. {fix}")
+        raise Refusal(f"npm could not fetch {_pin(package)}: {said}", f"{by_hand}, or check npm's settings.")
     return folder / _tarball_name(package)
 
 

@@ -20,6 +20,7 @@ from edgeproof.worker.scratch import locked
 def require_unused(out: Path | None) -> None:
     """Refuses before any work a place that is taken or cannot be written to. None is the usual place."""
     place = out or Path(RUNS)
+    to_json(str(place.absolute()))  # The result will name it.
     with writing(place):
         if out and out.exists() and (not out.is_dir() or any(not file.match(DRAFTS) for file in out.iterdir())):
             raise _taken(out)

@@ -6,6 +6,7 @@ import msgspec
 
 from edgeproof.errors import Refusal
 from edgeproof.record import RECORD_SCHEMA, Event, Header, Record
+from edgeproof.record.integrity import require_sound
 from edgeproof.store import revision
 from edgeproof.store.names import EVENTS, HEADER, REPORT, RESULT
 
@@ -32,9 +33,9 @@ def read_record(run: Path) -> Record:
         decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
         # What follows the last line break is a write that a crash cut short.
         events = [decoder.decode(line) for line in lines.split(b"\n")[:-1] if line.strip()]
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Refusal(f"The record in {run} is damaged: {error}.", "Restore it, or run again.") from None
-    return Record(str(folder.absolute()), header, events)
+    return require_sound(Record(str(folder.absolute()), header, events))
 
 
 def _of_one_revision(folder: Path) -> tuple[bytes, bytes]:

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import msgspec
-
 from edgeproof.record import Record
-from edgeproof.store.documents import to_json
+from edgeproof.store.documents import to_json, to_lines
 from edgeproof.store.files import writing
 from edgeproof.store.names import EVENTS, HEADER, OUTPUTS, PARTS, PICTURES
 from edgeproof.worker import scratch
@@ -51,7 +49,7 @@ def settle(folder: Path) -> None:
 
 
 def write_record(record: Record, draft: Path) -> None:
-    (draft / EVENTS).write_bytes(msgspec.json.Encoder().encode_lines(record.events))
+    (draft / EVENTS).write_bytes(to_lines(record.events))
     (draft / HEADER).write_bytes(to_json(record.header))
 
 

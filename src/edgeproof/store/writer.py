@@ -12,7 +12,7 @@ from PIL import Image
 from edgeproof.record import Checked, Event, GroupEnded, Header, Loaded, Record
 from edgeproof.result.run import Result
 from edgeproof.store.arrays import Array, stack_samples, write_arrays
-from edgeproof.store.documents import to_json
+from edgeproof.store.documents import to_json, to_lines
 from edgeproof.store.files import CannotWrite, is_scratch, write_whole, writing
 from edgeproof.store.folders import claim
 from edgeproof.store.names import EVENTS, HEADER, OUTPUTS, PICTURES, RESULT, picture_file
@@ -52,7 +52,7 @@ class RunWriter:
 
     def add(self, *events: Event) -> None:
         """All of them, or none: half a line would spoil the next one."""
-        data = memoryview(msgspec.json.Encoder().encode_lines(events))
+        data = memoryview(to_lines(events))
         with writing(self.folder), (self.folder / EVENTS).open("ab", buffering=0) as file:
             end = file.seek(0, io.SEEK_END)
             try:

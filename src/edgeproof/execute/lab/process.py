@@ -32,9 +32,11 @@ def main(home: Path) -> int:
 
 def _end_with_the_input() -> None:
     os.read(0, 1)
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-    time.sleep(task.ENDING_SECONDS / 2)
-    os.killpg(0, signal.SIGKILL)
+    if sys.platform != "win32":
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        time.sleep(task.ENDING_SECONDS / 2)
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from edgeproof.errors import Refusal, require_extra
+from edgeproof.errors import Refusal
+from edgeproof.extras import require_extra
 
 ADDRESS = re.compile(r"(?:(?:tcp|tls)://)?(?:[\w.-]+|\[[0-9a-fA-F:.]+\])(?::(?P<port>[0-9]{1,5}))?", re.ASCII)
 DEFAULT_PORT = 8786

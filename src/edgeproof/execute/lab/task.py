@@ -103,7 +103,9 @@ def _run_process(home: Path, directory: str, wanted: Callable[[], bool]) -> int:
     process.stdin.close()
     with contextlib.suppress(subprocess.TimeoutExpired):
         return process.wait(ENDING_SECONDS)
-    os.killpg(process.pid, signal.SIGKILL)
+    if sys.platform != "win32":
+        os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
     return process.wait()
 
 
