@@ -9,7 +9,8 @@ from pathlib import Path
 from edgeproof.errors import Refusal
 from edgeproof.worker import scratch, system
 
-DRAFTS = ".*.draft"
+# What a command that was killed may leave in a run's folder.
+DRAFTS, REVISION_PREFIX = ".*.draft", ".revision-"
 
 
 class CannotWrite(Refusal):

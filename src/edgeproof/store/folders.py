@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
@@ -12,9 +13,9 @@ from pathlib import Path
 from edgeproof.errors import Refusal
 from edgeproof.record import Header
 from edgeproof.store.documents import to_json
-from edgeproof.store.files import DRAFTS, draft_of, write_whole, writing
+from edgeproof.store.files import DRAFTS, REVISION_PREFIX, draft_of, write_whole, writing
 from edgeproof.store.names import HEADER, OUTPUTS, PICTURES, RUNS
-from edgeproof.worker.scratch import locked
+from edgeproof.worker import scratch
 
 
 def require_unused(out: Path | None) -> None:
@@ -26,7 +27,9 @@ def require_unused(out: Path | None) -> None:
             raise _taken(out)
         nearest = next(each for each in (place, *place.absolute().parents) if each.exists())
         if not os.access(nearest, os.W_OK):
-            code = errno.EROFS if os.name == "posix" and os.statvfs(nearest).f_flag & os.ST_RDONLY else errno.EACCES
+            code = errno.EACCES
+            if sys.platform != "win32" and os.statvfs(nearest).f_flag & os.ST_RDONLY:
+                code = errno.EROFS
             raise OSError(code, os.strerror(code))
 
 
@@ -84,10 +87,11 @@ def holding(folder: Path) -> Iterator[None]:
     """Keeps --resume from a run that still goes on, and clears away the drafts of one that was killed."""
     with ExitStack() as stack:
         try:
-            stack.enter_context(locked(folder, wait=False))
+            stack.enter_context(scratch.locked(folder, wait=False))
         except BlockingIOError:
             raise Refusal(f"The run in {folder} still goes on.", "Wait for it, or end it with Ctrl-C.") from None
         for draft in [file for place in ("", OUTPUTS, PICTURES) for file in (folder / place).glob(DRAFTS)]:
             with suppress(OSError):
                 draft.unlink()
+        scratch.sweep(str(folder), REVISION_PREFIX)
         yield

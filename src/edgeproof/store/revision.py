@@ -7,19 +7,18 @@ from pathlib import Path
 
 from edgeproof.record import Record
 from edgeproof.store.documents import to_json, to_lines
-from edgeproof.store.files import writing
+from edgeproof.store.files import REVISION_PREFIX, writing
 from edgeproof.store.names import EVENTS, HEADER, OUTPUTS, PARTS, PICTURES
 from edgeproof.worker import scratch
 
 # The new files, from when they count until they are all in place.
 PENDING = ".pending"
-DRAFT_PREFIX = ".revision-"
 
 
 @contextmanager
 def revising(folder: Path) -> Iterator[Path]:
     """Gives a folder whose files and folders then replace those of the run. An empty folder removes the run's."""
-    with writing(folder), scratch.folder(folder, DRAFT_PREFIX) as home:
+    with writing(folder), scratch.folder(folder, REVISION_PREFIX) as home:
         (draft := Path(home, "files")).mkdir()
         yield draft
         settle(folder)
@@ -45,7 +44,6 @@ def settle(folder: Path) -> None:
             elif new.exists():
                 new.replace(folder / new.name)
         shutil.rmtree(pending, ignore_errors=True)
-    scratch.sweep(str(folder), DRAFT_PREFIX)
 
 
 def write_record(record: Record, draft: Path) -> None:
