@@ -9,7 +9,7 @@ import queue
 import sys
 import threading
 import traceback
-from typing import Any, Callable, Iterable, NoReturn, Sequence
+from typing import Any, Callable, Iterable, NoReturn
 
 from . import machine, missing, process, protocol, system, tenancy
 from .checking import Checker
@@ -50,14 +50,14 @@ def _accelerators(job: Message) -> Iterable[Message]:
     return [{"devices": devices}]
 
 
-def _installed(module: str = "", library: str = "", libraries: Sequence[str] = ()) -> Iterable[Message]:
+def _installed(module: str, library: str) -> Iterable[Message]:
     """With the command that installs the runtime on this host."""
     try:
-        runtime = importlib.import_module(module or ".missing", __package__)
-    except ImportError:  # An outside package's runtime.
-        return [{"found": False, "install": missing.pip_command("PACKAGE") + f", where PACKAGE has {module}"}]
-    names = libraries or (library, *getattr(runtime, "OTHER_LIBRARIES", ()))
-    return [{"found": any(map(importlib.util.find_spec, names)), "install": getattr(runtime, "INSTALL", "")}]
+        runtime = importlib.import_module(module, __package__)
+    except ImportError:  # An outside package's runtime, and only its user knows the package's name.
+        return [{"found": False, "install": missing.pip_command(f"<the package that has {module}>")}]
+    libraries = (library, *getattr(runtime, "OTHER_LIBRARIES", ()))
+    return [{"found": any(map(importlib.util.find_spec, libraries)), "install": runtime.INSTALL}]
 
 
 def main() -> None:

@@ -1,0 +1,153 @@
+"""Installs the committed tree as a user would, outside the checkout, and uses it. Needs the dev extra, for uv.
+
+By default: the wheel, on this Python, core only and then with [all]. docs/install.md has the whole matrix.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+import tomllib
+import urllib.request
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+UV = [sys.executable, "-m", "uv", "--quiet"]
+SECONDS = 1200
+
+
+def run(*words, folder):
+    done = subprocess.run(list(map(str, words)), cwd=folder, capture_output=True, text=True, timeout=SECONDS)
+    require(not done.returncode, f"{done.args} ended with {done.returncode}:\n{done.stdout[-3000:]}\n{done.stderr}")
+    return done.stdout
+
+
+def require(holds, problem):
+    if not holds:
+        sys.exit(problem)
+
+
+def build(clone):
+    """uv makes the wheel from the sdist, so this checks both."""
+    run(*UV, "build", "--out-dir", clone.parent / "dist", folder=clone)
+    (wheel,), (sdist,) = (clone.parent.glob(f"dist/*.{ending}") for ending in ("whl", "tar.gz"))
+    tracked = set(run("git", "ls-files", folder=clone).splitlines())
+    sources = {name.removeprefix("src/"): (clone / name).read_bytes() for name in tracked if name.startswith("src/")}
+    with zipfile.ZipFile(wheel) as archive:
+        packed = {name: archive.read(name) for name in archive.namelist() if ".dist-info/" not in name}
+    differing = sorted({name for name, _ in packed.items() ^ sources.items()})
+    require(not differing, f"The wheel and src/ differ in {differing}.")
+    require(wheel.name.endswith("-py3-none-any.whl"), f"{wheel.name} is not pure Python.")
+    with tarfile.open(sdist) as archive:
+        strays = {name.partition("/")[2] for name in archive.getnames()} - tracked - {"PKG-INFO"}
+    require(not strays, f"The sdist holds files that are not tracked: {sorted(strays)}.")
+    print(
+        f"{wheel.name}: {wheel.stat().st_size / 1e6:.1f} MB, the {len(packed)} files of src/ and no other", flush=True
+    )
+    return wheel
+
+
+def constraints(versions, clone):
+    if versions == "lowest":
+        project = tomllib.loads((clone / "pyproject.toml").read_text("utf-8"))["project"]
+        bounds = itertools.chain(project["dependencies"], *project["optional-dependencies"].values())
+        (clone / "lowest.txt").write_text("\n".join(each.replace(">=", "==") for each in bounds if ">=" in each))
+    return [] if versions == "newest" else ["-c", clone / ("lowest.txt" if versions == "lowest" else "constraints.txt")]
+
+
+class Installation:
+    def __init__(self, home, python, installer, requirement):
+        self.home, self.programs = home, home / "venv" / ("Scripts" if sys.platform == "win32" else "bin")
+        inner = self.programs / "python"
+        run(python, "-m", "venv", *["--without-pip"] * (installer == "uv"), "venv", folder=home)
+        install = [*UV, "pip", "install", "--python", inner] if installer == "uv" else [inner, "-m", "pip", "install"]
+        run(*install, *requirement, folder=home)
+        found = run(inner, "-c", "import edgeproof; print(edgeproof.__file__)", folder=home)
+        self.package = Path(found.strip()).parent
+        require(self.package.is_relative_to(home), f"edgeproof came from {self.package}.")
+
+    def result(self, *words):
+        return json.loads(run(self.programs / "edgeproof", *words, "--json", folder=self.home))
+
+    def demo(self, runtimes):
+        result = self.result("demo", "--budget", "1")
+        ran = {row["route"].partition(":")[0] for row in result["rows"] if row["verdict"] == "pass"}
+        require(ran == runtimes and result["best"] is not None, f"The demo passed on {ran}, not on {runtimes}.")
+        require(all(row["status"] == "ok" for row in result["rows"]), f"A row did not run: {result['rows']}")
+        require("<svg" in Path(result["folder"], "report.html").read_text("utf-8"), "The report has no chart.")
+
+    def passes(self, model, routes, *flags):
+        """Checked, and not timed."""
+        routes = [word for route in routes for word in ("--on", route)]
+        return self.result("run", self.package / "example" / model, *routes, "--runs", "0", "--strict", *flags)
+
+    def converts(self, model, route, precisions):
+        rows = self.passes(model, [route], "--precision", ",".join(precisions), "--normalize", "unit")["rows"]
+        require(len(rows) == 1 + len(precisions), f"{model} was not converted to each of {precisions}.")
+
+    def serves(self):
+        command = [self.programs / "edgeproof", "serve"]
+        with subprocess.Popen(command, cwd=self.home, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as app:
+            try:
+                link = next(filter(None, (re.search(r"http://127\S+", line.decode()) for line in app.stdout)), None)
+                require(link, "The app gave no link.")
+                fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+                require(json.load(fetch(link[0] + "state", timeout=SECONDS)), "The app has no state.")
+                for file in (self.package / "web/static").iterdir():
+                    served = fetch(link[0] + file.name, timeout=SECONDS).read()
+                    require(served == file.read_bytes(), f"The app does not serve {file.name}.")
+            finally:
+                app.terminate()
+
+
+def use(installed, extras, thorough):
+    if not extras:
+        installed.demo({"litert", "ort"})
+        return
+    installed.demo({"litert", "ort", "openvino"})
+    installed.passes("shapes_int8.tflite", ["accel:exact", *["accel:rtl"] * thorough])
+    installed.serves()
+    installed.converts("shapes_fp32.onnx", "ort:cpu", ["fp16"])
+    if thorough:
+        installed.converts("shapes_fp32.tflite", "litert:cpu", ["fp16"])
+        for model in ("shapes_fp32.onnx", "shapes_fp32.tflite"):
+            installed.passes(model, ["web:wasm"])
+
+
+def arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--python", nargs="+", default=[sys.executable])
+    parser.add_argument("--source", nargs="+", choices=("wheel", "git"), default=["wheel"])
+    parser.add_argument("--installer", choices=("uv", "pip"), default="uv")
+    parser.add_argument("--versions", choices=("pinned", "newest", "lowest"), default="pinned")
+    parser.add_argument("--thorough", action="store_true", help="also the RTL, the browser and the TFLite quantizer")
+    return parser.parse_args()
+
+
+def main():
+    given = arguments()
+    os.environ.pop("PYTHONPATH", None)
+    os.environ.setdefault("UV_SYSTEM_CERTS", "1")
+    with tempfile.TemporaryDirectory() as scratch:
+        clone = Path(scratch).resolve() / "clone"
+        run("git", "clone", "--quiet", ROOT, clone, folder=scratch)
+        sources = {"wheel": build(clone).as_uri(), "git": f"git+{clone.as_uri()}"}
+        for python, source, extras in itertools.product(given.python, given.source, ("", "[all]")):
+            began, requirement = time.monotonic(), f"edgeproof{extras} @ {sources[source]}"
+            with tempfile.TemporaryDirectory(dir=clone.parent) as home:
+                # Empty, so that each installation builds from its own files.
+                os.environ["EDGEPROOF_CACHE"] = str(Path(home, "cache"))
+                words = [requirement, *constraints(given.versions, clone)]
+                use(Installation(Path(home), python, given.installer, words), extras, given.thorough)
+            print(f"{python}, from {source}, {extras or 'core'}: works ({time.monotonic() - began:.0f} s)", flush=True)
+
+
+if __name__ == "__main__":
+    main()
