@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from rich.text import Text
 
 from edgeproof.errors import Refusal
 from edgeproof.progress import LOG_SECONDS_SETTING
+from edgeproof.progress import Progress as Tell
 from edgeproof.render.cells import printable
 from edgeproof.store import to_json
 
@@ -45,24 +47,57 @@ def show_refusal(refusal: Refusal) -> None:
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str, float], None]]:
+def progress() -> Iterator[Tell]:
     """A bar on a terminal, and a line now and then in a log."""
     console = Console(stderr=True)
-    if not console.is_terminal:
-        quiet = float(os.environ.get(LOG_SECONDS_SETTING) or QUIET_SECONDS)
-        last = time.monotonic() - quiet / 2
+    with _bar(console) if console.is_terminal else _log() as tell, _repeating(tell) as repeated:
+        yield repeated
 
-        def log(doing: str, share: float) -> None:
-            nonlocal last
-            if time.monotonic() - last >= quiet:
-                last = time.monotonic()
-                print(f"{printable(doing)}: {share:.0%}", file=sys.stderr, flush=True)
 
-        yield log
-        return
-    # Drawn only when there is news: a timer's redrawing would compete with what is being timed.
+@contextmanager
+def _log() -> Iterator[Tell]:
+    quiet = float(os.environ.get(LOG_SECONDS_SETTING) or QUIET_SECONDS)
+    last = time.monotonic() - quiet / 2
+
+    def tell(doing: str, share: float) -> None:
+        nonlocal last
+        if time.monotonic() - last >= quiet:
+            last = time.monotonic()
+            print(f"{printable(doing)}: {share:.0%}", file=sys.stderr, flush=True)
+
+    yield tell
+
+
+@contextmanager
+def _bar(console: Console) -> Iterator[Tell]:
+    # Not Rich's own timer, whose frequent redrawing would compete with what is being timed.
     parts = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
     with Progress(*parts, console=console, transient=True, auto_refresh=False, redirect_stdout=False) as bar:
         task = bar.add_task("Reading the files", total=1.001)
         bar.refresh()
         yield lambda doing, share: bar.update(task, description=printable(doing), completed=share, refresh=True)
+
+
+@contextmanager
+def _repeating(tell: Tell) -> Iterator[Tell]:
+    """Tells the latest news again now and then, so that a long step does not look like a hang."""
+    speaking, done = threading.Lock(), threading.Event()
+    latest: list[tuple[str, float]] = []
+
+    def news(doing: str, share: float) -> None:
+        with speaking:
+            latest[:] = [(doing, share)]
+            tell(doing, share)
+
+    def repeat() -> None:
+        while not done.wait(QUIET_SECONDS):
+            with speaking:
+                for doing, share in latest:
+                    tell(doing, share)
+
+    (thread := threading.Thread(target=repeat, daemon=True)).start()
+    try:
+        yield news
+    finally:
+        done.set()
+        thread.join()

@@ -6,26 +6,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from edgeproof import routes
-from edgeproof.analysis.agreement.limits import limit_names
-from edgeproof.analysis.naming import variant_labels
-from edgeproof.errors import Refusal, listing
+from edgeproof.errors import Refusal
 from edgeproof.execute import choosing
+from edgeproof.execute.assembling import Assembly
 from edgeproof.execute.browsers import Browsers
 from edgeproof.execute.group import PreparedGroup
+from edgeproof.execute.heading import unprepared
 from edgeproof.execute.making import make_variants
-from edgeproof.functions import Function, UserFunction, load_function
-from edgeproof.inputs import saving
+from edgeproof.functions import Function, load_function
 from edgeproof.inputs.feed import Feed
-from edgeproof.inputs.label_files import embedded_class_names
-from edgeproof.inputs.labels import read_labels
-from edgeproof.inputs.layout import batch_axes
 from edgeproof.models.description import Model
 from edgeproof.models.diagnosis import compiled_elsewhere
-from edgeproof.models.read import read_model, require_signature
-from edgeproof.plan import GroupPlan, Plan, Route
+from edgeproof.models.read import read_model
+from edgeproof.plan import GroupPlan, Inputs, Plan, Route
 from edgeproof.progress import Progress
 from edgeproof.record import Candidate, GroupRecord, Skipped
 from edgeproof.result.run import Note
@@ -49,29 +43,27 @@ class Preparation:
     def __post_init__(self) -> None:
         for number, group in enumerate(self.plan.groups):
             self.progress(f"Reading {group.name or 'the files'}", number / len(self.plan.groups))
-            functions = [
-                load_function(name, self.functions) for name in (group.inputs.preprocess, group.checking.metric)
-            ]
-            self._prepare(number, group, *functions)
+            self._prepare(number, group)
 
     def records(self, host: str) -> list[GroupRecord]:
         prepared = {group.number: group.record(host) for group in self.groups}
-        return [
-            prepared.get(number) or GroupRecord(group.name or "", host, [], "skipped", 0, False, False, [])
-            for number, group in enumerate(self.plan.groups)
-        ]
+        return [prepared.get(number) or unprepared(group.name, host) for number, group in enumerate(self.plan.groups)]
 
-    def _prepare(
-        self, number: int, plan: GroupPlan, preprocess: UserFunction | None, metric: UserFunction | None
-    ) -> None:
+    def _prepare(self, number: int, plan: GroupPlan) -> None:
+        preprocess, metric = (
+            load_function(name, self.functions) for name in (plan.inputs.preprocess, plan.checking.metric)
+        )
+
+        def feed(baseline: Fetched, models: list[Model], inputs: Inputs) -> Feed:
+            return Feed(models, inputs, plan.seed, preprocess, partial(find_tokenizer, plan, baseline, self.progress))
+
         named = choosing.named_routes(plan)
         given, opened = list(plan.variants), [self._open(plan, source, named) for source in plan.variants]
         notes: list[Note] = []
         if plan.making.precision and isinstance(opened[0], tuple):
+            fetched, original = opened[0]
             try:
-                tokenizer = partial(find_tokenizer, plan, opened[0][0], self.progress)
-                feed_of = partial(Feed, [opened[0][1]], seed=plan.seed, preprocess=preprocess, tokenizer=tokenizer)
-                plan, made, notes = make_variants(plan, opened[0][1], feed_of, self.progress)
+                plan, made, notes = make_variants(plan, original, partial(feed, fetched, [original]), self.progress)
                 given += made
                 opened += [reason or self._open(plan, source, named) for source, reason in made.items()]
             except Refusal as refusal:
@@ -83,7 +75,9 @@ class Preparation:
         if isinstance(opened[0], tuple):
             try:
                 sources = [(source, fetched) for source, (fetched, _) in usable]
-                group = self._group(number, plan, sources, [model for _, (_, model) in usable], preprocess, metric)
+                models, feed_for = [model for _, (_, model) in usable], partial(feed, opened[0][0], inputs=plan.inputs)
+                assembly = Assembly(number, plan, metric, self.plan.skips, self.browsers, self.progress)
+                group = assembly.group(sources, models, feed_for)
                 group.notes += notes
                 self.groups.append(group)
             except Refusal as refusal:
@@ -142,74 +136,6 @@ class Preparation:
             return self._excuse(refusal)
         return fetched, model
 
-    def _group(
-        self,
-        number: int,
-        plan: GroupPlan,
-        sources: list[tuple[str, Fetched]],
-        models: list[Model],
-        preprocess: UserFunction | None,
-        metric: UserFunction | None,
-    ) -> PreparedGroup:
-        require_signature(models, plan.signature)
-        plain, programs = {}, {}
-        for k, model in enumerate(models):
-            if model.format == "xmodel":
-                programs[k] = program_of(sources[k][0], model)
-                models[k] = programs[k].model
-            elif model.compiled_for and (found := twins.plain_model(sources[k][0], model, models, self.progress)):
-                models[k] = twins.informed(model, found)
-                plain[k] = replace(found, inputs=models[k].inputs, outputs=models[k].outputs)
-        checking = plan.checking
-        if checking.task and not self.plan.skips:
-            require_limits_of(checking.task, checking.limits)
-        feed = Feed(
-            models, plan.inputs, plan.seed, preprocess, partial(find_tokenizer, plan, sources[0][1], self.progress)
-        )
-        feed.sample(0)
-        if feed.generated and (checking.labels or checking.expected):
-            raise Refusal("Labels and expected outputs belong to your own samples.", "Give those with --inputs.")
-        open_batches = (batch_axes(model.inputs, feed.shapes(k)) for k, model in enumerate(models))
-        if plan.loads.batch and not self.plan.skips and all(axis is None for each in open_batches for axis in each):
-            raise Refusal(
-                f"--batch sweeps an open batch size, and that of {sources[0][0]} is fixed.",
-                "Export the model with a dynamic first axis, or measure throughput with --streams.",
-            )
-        if checking.expected:
-            feed.expected.take_from(checking.expected)
-        feed.expected.settle(feed.count)
-        names = list(map(feed.name, range(feed.count))) if checking.labels else []
-        mapped = next((list(map(str, tensor.keys)) for tensor in models[0].outputs if tensor.keys), [])
-        labels = read_labels(
-            checking, names, mapped or next(filter(None, (embedded_class_names(m.path) for m in models)), [])
-        )
-        if portion := plan.inputs.samples:
-            if not (places := feed.dealt(portion)):
-                raise Refusal(f"--samples {portion} leaves none of the {feed.count} samples.", "Use fewer portions.")
-            labels.kept = places
-            feed.keep(places)
-        group = PreparedGroup(
-            number,
-            plan,
-            sources,
-            models,
-            feed,
-            labels,
-            metric,
-            self.plan.skips,
-            self.browsers,
-            notes=list(feed.notes),
-            plain=plain,
-            programs=programs,
-        )
-        if feed.expected and feed.expected.lacking:
-            message = f"No expected values were given for {listing(feed.expected.lacking)}; trusted kernels stand in."
-            group.notes.append(Note("expected-partly", message))
-        if plan.save_inputs:
-            called = variant_labels([given for given, _ in sources], [model.precision for model in models])
-            group.saved_inputs = saving.destinations(plan.save_inputs, called)
-        return group
-
 
 def find_tokenizer(plan: GroupPlan, baseline: Fetched, progress: Progress) -> Path:
     """The one named, or the one that exporters leave beside the model or a folder above it."""
@@ -224,12 +150,3 @@ def find_tokenizer(plan: GroupPlan, baseline: Fetched, progress: Progress) -> Pa
     raise Refusal(
         f"Text needs a tokenizer, and none lies beside {baseline.source}.", "Give --tokenizer tokenizer.json."
     )
-
-
-def require_limits_of(task: str, limits: Mapping[str, float]) -> None:
-    """A limit that is passed over in silence would let a wrong model pass."""
-    if foreign := [name for name in limits if name not in limit_names(task)]:
-        raise Refusal(
-            f"The task {task} has no limit {listing(foreign)}.",
-            f"Name another task with --task, or choose from: {listing(limit_names(task), 20)}.",
-        )

@@ -2,10 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from datetime import UTC, datetime
 from pathlib import Path
-
-import msgspec
 
 from edgeproof import store
 from edgeproof.analysis.ledger import Ledger
@@ -16,6 +13,7 @@ from edgeproof.execute.checks.diagnosing import Diagnosis
 from edgeproof.execute.choosing import Survey, all_named_routes
 from edgeproof.execute.company import joining
 from edgeproof.execute.context import Context
+from edgeproof.execute.heading import new_header
 from edgeproof.execute.loading import apply_loads
 from edgeproof.execute.prepare import Preparation
 from edgeproof.execute.profiling import profile_group
@@ -27,10 +25,8 @@ from edgeproof.hosts.opening import distrusting, open_host, refusing_if_lost
 from edgeproof.inputs.saving import save_inputs
 from edgeproof.plan import Plan
 from edgeproof.progress import Progress
-from edgeproof.record import GroupEnded, Header, Noted
-from edgeproof.result.machine import Machine
+from edgeproof.record import GroupEnded, Noted
 from edgeproof.result.run import Note
-from edgeproof.version import __version__
 
 
 def execute(
@@ -46,17 +42,8 @@ def execute(
         home = stack.enter_context(LocalHost()) if host.remote else host
         with refusing_if_lost(host):
             prepared = Preparation(plan, functions, progress, Survey(host), browsers)
-            machine = msgspec.convert(host.ask("describe"), Machine)
-        header = Header(
-            version=__version__,
-            created=datetime.now(UTC).isoformat(timespec="seconds"),
-            plan=plan,
-            machine=machine,
-            directory=str(Path.cwd()),
-            groups=prepared.records(host.name),
-            candidates={row: candidate for group in prepared.groups for row, candidate in group.candidates.items()},
-            skipped=prepared.skipped,
-        )
+            candidates = {row: each for group in prepared.groups for row, each in group.candidates.items()}
+            header = new_header(plan, host.ask("describe"), prepared.records(host.name), candidates, prepared.skipped)
         writer = store.RunWriter(header, out)
         stack.enter_context(store.holding(writer.folder))
         try:

@@ -1,15 +1,15 @@
 """Settles how a group's outputs are read: the task that the user named, or a safe guess."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from edgeproof.analysis.agreement.difference import Outputs
+from edgeproof.analysis.agreement.limits import limit_names
 from edgeproof.analysis.agreement.tasks import TASKS
 from edgeproof.analysis.agreement.tasks.base import Evidence, Task
 from edgeproof.errors import Refusal, listing, suggest
 from edgeproof.execute.context import Context
-from edgeproof.execute.prepare import require_limits_of
 from edgeproof.record import Tasked
 from edgeproof.result.run import Note
 
@@ -53,6 +53,15 @@ def same_task(context: Context, variant: int, samples: Sequence[Outputs], first:
     evidence = Evidence(tensors, samples, group.feed.picture(variant), checking, guessing=False)
     task = type(first).fit(evidence) if len(tensors) == len(first.outputs) else None
     return _recorded(context, variant, task or Task(evidence), "")
+
+
+def require_limits_of(task: str, limits: Mapping[str, float]) -> None:
+    """A limit that is passed over in silence would let a wrong model pass."""
+    if foreign := [name for name in limits if name not in limit_names(task)]:
+        raise Refusal(
+            f"The task {task} has no limit {listing(foreign)}.",
+            f"Name another task with --task, or choose from: {listing(limit_names(task), 20)}.",
+        )
 
 
 def _recorded(context: Context, variant: int, task: Task, how: str) -> Task:

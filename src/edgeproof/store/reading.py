@@ -17,6 +17,11 @@ class _Versioned(msgspec.Struct):
     schema: str
 
 
+def require_schema(document: bytes, known: str, place: Path) -> None:
+    if (schema := msgspec.json.decode(document, type=_Versioned).schema) != known:
+        raise Refusal(f"{place} has the format {schema}, which this version cannot read.", "Upgrade edgeproof.")
+
+
 def read_record(run: Path) -> Record:
     folder = run.parent if run.name in (HEADER, EVENTS, RESULT, REPORT) else run
     try:
@@ -26,9 +31,7 @@ def read_record(run: Path) -> Record:
         fix = f"The newest run in it is {inside[-1].parent}." if inside else "Give the folder that `run` printed."
         raise Refusal(f"{run} is not a run's folder ({HEADER}: {error.strerror}).", fix) from None
     try:
-        schema = msgspec.json.decode(text, type=_Versioned).schema
-        if schema != RECORD_SCHEMA:
-            raise Refusal(f"{run} has the format {schema}, which this version cannot read.", "Upgrade edgeproof.")
+        require_schema(text, RECORD_SCHEMA, run)
         header = msgspec.json.decode(text, type=Header)
         decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
         # What follows the last line break is a write that a crash cut short.

@@ -19,6 +19,7 @@ from edgeproof.functions import Function
 from edgeproof.hosts.base import Host
 from edgeproof.plan import GroupPlan, Plan
 from edgeproof.progress import Progress
+from edgeproof.record import Header
 
 MOST_AT_ONCE = 16
 
@@ -42,24 +43,25 @@ class Fanout:
 
     def resume(self, run: Path) -> tuple[Path, bool]:
         """A group that was cut short is measured anew, since its candidates are compared within the same minutes."""
-        with store.holding(Path(store.read_record(run).folder)):
-            return self._resume(run)
+        with store.holding(folder := Path(store.read_record(run).folder)):
+            record = parts.absorb(folder)
+            header, left = record.header, parts.unfinished(record)
+            if left:
+                self._require_resumable(run, header)
+            there = header.directory if header.directory and Path(header.directory).is_dir() else Path.cwd()
+            with contextlib.chdir(there):
+                plan = replace(header.plan, groups=tuple(map(_saving_once, header.plan.groups)))
+                return self._finish(folder, plan, left)
 
-    def _resume(self, run: Path) -> tuple[Path, bool]:
-        record = parts.absorb(run)
-        folder, header, left = Path(record.folder), record.header, parts.unfinished(record)
-        if left and header.anonymous:
+    def _require_resumable(self, run: Path, header: Header) -> None:
+        if header.anonymous:
             raise Refusal(f"{run} is anonymous, so it no longer says where its files are.", "Run it again.")
-        if left and header.plan.micro:
+        if header.plan.micro:
             raise Refusal(
                 f"{run} is a survey of `micro`, which is not resumed.", "Run it again; --only picks networks."
             )
-        if left and self.scheduler is not None:
+        if self.scheduler is not None:
             require_cluster(header.plan.groups, self.scheduler)
-        there = header.directory if header.directory and Path(header.directory).is_dir() else Path.cwd()
-        with contextlib.chdir(there):
-            plan = replace(header.plan, groups=tuple(map(_saving_once, header.plan.groups)))
-            return self._finish(folder, plan, left)
 
     def _finish(self, folder: Path, plan: Plan, groups: Sequence[int]) -> tuple[Path, bool]:
         try:

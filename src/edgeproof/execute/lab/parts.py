@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
@@ -10,15 +9,15 @@ from msgspec.structs import replace
 
 from edgeproof import store
 from edgeproof.errors import Refusal
+from edgeproof.execute.heading import new_header, unprepared
 from edgeproof.execute.lab.merging import Source, combined
 from edgeproof.plan import Plan
-from edgeproof.record import GroupEnded, GroupRecord, Header, Record, Skipped
-from edgeproof.result.machine import Machine
+from edgeproof.record import GroupEnded, Record, Skipped
 from edgeproof.store import PARTS
-from edgeproof.version import __version__
 from edgeproof.worker import machine
 
 MANIFEST, RUN = "part.json", "run"
+SCHEMA = "edgeproof.part/1"
 WAITING = "It was not measured: the run ended before its turn."
 
 
@@ -26,7 +25,7 @@ class Manifest(msgspec.Struct, frozen=True):
     groups: list[int]
     # Why the part has no run.
     problem: str = ""
-    schema: str = "edgeproof.part/1"
+    schema: str = SCHEMA
 
 
 @dataclass(frozen=True)
@@ -55,19 +54,9 @@ def new_part(folder: Path, plan: Plan, groups: list[int]) -> Part:
 
 def begin(plan: Plan, out: Path | None) -> Path:
     """The folder of a run in which every group is still waiting."""
-    records = [
-        GroupRecord(g.name or "", g.host_name, [], "skipped", 0, False, False, [], waiting=True) for g in plan.groups
-    ]
-    header = Header(
-        version=__version__,
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
-        plan=plan,
-        machine=msgspec.convert(machine.describe(), Machine),
-        groups=records,
-        candidates={},
-        skipped=[Skipped(k, k, group.variants[0], WAITING) for k, group in enumerate(plan.groups)],
-        directory=str(Path.cwd()),
-    )
+    records = [unprepared(group.name, group.host_name, waiting=True) for group in plan.groups]
+    skipped = [Skipped(k, k, group.variants[0], WAITING) for k, group in enumerate(plan.groups)]
+    header = new_header(plan, machine.describe(), records, {}, skipped)
     store.require_unused(out)
     return store.claim(header, out, records[0].name)
 
@@ -100,12 +89,14 @@ def _sources(record: Record) -> list[Source]:
     """A part's group takes the place of one that is waiting or, once it has ended, of one that was cut short."""
     sources = [Source(record, k) for k in range(len(record.header.groups))]
     for file in sorted(Path(record.folder, PARTS).glob(f"*/{MANIFEST}")):
-        with suppress(msgspec.DecodeError, OSError, Refusal, IndexError):  # A crash may have cut it short.
-            manifest = msgspec.json.decode(file.read_bytes(), type=Manifest)
+        with suppress(msgspec.DecodeError, UnicodeDecodeError, OSError, IndexError):  # A damaged part is measured anew.
+            store.require_schema(text := file.read_bytes(), SCHEMA, file)
+            manifest = msgspec.json.decode(text, type=Manifest)
             for number in manifest.groups:
                 sources[number] = Source(record, number, manifest.problem)
-            part = store.read_record(file.parent / RUN)
-            for own, number in enumerate(manifest.groups):
-                if record.header.groups[number].waiting or own not in unfinished(part):
-                    sources[number] = Source(part, own)
+            with suppress(Refusal):  # It has not begun.
+                part = store.read_record(file.parent / RUN)
+                for own, number in enumerate(manifest.groups):
+                    if record.header.groups[number].waiting or own not in unfinished(part):
+                        sources[number] = Source(part, own)
     return sources
