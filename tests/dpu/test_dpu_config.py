@@ -132,7 +132,7 @@ def test_the_split_is_chosen_to_fit_and_a_misfit_is_told():
         ({}, {"arch": "B3236"}, "Did you mean B3136?"),
         ({}, {"alu": 8}, "no ALU of width 8"),
         ({}, {"cores": 5}, "1 to 4"),
-        ({}, {"mhz": float("nan")}, "cannot run"),
+        ({}, {"mhz": float("nan")}, "--mhz cannot be 'nan'"),
         ({}, {"uram_banks": "5,17"}, "such as 5,17,1"),
         ({}, {"link": "dpu_conf.vh"}, "not a link configuration"),
         ({"dpu_conf.vh": CONF + "`define B512"}, {}, "both B4096 and B512"),

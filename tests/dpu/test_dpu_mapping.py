@@ -11,9 +11,9 @@ from helpers import refusal
 import edgeproof
 from edgeproof.models.xir import parse
 from edgeproof.targets.dpu.core import default_core
-from edgeproof.targets.dpu.mapping import map_network
+from edgeproof.targets.dpu.mapping import Mapping, Unit, map_network
 from edgeproof.targets.dpu.predict import read_network
-from edgeproof.targets.dpu.work import padded_work, stages_of
+from edgeproof.targets.dpu.work import stages_of
 
 B4096 = default_core("B4096")
 
@@ -31,6 +31,13 @@ def left(graph, arch="B4096"):
 
 def scalar(n, value):
     return n.constant(np.array(value, np.float32))
+
+
+def padded_work(layer, core):
+    """Operations with idle lanes counted, and a multiply-add as two: the compiler's `workload_on_arch`, less biases."""
+    (stage,), (_, pixels, lanes) = stages_of(Mapping([Unit(layer, [None], 0)], {}, {}), core), core.size
+    in_alu = stage.alu_cycles * min(core.alu, pixels) * lanes * (2 if layer.kind == "depthwise" else 1)
+    return stage.conv_cycles * 2 * pixels * lanes**2 + in_alu
 
 
 @pytest.mark.parametrize("size", [800, 1600, 2304, 3136, 4096])

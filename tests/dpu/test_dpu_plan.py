@@ -13,6 +13,7 @@ from helpers import cli, notes, refusal
 
 import edgeproof
 from edgeproof import example
+from edgeproof.cli.main import dispatch
 
 MODEL = example.TFLITE_INT8
 RESNET, MOBILENET = "tf_resnetv1_50_imagenet_224_224_6.97G", "tf_mobilenetv1_1.0_imagenet_224_224_1.14G"
@@ -181,3 +182,19 @@ def test_a_cut_report_is_read_whole_or_refused(dpu_data):
         except edgeproof.Refusal:
             found.add(None)
     assert found == {None, 51087 - 52161}
+
+
+def test_a_board_file_has_a_version():
+    for name, line in (("plain", ""), ("first", "Version = 1"), ("later", "version = 2\nnew_key = 1")):
+        Path(f"{name}.toml").write_text(f"{line}\nlut = 117120\nbram = 144\nuram = 64\ndsp = 1248\n")
+    assert first(board="plain.toml") == first(board="first.toml")
+    assert "Upgrade edgeproof" in refusal(first, board="later.toml")
+
+
+def test_a_plan_says_what_stands_against_its_first_design(dpu_data, capsys):
+    model = str(dpu_data / "xmodel/b4096_yolox_nano_pt.xmodel")
+    assert dispatch(["dpu", "plan", model, "--board", "kv260", "--arch", "B1024", "--goal", "throughput"]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert re.search(r"3 x B1024 at 300 MHz, an estimated \d+ FPS \(.*It is a tight fit, and extrapolated\.", printed)
+    assert "103,222 LUT with the interconnect" in printed and "only if you compile it again" in printed
+    assert "recompile" not in notes(edgeproof.dpu_plan(model, board="kv260", arch="B4096", alu=4, vitis_ai="2.5"))

@@ -4,21 +4,18 @@ import os
 import posixpath
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
 
-from edgeproof.dpu import check, config, identify, load, package
+from edgeproof.api.settings import PathLike
+from edgeproof.dpu import check, choices, config, identify, load, package
 from edgeproof.dpu.app_folder import read_app_folder
-from edgeproof.dpu.boards import read_board
 from edgeproof.dpu.device import Device
-from edgeproof.errors import Refusal, suggest
+from edgeproof.errors import Refusal
 from edgeproof.hosts.commands import LocalShell
 from edgeproof.hosts.ssh import SshShell
 from edgeproof.progress import Progress, no_progress
-from edgeproof.targets.dpu.core import MOST_CORES, Release, Usage, read_arch
+from edgeproof.targets.fpga import read_board
 
-PathLike = str | os.PathLike[str]
 Source = PathLike | int
-RELEASES: dict[str, Release] = {"2.5": "2.5", "3.0": "3.0", "3": "3.0", "3.5": "3.0"}  # 3.5 has no newer IP.
 
 
 def dpu_config(
@@ -37,19 +34,17 @@ def dpu_config(
     link: PathLike | None = None,
 ) -> config.Configured:
     """Write dpu_conf.vh, the link configuration and arch.json, or edit them. None keeps what the files have."""
-    if mhz is not None and not 10 <= mhz <= 1000:
-        raise Refusal(f"A DPU cannot run at {mhz:g} MHz.", "Give --mhz the main clock in MHz, such as 300.")
     asked = config.Request(
         board=None if board is None else read_board(board),
-        arch=None if arch is None else read_arch(arch),
-        cores=_cores(cores),
-        mhz=mhz,
-        ram_usage=_usage(ram_usage, "--ram-usage"),
-        dsp_usage=_usage(dsp_usage, "--dsp-usage"),
+        arch=choices.optional("arch", arch),
+        cores=choices.optional("cores", cores),
+        mhz=choices.optional("mhz", mhz),
+        ram_usage=choices.optional("ram_usage", ram_usage),
+        dsp_usage=choices.optional("dsp_usage", dsp_usage),
         alu=alu,
-        uram_banks=None if uram_banks is None else config.read_banks(uram_banks),
+        uram_banks=choices.banks(uram_banks),
         softmax=softmax,
-        release=read_release(vitis_ai),
+        release=choices.release(vitis_ai),
     )
     return config.configure(asked, Path(out), None if link is None else Path(link))
 
@@ -108,7 +103,7 @@ def dpu_load(
     elif name or os.fspath(app) != path.name or os.path.exists(path):
         raise Refusal(f"There is no folder {path}.", "`edgeproof dpu package` writes a firmware folder.")
     name = package.app_name(name or path.name)
-    cores = _cores(cores) or (folder.cores if folder else None)
+    cores = choices.optional("cores", cores) or (folder.cores if folder else None)
     asked = load.Request(name, folder, posixpath.join(firmware_dir, name), cores, _expected(expect, vitis_ai))
     return load.Switch(_device(host), asked, dry_run, progress or no_progress).run()
 
@@ -118,7 +113,7 @@ def _device(host: str | None) -> Device:
 
 
 def _find(source: Source, vitis_ai: str | None) -> identify.Found:
-    return identify.find(hex(source) if isinstance(source, int) else os.fspath(source), read_release(vitis_ai))
+    return identify.find(hex(source) if isinstance(source, int) else os.fspath(source), choices.release(vitis_ai))
 
 
 def _expected(source: Source | None, vitis_ai: str | None) -> int | None:
@@ -128,21 +123,3 @@ def _expected(source: Source | None, vitis_ai: str | None) -> int | None:
         problem = f"{source} gives the DPU by a name, whose fingerprint differs between releases."
         raise Refusal(problem, "Add --vitis-ai 2.5 or --vitis-ai 3.0.")
     return found.values[0]
-
-
-def _cores(count: int | None) -> int | None:
-    if count is not None and count not in range(1, MOST_CORES + 1):
-        raise Refusal(f"A DPU cannot have {count} cores.", f"Give --cores a number from 1 to {MOST_CORES}.")
-    return count
-
-
-def _usage(word: str | None, flag: str) -> Usage | None:
-    if word is not None and word.lower() not in ("low", "high"):
-        raise Refusal(f"{flag} cannot be {word!r}.", suggest(word, ("low", "high")))
-    return cast(Usage | None, word and word.lower())
-
-
-def read_release(word: str | None) -> Release | None:
-    if word is not None and str(word) not in RELEASES:
-        raise Refusal(f"--vitis-ai cannot be {word!r}.", "Choose 2.5 or 3.0; the DPU of 3.5 is that of 3.0.")
-    return None if word is None else RELEASES[str(word)]

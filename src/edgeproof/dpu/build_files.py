@@ -1,5 +1,6 @@
 """What a build leaves for the board: each file is told by its content, and all are checked against each other."""
 
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -7,9 +8,11 @@ from typing import NamedTuple, TypeVar
 from edgeproof.dpu import bitstream, overlay, xclbin
 from edgeproof.errors import Refusal, listing
 from edgeproof.result.run import Note
+from edgeproof.worker import missing
 
 T = TypeVar("T")
 MOST_MIB = 256
+FIX = "Give the build's .dtbo, with its .xclbin, its .bit or both."
 PARTS = {"kv260": "xck26", "kr260": "xck26", "ultra96v2": "xczu3eg", "zcu104": "xczu7ev", "zcu102": "xczu9eg"}
 
 
@@ -34,7 +37,7 @@ class Build(NamedTuple):
 def read_file(path: Path) -> File:
     try:
         if path.exists() and not path.is_file():
-            raise Refusal(f"{path} is not a file.", "Name the files themselves.")
+            raise Refusal(f"{path} is not a file.", FIX)
         if path.stat().st_size > MOST_MIB * 2**20:
             raise Refusal(f"{path} is larger than {MOST_MIB} MiB, which no firmware is.", "Check the path.")
         return File(path, path.read_bytes())
@@ -49,9 +52,11 @@ def _kind(file: File) -> str:
     if bitstream.is_bitstream(file.data):
         return "bitstream"
     if file.path.suffix in (".dts", ".dtsi") or b"/dts-v1/" in file.data[:4096]:
-        raise Refusal(f"{file.path} is an overlay's source.", "Compile it first: dtc -@ -O dtb -o pl.dtbo pl.dtsi")
+        no_dtc = "" if shutil.which("dtc") else f"\nThere is no dtc here. {missing.programs('dtc')}"
+        fix = f"Compile it first: dtc -@ -O dtb -o pl.dtbo pl.dtsi{no_dtc}"
+        raise Refusal(f"{file.path} is an overlay's source.", fix)
     what = "is empty" if not file.data else "is no xclbin, bitstream or compiled overlay"
-    raise Refusal(f"{file.path} {what}.", "Give the build's .dtbo, with its .xclbin, its .bit or both.")
+    raise Refusal(f"{file.path} {what}.", FIX)
 
 
 def _parsed(parse: Callable[[bytes], T], file: File, kind: str) -> T:

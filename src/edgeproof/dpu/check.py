@@ -47,14 +47,15 @@ def check(path: Path, find_dpu: Callable[[], Found]) -> Checked:
     on_cpu = {xmodel.ops[name].type for part in xmodel.subgraphs if part.device == "CPU" for name in part.ops}
     if on_cpu := on_cpu - {"fix2float", "float2fix", "fix", "const", "const-fix"}:
         notes.append(Note("cpu-subgraphs", f"Your application must run these on the CPU: {listing(sorted(on_cpu))}."))
-    arch_json = f"""echo '{{"fingerprint":"{dpu.values[0]:#x}"}}' > arch.json"""
+    arch_json = f"arch-{dpu.values[0]:x}.json"  # Not arch.json, which may be a build's own.
+    writing = f"""echo '{{"fingerprint":"{dpu.values[0]:#x}"}}' > {arch_json}"""
     return Checked(
         file=str(path),
         runs=not found,
         model=identify.describe(model) if model else None,
         dpu=described,
         differences=found,
-        recompile=[arch_json, *compile_commands("arch.json")] if found else [],
+        recompile=[writing, *compile_commands(arch_json)] if found else [],
         notes=notes,
     )
 
@@ -63,7 +64,8 @@ def _advice(model: int, dpu: int) -> list[Note]:
     if model ^ dpu == ARGMAX and decode(dpu).isa == 1:
         message = (
             "Argmax came with Vitis AI 3.0, so the same name stands for another fingerprint in 2.5. "
-            "Compile for the number, not for the name."
+            "Compile for the number, not for the name; or keep the model, and build its DPU, with "
+            f"`edgeproof dpu config --vitis-ai {'3.0' if model & ARGMAX else '2.5'}`."
         )
         return [Note("argmax", message)]
     if decode(dpu).family == FAMILY and decode(dpu).isa == 0 != decode(model).isa:

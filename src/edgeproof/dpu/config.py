@@ -1,18 +1,16 @@
 """`dpu config`: the three files of a build, from the options given and those that the files already have."""
 
 import os
-import re
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from edgeproof.dpu import editing
 from edgeproof.dpu.arch_json import edit_arch_json
-from edgeproof.dpu.boards import Board
 from edgeproof.dpu.conf import Conf, edit_conf, read_conf
 from edgeproof.dpu.defines import without_comments
 from edgeproof.dpu.fit import Fits, judge
@@ -22,6 +20,7 @@ from edgeproof.errors import Refusal, listing
 from edgeproof.result.run import Note
 from edgeproof.targets.dpu.core import ALU_WIDTHS, Banks, Core, Release, Usage, default_core
 from edgeproof.targets.dpu.fingerprint import encode
+from edgeproof.targets.fpga import Board
 
 TOOLS = {"2.5": "2022.1", "3.0": "2022.2"}
 # Where AMD's reference design, DPU-PYNQ and the Kria overlays keep the link configuration.
@@ -91,6 +90,11 @@ def configure(asked: Request, folder: Path, link_path: Path | None) -> Configure
     elif fit.fits != "yes":
         code, words = ("does-not-fit", "does not fit") if fit.fits == "no" else ("tight", "is tight on")
         notes.insert(0, Note(code, f"This design {words} the {asked.board.name}: it {'; it '.join(fit.reasons)}."))
+    if not (folder / "Makefile").is_file():
+        message = (
+            f"There is no Makefile in {folder}, so the build commands take AMD's reference design to be unpacked here"
+        )
+        notes.append(Note("no-project", f"{message}, with its own in prj/Vitis."))
     if old and encode(old.core) != encode(core):
         notes.append(Note("recompile", f"The fingerprint was {encode(old.core):#x}, so compile your models again."))
     return Configured(
@@ -149,14 +153,6 @@ def _with_banks(core: Core, asked: Request, cores: int, softmax: bool, same_desi
     if same_design and needed.bram <= asked.board.bram and needed.uram <= asked.board.uram:
         return core
     return with_best_split(core, cores, asked.board, SOFTMAX * softmax)
-
-
-def read_banks(given: str | Sequence[int] | Banks) -> Banks:
-    counts = astuple(given) if isinstance(given, Banks) else given
-    text = counts if isinstance(counts, str) else ",".join(map(str, counts))
-    if not re.fullmatch(r"\s*[0-9]{1,2}(\s*[,/]\s*[0-9]{1,2}){2}\s*", text):
-        raise Refusal(f"--uram-banks cannot be {text!r}.", "Give the image, weight and bias banks, such as 5,17,1.")
-    return Banks(*map(int, re.findall("[0-9]+", text)))
 
 
 def _link_notes(old: Link, new: Link, board: Board | None) -> Iterator[Note]:

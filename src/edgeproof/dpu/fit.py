@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from edgeproof.dpu.boards import Board
 from edgeproof.dpu.resources import NOTHING, Resources, of_design
 from edgeproof.targets.dpu.core import Core
+from edgeproof.targets.fpga import Board
 
 Fits = Literal["yes", "tight", "no"]
 
@@ -40,11 +40,13 @@ def judge(
     for kind, limit in TIGHT.items():
         need, there = getattr(needed, kind), getattr(board, kind)
         name = "about " * (kind == "lut") + f"{need:,.10g} {kind.upper()}"
-        with_reserve = " with the reserve" * bool(getattr(reserved, kind))
+        beside = ["the interconnect"] * (kind == "lut") + ["the reserve"] * bool(getattr(reserved, kind))
+        name += f" with {' and '.join(beside)}" * bool(beside)
+        name += f" beside {own.uram} URAM" * (kind == "bram" and own.uram > 0)
         if need > there:
-            over[kind] = f"needs {name}{with_reserve}, and the board has {there:,}"
+            over[kind] = f"needs {name}, and the board has {there:,}"
         elif need > limit * there:
             risk = ", so it may not route or meet timing" * (kind == "lut")
-            tight[kind] = f"takes {name}{with_reserve}, {need / there:.0%} of the board's{risk}"
+            tight[kind] = f"takes {name}, {need / there:.0%} of the board's{risk}"
     deciding = over or tight
     return Fit("no" if over else "tight" if tight else "yes", own, list(deciding.values()), list(deciding))

@@ -109,6 +109,9 @@ class Switch:
             if not self.dry_run:
                 raise Refusal(f"There is no xmutil on {device.name}.", "Name a Kria board with --host.")
             message = f"There is no xmutil on {device.name}, so the steps do not show what would be unloaded first."
+            message += f" There is no folder {name} here, so it is taken for an installed app." * (
+                not self.asked.folder
+            )
             self.notes.append(Note("no-xmutil", message))
             return
         apps = device.apps()

@@ -1,8 +1,6 @@
 """`dpu package`: the firmware folder that dfx-mgr loads."""
 
 import re
-import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,7 +11,9 @@ from edgeproof.dpu.arch_json import edit_arch_json
 from edgeproof.errors import Refusal, suggest
 from edgeproof.result.run import Note
 from edgeproof.store import writing
+from edgeproof.worker import scratch
 
+PARTIAL = ".partial-"
 LAYOUTS = ("amd", "three-file")
 SHELL_JSON = b'{\n    "shell_type": "XRT_FLAT",\n    "num_slots": "1"\n}\n'
 
@@ -87,14 +87,12 @@ def stale_vart_conf(xclbin: str) -> Note:
 def _write(folder: Path, files: dict[str, bytes]) -> None:
     """All or nothing."""
     with writing(folder):
+        scratch.sweep(str(folder), PARTIAL)
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise Refusal(f"{folder} already holds something.", "Remove it, or give --out a new or empty folder.")
         folder.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=folder))
-        try:
+        with scratch.folder(folder, PARTIAL) as draft:
             for name, data in files.items():
-                (draft / name).write_bytes(data)
+                Path(draft, name).write_bytes(data)
             for name in files:
-                (draft / name).replace(folder / name)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+                Path(draft, name).replace(folder / name)

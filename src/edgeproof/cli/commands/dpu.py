@@ -19,6 +19,7 @@ from edgeproof.render.cells import printable
 from edgeproof.render.layout import columns, paragraph
 from edgeproof.result.run import Note
 from edgeproof.targets.dpu.fingerprint import OPTIONS, shown
+from edgeproof.targets.fpga import BOARDS
 
 
 def arguments(flags: Namespace, *but: str) -> dict[str, Any]:
@@ -94,6 +95,12 @@ def _config_lines(done: Configured) -> Iterator[Text]:
     yield from _commands("To build AMD's reference design, with your own Vitis, platform and common image:", done.build)
     yield from _commands("Or, to link kernels that are packaged with this dpu_conf.vh:", [done.link])
     yield from _commands("To compile a model from PyTorch or TensorFlow 2, in the Vitis AI container:", done.compile)
+    arch_json, board = list(done.files)[-1], ["--board", done.board] if done.board in BOARDS else []
+    then = (
+        ["check", "compiled/NAME.xmodel", "--against", arch_json],
+        ["package", "dpu.xclbin", "pl.dtbo", "--expect", arch_json, *board],
+    )
+    yield from _commands("Then, with what those made:", (shlex.join(["edgeproof", "dpu", *words]) for words in then))
 
 
 def _fingerprint_lines(found: Identified) -> Iterator[Text]:
@@ -118,7 +125,7 @@ def _check_lines(checked: Checked) -> Iterator[Text]:
 
 
 def _package_lines(done: Packaged) -> Iterator[Text]:
-    yield from paragraph(f"Wrote the app {done.app} to {done.folder}", "bold")
+    yield from paragraph(f"Wrote the app {done.app} into the folder {done.folder}", "bold")
     cores = done.cores and f"{done.cores}{', and the softmax core' * bool(done.softmax)}"
     rows = [("files", ", ".join(done.files)), ("FPGA", done.part), ("platform", done.platform), ("DPU cores", cores)]
     yield from columns(

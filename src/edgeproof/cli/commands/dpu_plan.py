@@ -23,7 +23,7 @@ BAR_WIDTH = 50
 
 def plan(flags: Namespace) -> int:
     found = api.dpu_plan(*flags.models, **arguments(flags, "models"))
-    output.show(found, lambda _: _plan_lines(found, flags.everything, flags.mhz is not None), flags.json)
+    output.show(found, lambda _: _plan_lines(found, flags.everything, flags.mhz is not None, flags.plot), flags.json)
     return 0
 
 
@@ -33,15 +33,11 @@ def calibrate(flags: Namespace) -> int:
     return 0
 
 
-def _plan_lines(found: DpuPlan, everything: bool, every_clock: bool) -> Iterator[Text]:
+def _plan_lines(found: DpuPlan, everything: bool, every_clock: bool, plot: str | None) -> Iterator[Text]:
     best, designs = found.configs[0], fitting_designs(found)
     fitting = [config for config in found.configs if config.fits != "no"]
     if designs:
-        band = f"{figure(best.latency_band_ms.low)}-{figure(best.latency_band_ms.high)}"
-        speed = f"an estimated {figure(best.latency_ms)} ms ({band}) and {figure(best.fps)} FPS"
-        yield from paragraph(
-            f"For {found.goal} on the {found.board.name}: {best.name} at {best.mhz:g} MHz, {speed}.", "bold"
-        )
+        yield from paragraph(_headline(found), "bold")
         named = [c for c in fitting if any(c.name == design.name for design in designs)] if every_clock else designs
         shown = fitting if everything else named[:MOST_DESIGNS]
         yield from _table(found, shown)
@@ -55,9 +51,22 @@ def _plan_lines(found: DpuPlan, everything: bool, every_clock: bool) -> Iterator
     if found.notes:
         yield Text("Notes", "bold")
         yield from columns([(note.message,) for note in found.notes], indent=2)
+    if plot:
+        yield from paragraph(f"Wrote the plot to {plot}")
     if found.command:
         yield Text("Next", "bold")
         yield Text("  " + printable(found.command))
+
+
+def _headline(found: DpuPlan) -> str:
+    best = found.configs[0]
+    latency, rate = f"{figure(best.latency_ms)} ms", f"{figure(best.fps)} FPS"
+    first, second = (latency, rate) if found.goal == "latency" else (rate, latency)
+    band = speed_of(best, found.goal)[1]
+    speed = f"an estimated {first} ({figure(band.low)}-{figure(band.high)}) and {second}"
+    doubts = ["a tight fit"] * (best.fits == "tight") + ["extrapolated"] * best.extrapolated
+    caution = f" It is {', and '.join(doubts)}." * bool(doubts)
+    return f"For {found.goal} on the {found.board.name}: {best.name} at {best.mhz:g} MHz, {speed}.{caution}"
 
 
 def _table(found: DpuPlan, shown: Sequence[Config]) -> Iterator[Text]:
@@ -66,12 +75,16 @@ def _table(found: DpuPlan, shown: Sequence[Config]) -> Iterator[Text]:
     for c in shown:
         used = c.resources
         remarks = ["extrapolated"] * c.extrapolated + [f"{c.mac_share:.0%} of MACs"] * (c.mac_share < 0.995)
-        counts = f"{used.lut:,}", f"{used.bram:g}", str(used.uram), str(used.dsp)
+        counts = f"{used.lut:,}", f"{used.bram:g}", str(used.uram), f"{used.dsp:,}"
         rows.append((c.name, f"{c.mhz:g}", c.fits, figure(c.latency_ms), figure(c.fps), *counts, ", ".join(remarks)))
-    rows.append(("the board has", *[""] * 4, f"{board.lut:,}", str(board.bram), str(board.uram), str(board.dsp), ""))
+    has = (f"{count:,}" for count in (board.lut, board.bram, board.uram, board.dsp))
+    rows.append(("the board has", *[""] * 4, *has, ""))
     yield from columns(rows, right=(1, 3, 4, 5, 6, 7, 8), indent=2, headings=1, bold=(1,))
     more = len(found.configs) - len(shown)
     legend = "ms is the DPU's part on one core, and FPS has all cores busy. Speeds and LUTs are estimates."
+    legend += " Extrapolated: no measurement of such a design stands behind its speed." * any(
+        c.extrapolated for c in shown
+    )
     yield from columns([(legend + f" --json has {more} more configurations." * bool(more),)], indent=2)
 
 
@@ -110,6 +123,7 @@ def _model_lines(model: PlannedModel, best: Config, everything: bool) -> Iterato
     shares: Counter[str] = Counter()
     for layer in model.layers:
         shares[layer.bound] += round(1e6 * layer.ms / model.latency_ms)
+    shares["the driver's call"] = 10**6 - shares.total()
     bounds = ", ".join(f"{bound} {share / 1e6:.0%}" for bound, share in shares.most_common() if share >= 5000)
     facts = [describe(model.placement, "would take"), f"Its time by what bounds each layer: {bounds}."]
     yield from columns([(fact,) for fact in facts], indent=2)

@@ -3,6 +3,8 @@
 from argparse import ArgumentParser, BooleanOptionalAction
 
 SOURCES = "dpu_conf.vh, arch.json, an .xmodel, or the saved output of `xdputil query` or `show_dpu`"
+BOARDS = "kv260, kr260, ultra96v2, zcu104, zcu102 or a board file"
+SIZES = "B512, B800, B1024, B1152, B1600, B2304, B3136 or B4096"
 HOST = "[USER@]NAME[:PORT]"
 
 
@@ -14,8 +16,8 @@ def _release(parser: ArgumentParser) -> None:
 def config(parser: ArgumentParser) -> None:
     parser.epilog = "Files that exist are edited in place, and what no flag names keeps its value."
     add = parser.add_argument
-    add("--board", metavar="BOARD", help="kv260, kr260, ultra96v2, zcu104, zcu102 or a board file")
-    add("--arch", metavar="SIZE", help="B512, B800, B1024, B1152, B1600, B2304, B3136 or B4096")
+    add("--board", metavar="BOARD", help=BOARDS)
+    add("--arch", metavar="SIZE", help=SIZES)
     add("--cores", type=int, metavar="N", help="1 (default) to 4")
     add("--mhz", type=float, metavar="MHZ", help="the main clock; the second runs twice as fast (default: 300)")
     add("--ram-usage", metavar="low|high", help="high has half as many image banks again (default: low)")
@@ -44,9 +46,9 @@ def check(parser: ArgumentParser) -> None:
 def package(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE", help="the overlay (.dtbo), with the .xclbin, the bitstream or both")
-    add("--name", metavar="APP", help="default: the name of --out, or else of the bitstream that the overlay asks for")
-    add("--out", metavar="DIR", help="the firmware folder, new or empty (default: APP)")
-    add("--layout", default="amd", metavar="LAYOUT", help="amd (default), or three-file: the xclbin as APP.bit.bin")
+    add("--name", metavar="NAME", help="default: the name of --out, or else of the bitstream that the overlay asks for")
+    add("--out", metavar="DIR", help="the firmware folder, new or empty (default: NAME)")
+    add("--layout", default="amd", metavar="LAYOUT", help="amd (default), or three-file: the xclbin as NAME.bit.bin")
     add("--board", metavar="BOARD", help="refuse a bitstream for another board's FPGA")
     add(
         "--expect", metavar="VALUE|FILE", help="the fingerprint for `dpu load` to verify, such as the build's arch.json"

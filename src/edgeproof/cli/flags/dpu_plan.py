@@ -2,10 +2,12 @@
 
 from argparse import ArgumentParser
 
+from edgeproof.cli.flags.dpu import BOARDS, SIZES
+
 
 def _shared(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--board", required=True, metavar="BOARD", help="kv260, kr260, ultra96v2, zcu104, zcu102 or a board file")
+    add("--board", required=True, metavar="BOARD", help=BOARDS)
     add("--shape", action="append", dest="shapes", metavar="NAME=SIZES", help="open sizes, such as x=1x3x224x224")
     add("--softmax", action="store_true", help="with the softmax core")
 
@@ -21,7 +23,7 @@ def plan(parser: ArgumentParser) -> None:
     add("--plot", metavar="FILE.svg", help="also draw speed against LUTs")
     add("--all", action="store_true", dest="everything", help="list every option, clock and layer")
     add = parser.add_argument_group("narrowing; each takes a list, such as 1,2").add_argument
-    add("--arch", action="append", metavar="SIZE", help="B512, B800, B1024, B1152, B1600, B2304, B3136 or B4096")
+    add("--arch", action="append", metavar="SIZE", help=SIZES)
     add("--cores", action="append", metavar="N", help="1 to 4")
     add("--mhz", action="append", metavar="MHZ", help="default: 150, 200, 250 and the board's 300")
     add("--ram-usage", action="append", metavar="low|high", help="high has half as many image banks again")

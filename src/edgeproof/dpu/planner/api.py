@@ -1,39 +1,29 @@
 """The functions behind `edgeproof dpu plan` and `calibrate`."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
 from edgeproof import store
-from edgeproof.dpu.api import PathLike, read_release
-from edgeproof.dpu.boards import read_board
-from edgeproof.dpu.config import read_banks
-from edgeproof.dpu.planner import choices, explain, own_data
+from edgeproof.api.settings import PathLike
+from edgeproof.dpu import choices
+from edgeproof.dpu.planner import explain, own_data, reading
 from edgeproof.dpu.planner.calibration import (
     Calibration,
-    Measurement,
     read_calibration,
     surroundings,
     with_measurements,
 )
 from edgeproof.dpu.planner.plot import svg
+from edgeproof.dpu.planner.reading import Shapes
 from edgeproof.dpu.planner.result import DpuPlan
 from edgeproof.dpu.planner.search import Search, Space
-from edgeproof.dpu.planner.speed import Workload
 from edgeproof.errors import Refusal
-from edgeproof.planning.settings import read_settings
-from edgeproof.progress import no_progress
-from edgeproof.sources.download import fetch_model
-from edgeproof.targets.dpu.core import SIZES, Core, default_core
-from edgeproof.targets.dpu.layer import Network
-from edgeproof.targets.dpu.mapping import map_network
-from edgeproof.targets.dpu.predict import read_network
+from edgeproof.targets.dpu.core import SIZES
+from edgeproof.targets.fpga import read_board
 
-Shapes = Mapping[str, Sequence[int] | str]
 Words = str | Sequence[str]
 Numbers = float | str | Sequence[float]
 
@@ -71,16 +61,16 @@ def dpu_plan(
         ram_usages=choices.several("ram_usage", ram_usage),
         dsp_usages=choices.several("dsp_usage", dsp_usage),
         alus=choices.several("alu", alu),
-        uram_banks=None if uram_banks is None else read_banks(uram_banks),
+        uram_banks=choices.banks(uram_banks),
         softmax=softmax,
         reserved=choices.reserve(reserve, chosen),
-        release=read_release(vitis_ai) or "3.0",
+        release=choices.release(vitis_ai) or "3.0",
     )
     if space.archs and space.alus:
-        _core({"arch": max(space.archs, key=lambda name: SIZES[name].pixels), "alu": min(space.alus)})
+        reading.core_of({"arch": max(space.archs, key=lambda name: SIZES[name].pixels), "alu": min(space.alus)})
     known = Calibration() if calibration is None else read_calibration(Path(calibration))
     paths = [os.fspath(model) for model in models]
-    search = Search([_network(path, shapes, len(paths) > 1) for path in paths], space, known)
+    search = Search([reading.network(path, shapes, len(paths) > 1) for path in paths], space, known)
     every = search.every_config()
     if not every:
         raise Refusal("A DPU of this size would take none of the model.", "Choose a larger --arch.")
@@ -134,46 +124,12 @@ def dpu_calibrate(
             raise Refusal(
                 f"{report} does not say which DPU it holds.", "Give --arch, and --cores if there are several."
             )
-        found = replace(found, surroundings=surroundings(used, _core(given), given["cores"], softmax, Path(report)))
+        found = replace(
+            found, surroundings=surroundings(used, reading.core_of(given), given["cores"], softmax, Path(report))
+        )
     if measured is not None:
-        rows = list(_measurements(Path(measured), given, shapes))
+        rows = list(reading.measurements(Path(measured), given, shapes))
         found = with_measurements(replace(found, constants=Calibration().constants), rows, chosen)
     with store.writing(path):
         path.write_bytes(store.to_json(found))
     return found
-
-
-def _network(source: str, shapes: Shapes | None, among_others: bool) -> Network:
-    sizes: Any = read_settings({"shapes": shapes}).get("shapes", {})
-    network = read_network(Path(fetch_model(source, no_progress).path), sizes, strict_names=not among_others)
-    if not Workload(map_network(network, largest := default_core("B4096")), largest).stages:
-        raise Refusal(f"A DPU would take nothing of {source}.", "`edgeproof inspect --for dpu` says why.")
-    return network
-
-
-def _core(fields: Mapping[str, Any]) -> Core:
-    options = {key: fields[key] for key in ("alu", "ram_usage", "dsp_usage") if key in fields}
-    core = replace(default_core(fields["arch"]), **options)
-    if core.alu > core.size.pixels:
-        raise Refusal(f"The ALU of a {core.arch} cannot be {core.alu} wide.", f"Give at most {core.size.pixels}.")
-    return core
-
-
-def _measurements(path: Path, given: dict[str, Any], shapes: Shapes | None) -> Iterator[tuple[Measurement, Workload]]:
-    @cache
-    def network(name: str) -> Network:
-        beside = path.parent / name.replace("\\", "/")
-        return _network(str(beside) if os.path.exists(beside) else name, shapes, True)
-
-    for place, cells in own_data.read_rows(path):
-        row = given | {key: choices.one(key, cell, place) for key, cell in cells.items() if key in choices.READERS}
-        if missing := {"arch", "mhz"} - row.keys():
-            raise Refusal(f"{place} has no {min(missing)}.", f"Add that column, or give --{min(missing)}.")
-        core = _core(row)
-        load = Workload(map_network(network(cells["model"]), core), core)
-        if not load.stages:
-            raise Refusal(f"{place}: a {core.arch} would take nothing of {cells['model']}.", "Check the row.")
-        design: dict[str, Any] = {"arch": core.arch, "cores": row["cores"], "mhz": row["mhz"], "alu": core.alu}
-        for figure in filter(row.__contains__, own_data.FIGURES):
-            fields: dict[str, Any] = design | {"ram_usage": core.ram_usage, "figure": figure, "measured": row[figure]}
-            yield Measurement(model=cells["model"], **fields), load

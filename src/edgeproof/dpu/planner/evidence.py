@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from edgeproof.dpu.boards import Board
 from edgeproof.targets.dpu.core import Core, Usage, default_core
+from edgeproof.targets.fpga import Board
 
 # A time may be this much shorter or longer. The first two hold the errors on left-out networks; see docs/figures.md.
 MANY_NETWORKS, FEW_NETWORKS, EXTRAPOLATED = 0.2, 0.3, 0.4

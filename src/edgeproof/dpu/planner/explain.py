@@ -2,12 +2,15 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from msgspec.structs import astuple
 
+from edgeproof.dpu import identify
 from edgeproof.dpu.planner.result import Config, LayerTime, PlannedModel
 from edgeproof.dpu.planner.search import Search
 from edgeproof.dpu.planner.speed import BOUNDS
+from edgeproof.errors import Refusal
 from edgeproof.result.run import Note
 from edgeproof.targets.dpu.predict import placement_of
 
@@ -37,6 +40,9 @@ def notes_on(
         if (calls := model.placement.partitions or 0) > 1:
             message = f"The CPU's operators cut {model.path} into {calls} calls to the DPU. Their time is not counted"
             yield Note("dpu-partitions", f"{message}, and can far exceed the DPU's.")
+        if (compiled := _compiled_for(model.path)) not in (None, int(best.fingerprint, 16)):
+            message = f"{model.path} is compiled for {compiled:#x}, and the first is {best.fingerprint}."
+            yield Note("recompile", f"{message} It will run there only if you compile it again.")
         if any(each.rule == "known-shape" for each in model.refused):
             yield Note(
                 "unknown-sizes", f"Some sizes in {model.path} cannot be told, so those operators are not counted."
@@ -52,6 +58,13 @@ def notes_on(
         yield Note("dpu-softmax", "The softmax core counts in the resources. Its time is not estimated.")
     if (made_for := search.calibration.board) not in ("", search.space.board.name):
         yield Note("calibration-board", f"The calibration was made on the {made_for}, not this board.")
+
+
+def _compiled_for(path: str) -> int | None:
+    try:
+        return identify.of_model(identify.read_xmodel(Path(path)), path).values[0]
+    except Refusal:
+        return None
 
 
 def config_command(best: Config, board: str, release: str) -> str:

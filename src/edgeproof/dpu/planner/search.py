@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from edgeproof.dpu.boards import Board
 from edgeproof.dpu.fit import judge
 from edgeproof.dpu.planner import evidence
 from edgeproof.dpu.planner.calibration import Calibration
@@ -17,6 +16,7 @@ from edgeproof.targets.dpu.core import ALU_WIDTHS, MOST_CORES, SIZES, Banks, Cor
 from edgeproof.targets.dpu.fingerprint import encode
 from edgeproof.targets.dpu.layer import Network
 from edgeproof.targets.dpu.mapping import Mapping, map_network
+from edgeproof.targets.fpga import Board
 
 SLOWER_CLOCKS = (150, 200, 250)
 FIT_RANKS = {"yes": 0, "tight": 1, "no": 2}

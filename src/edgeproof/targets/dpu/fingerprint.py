@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from edgeproof.targets.dpu.core import ALU_WIDTHS, SIZES, Core, Release, default_core
+from edgeproof.targets.dpu.core import SIZES, Core, Release, default_core
 
 FAMILY = "DPUCZDX8G"
 OTHER_FAMILIES = ("DPUCAHX8H", "DPUCAHX8L", "DPUCZDI4G", "DPUCVDX8H", "DPUCVDX8G", "DPUCADF8H", "IPU_PHX", "DPUCV2DX8G")
@@ -113,23 +113,6 @@ def _meaning(key: str, option: Option, field: int) -> Value:
     if key in LOGARITHMS:
         return 1 << field
     return bool(field) if option.bits == 1 else field
-
-
-def core_of(value: int) -> Core | None:
-    """None unless dpu_conf.vh can describe it. What a fingerprint leaves out, such as DSP usage, is the default."""
-    found = decode(value)
-    options = found.options
-    if found.isa != 1 or found.arch is None or found.arch not in SIZES or options["alu"] not in ALU_WIDTHS:
-        return None
-    return Core(
-        arch=found.arch,
-        alu=int(options["alu"]),
-        ram_usage="high" if options["ram_usage"] == "high" else "low",
-        channel_augmentation=bool(options["channel_augmentation"]),
-        conv_leaky_relu=bool(options["conv_leaky_relu"]),
-        alu_leaky_relu=bool(options["alu_leaky_relu"]),
-        argmax=bool(options["argmax"]),
-    )
 
 
 def of_name(name: str, release: Release) -> int | None:

@@ -38,11 +38,6 @@ class Mapping:
     def calls(self) -> int:
         return len({unit.part for unit in self.units} - {None})
 
-    @property
-    def mac_share(self) -> float | None:
-        whole = sum(unit.layer.macs for unit in self.units)
-        return sum(unit.layer.macs for unit in self.units if unit.part is not None) / whole if whole else None
-
 
 def between_cpu_operators(case: Case) -> bool:
     """It only moves values that the CPU makes or uses, so it stays there too.

@@ -56,8 +56,12 @@ def predict(model: Model, shapes: Lookup[str, tuple[int, ...]] | None = None) ->
     network = read_network(Path(model.path), shapes or {}, model.signature)
     shown, smallest = (map_network(network, default_core(arch)) for arch in (SHOWN_ARCH, SMALLEST_ARCH))
     placement, refused = placement_of(shown, SHOWN_ARCH)
-    notes = []
+    plan = "`edgeproof dpu plan MODEL --board kv260` estimates the speed of each size that fits a board."
+    notes = list(model.notes)
+    if model.format != "xmodel" and (gone := sum(each.count for each in model.operators) - len(network.layers)) > 0:
+        notes.append(Note("dpu-constants", f"The DPU's count leaves out operators on shapes and constants: {gone}."))
     if more := len(smallest.broken) - len(shown.broken):
-        message = f"A {SMALLEST_ARCH} would leave {more} more to the CPU. `edgeproof dpu plan` judges each size."
-        notes.append(Note("dpu-size", message))
-    return replace(model, placement=placement, refused=refused, notes=[*model.notes, *notes])
+        notes.append(Note("dpu-size", f"A {SMALLEST_ARCH} would leave {more} more to the CPU. {plan}"))
+    else:
+        notes.append(Note("dpu-plan", plan))
+    return replace(model, placement=placement, refused=refused, notes=notes)

@@ -49,15 +49,6 @@ def stages_of(mapping: Mapping, core: Core) -> list[Stage]:
     return stages
 
 
-def padded_work(layer: Layer, core: Core) -> int:
-    """Operations with idle lanes counted, and a multiply-add as two: the compiler's `workload_on_arch`, less biases."""
-    stage = Stage([])
-    _add_compute(stage, layer, core)
-    _, pixels, lanes = core.size
-    in_alu = stage.alu_cycles * min(core.alu, pixels) * lanes * (2 if layer.kind == "depthwise" else 1)
-    return stage.conv_cycles * 2 * pixels * lanes**2 + in_alu
-
-
 def _pairs(first: Unit, second: Unit, stage_of: dict[Unit, Stage]) -> bool:
     alone = first in stage_of and len(stage_of[first].layers) == 1
     private = first.readers == [second] and first.part == second.part and not first.leaves_the_network

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 
 from ...devices import dpu
-from ..base import Device, Fields, Session, Unavailable
+from ..base import Device, Fields, Session, Streams, Unavailable
 from .session import VartSession
 
 FORMATS = ("xmodel",)
 # Several runners need some calls in a row to fall into step, hence the longer turn.
-DEVICES = {"dpu": Device(tuned=True, accelerator=True, compiled=("AMD DPU",), turn_ms=30)}
+DEVICES = {"dpu": Device(tuned=True, accelerator=True, compiled=("AMD DPU",), turn_ms=30, streams=Streams.THREADS)}
 LIBRARY = "vart"
 INSTALL = "It comes with AMD's board images and with PYNQ, not from pip. On a board, add python=/usr/bin/python3."
 

@@ -1,15 +1,19 @@
-"""Reads the planner's choices as people type them."""
+"""Reads the choices of a design as people type them."""
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from edgeproof.dpu.boards import Board
+from msgspec.structs import astuple
+
 from edgeproof.dpu.resources import Resources
 from edgeproof.errors import Refusal
 from edgeproof.planning import values
-from edgeproof.targets.dpu.core import ALU_WIDTHS, MOST_CORES, read_arch
+from edgeproof.targets.dpu.core import ALU_WIDTHS, MOST_CORES, Banks, Release, read_arch
+from edgeproof.targets.fpga import Board
+
+RELEASES: dict[str, Release] = {"2.5": "2.5", "3.0": "3.0", "3": "3.0", "3.5": "3.0"}  # 3.5 has no newer IP.
 
 
 def _clock(value: object) -> float:
@@ -46,8 +50,28 @@ def one(key: str, value: object, place: str = "") -> Any:
         raise Refusal(f"{name} cannot be {str(value)[:80]!r}.", str(error)) from None
 
 
+def optional(key: str, value: object) -> Any:
+    return None if value is None else one(key, value)
+
+
 def several(key: str, given: object) -> list[Any]:
     return [] if given is None else list(dict.fromkeys(one(key, word) for word in values.words(given)))
+
+
+def banks(given: str | Sequence[int] | Banks | None) -> Banks | None:
+    if given is None:
+        return None
+    counts = astuple(given) if isinstance(given, Banks) else given
+    text = counts if isinstance(counts, str) else ",".join(map(str, counts))
+    if not re.fullmatch(r"\s*[0-9]{1,2}(\s*[,/]\s*[0-9]{1,2}){2}\s*", text):
+        raise Refusal(f"--uram-banks cannot be {text!r}.", "Give the image, weight and bias banks, such as 5,17,1.")
+    return Banks(*map(int, re.findall("[0-9]+", text)))
+
+
+def release(word: str | None) -> Release | None:
+    if word is not None and str(word) not in RELEASES:
+        raise Refusal(f"--vitis-ai cannot be {word!r}.", "Choose 2.5 or 3.0; the DPU of 3.5 is that of 3.0.")
+    return None if word is None else RELEASES[str(word)]
 
 
 def reserve(given: object, board: Board) -> Resources:
