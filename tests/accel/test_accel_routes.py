@@ -79,11 +79,11 @@ def test_lockstep_names_the_first_differing_layer_and_element():
     assert result.best is None and result.rows[0].placement.software
     mismatch = notes(result.rows[1])["lockstep-mismatch"]
     assert re.match(
-        r"Layer 1 \(operator 1, DEPTHWISE_CONV_2D\).* at \[0, 2, 3, 5\]: .* 1 of 128 values differ", mismatch
+        r"Layer 1 \(operator 1, DEPTHWISE_CONV_2D\).* at \[0, 2, 3, 5\] of 1x4x4x8 .* 1 of 128 values differ", mismatch
     )
     said = [row.notes[0].message for row in result.rows[2:]]
-    assert "ZeroDivisionError" in said[0] and "(mine.py, line 12)" in said[0]
-    assert "integers, not float64" in said[1] and "int8 cannot hold" in said[2] and "absent" in said[3]
+    assert "ZeroDivisionError" in said[0] and said[0].endswith("(mine.py, line 12).")
+    assert "float64, not integers" in said[1] and "int8 cannot hold" in said[2] and "absent" in said[3]
 
 
 def test_what_is_left_out_is_predicted_with_its_reason(corpus):
@@ -125,20 +125,17 @@ def test_it_speeds_up_the_reference_only_where_it_is_exact_and_not_on_trial(monk
     )
 
 
-def test_the_guide(corpus):
-    """A block after a file's name in bold is saved, a shell block is run, and a text block must be in its output."""
+def test_the_guide(corpus, verilator):
+    """A block after a file's name in bold is saved. In the others, what follows a command must be in its output."""
     shutil.copy(corpus / "tflite/vww_int8.tflite", "model.tflite")
     shutil.copytree(corpus / "images", "photos")
-    environment, printed, ran = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}, "", 0
-    for name, kind, body in re.findall(r"(?:\*\*([\w.]+)\*\*\n\n)?```(\w+)\n(.*?)```", GUIDE.read_text(), re.S):
+    environment, ran = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}, 0
+    for name, body in re.findall(r"(?:\*\*([\w.]+)\*\*\n\n)?```\w+\n(.*?)```", GUIDE.read_text(), re.S):
         if name:
             Path(name).write_text(body)
-        elif kind == "sh":
-            done = subprocess.run(
-                ["bash", "-e", "-c", body], capture_output=True, text=True, env=environment, check=False
-            )
-            assert done.returncode == ("# exits with 1" in body), done.stdout + done.stderr
+        for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", body, re.M):
+            done = subprocess.run(["bash", "-c", command], capture_output=True, text=True, env=environment, check=False)
+            assert done.returncode == ("# exits with 1" in command), done.stdout + done.stderr
             printed, ran = " ".join(done.stdout.split()), ran + 1
-        else:
-            assert all(" ".join(part.split()) in printed for part in body.split("...")), printed
-    assert ran >= 5
+            assert all(" ".join(line.split()) in printed for line in shown.splitlines()), printed
+    assert ran >= 10

@@ -168,7 +168,9 @@ def test_first_use_by_several_at_once_without_a_compiler_and_with_a_damaged_cach
     monkeypatch.setenv("CC", "absent-cc")
     missing = cli("accel", "library")
     assert missing.returncode == 2 and "no C compiler (absent-cc)" in missing.stderr
-    monkeypatch.delenv("CC")
+    Path("hasty").write_text('exec cc "$@" -O0')
+    hasty = f"sh '{Path('hasty').absolute()}'"
+    monkeypatch.setenv("CC", hasty)
     builders = [subprocess.Popen([*COMMAND, "accel", "library"], stdout=subprocess.PIPE, text=True) for _ in range(2)]
     (path,) = {Path(each.communicate()[0].strip()) for each in builders}
     assert list(path.parent.iterdir()) == [path]
@@ -176,5 +178,5 @@ def test_first_use_by_several_at_once_without_a_compiler_and_with_a_damaged_cach
     monkeypatch.setenv("CC", "absent-cc")
     assert edgeproof.accel_library() == path
     path.write_bytes(whole[:1000])
-    monkeypatch.delenv("CC")
+    monkeypatch.setenv("CC", hasty)
     assert edgeproof.accel_library().read_bytes() == whole

@@ -15,7 +15,8 @@ from helpers import checked, cli, notes, quick
 
 import edgeproof
 from edgeproof.accel import synth
-from edgeproof.worker.runtimes.accel import engine, hardware
+from edgeproof.targets.fpga import BOARDS
+from edgeproof.worker.runtimes.accel import alone, hardware
 from edgeproof.worker.runtimes.accel.layer import KINDS, Layer
 from edgeproof.worker.runtimes.base import Unavailable
 
@@ -72,7 +73,7 @@ def random_layer(seed):
 
 def simulate(layer, value, **options):
     options = {key: str(each) for key, each in options.items()} | {"rounding": layer.rounding}
-    return engine.run_alone({"device": "rtl", "options": options, "threads": 1}, vars(layer), value)
+    return alone.run({"device": "rtl", "options": options, "threads": 1}, vars(layer), value, layer.reference(value))
 
 
 @pytest.mark.parametrize("macs", ["64", "128", "256"])
@@ -215,7 +216,7 @@ def test_64_macs_fit_the_ultra96():
 def test_cells_are_counted_against_the_board():
     cells = synth.cells_in("   Number of cells:   9\n     LUT6    3\n     RAM64M8    2\n     RAMB18E2  301\n")
     assert cells == synth.cells_in("  9 wires\n  306 cells\n   3   LUT6\n   2   RAM64M8\n   301   RAMB18E2\n")
-    found = synth.against_board(cells, "kv260", 64, "yosys")
+    found = synth.against_board(cells, BOARDS["kv260"], 64, "yosys")
     assert (found.resources["LUT"].used, found.resources["BRAM"].used, found.fits) == (19, 150.5, False)
-    assert synth.against_board(cells, "ultra96v2", 64, "yosys").fits
-    assert synth.against_board({"MYSTERY": 1}, "kv260", 64, "yosys").fits is None
+    assert synth.against_board(cells, BOARDS["ultra96v2"], 64, "yosys").fits
+    assert synth.against_board({"MYSTERY": 1}, BOARDS["kv260"], 64, "yosys").fits is None

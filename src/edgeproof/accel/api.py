@@ -1,18 +1,18 @@
 """The functions behind `edgeproof accel`."""
 
 import os
-from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Unpack
 
 from edgeproof.accel import dump, replay, synth
+from edgeproof.api.settings import InputSettings, PathLike, Paths
 from edgeproof.errors import Refusal
 from edgeproof.plan import Plan
 from edgeproof.planning.settings import group_plan, read_settings
 from edgeproof.progress import Progress, no_progress
+from edgeproof.targets.fpga import read_board
 from edgeproof.worker.runtimes.accel import build, hardware
 from edgeproof.worker.runtimes.base import Unavailable
-
-PathLike = str | os.PathLike[str]
 
 
 def accel_library(*, cc: str | None = None, fpga: bool = False) -> Path:
@@ -23,35 +23,30 @@ def accel_library(*, cc: str | None = None, fpga: bool = False) -> Path:
         raise Refusal(str(error)) from None
 
 
+def accel_sources() -> Path:
+    """The folder of the engine's `rtl`, `driver` and `vivado`."""
+    return hardware.HOME
+
+
 def accel_dump(
     model: PathLike,
     *,
     out: PathLike,
-    inputs: PathLike | Sequence[PathLike] | None = None,
+    inputs: Paths | None = None,
     layers: str | None = None,
     format: str = "npz",
     rounding: str | None = None,
     samples: int = 1,
     progress: Progress | None = None,
-    **preparation: object,
+    **preparation: Unpack[InputSettings],
 ) -> dump.Dump:
     """Write test vectors of a model's layers. `preparation` takes `run`'s arguments for inputs, such as `normalize`."""
-    _require_known(preparation)
+    if unknown := preparation.keys() - InputSettings.__annotations__:
+        raise TypeError(f"accel_dump() got an unexpected keyword argument {min(unknown)!r}")
     plan = Plan(
         (group_plan([os.fspath(model)], read_settings({"inputs": inputs, "on": "accel:exact", **preparation})),)
     )
     return dump.dump(plan, Path(out), format, layers, rounding, samples, progress or no_progress)
-
-
-PREPARATION = (
-    *("shapes", "signature", "normalize", "mean", "std", "bgr", "resize", "roi"),
-    *("frames", "sample_rate", "tokenizer", "preprocess", "seed"),
-)
-
-
-def _require_known(preparation: Mapping[str, object]) -> None:
-    if unknown := preparation.keys() - set(PREPARATION):
-        raise TypeError(f"accel_dump() got an unexpected keyword argument {min(unknown)!r}")
 
 
 def accel_replay(
@@ -68,6 +63,6 @@ def accel_replay(
     )
 
 
-def accel_synth(*, board: str, macs: int | None = None, rtl: PathLike | None = None) -> synth.Synthesis:
+def accel_synth(*, board: PathLike, macs: int | None = None, rtl: PathLike | None = None) -> synth.Synthesis:
     """yosys's count for the engine, or for the design in the folder `rtl`, against a board."""
-    return synth.synthesize(macs, board.lower().replace("-", ""), None if rtl is None else os.fspath(rtl))
+    return synth.synthesize(macs, read_board(board), None if rtl is None else os.fspath(rtl))

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from edgeproof.plan import Plan, Route
 from edgeproof.progress import Progress
 from edgeproof.result.run import Note
 from edgeproof.routes import parse_route
+from edgeproof.worker import scratch
 from edgeproof.worker.runtimes.accel.layer import Layer
 
 WRITERS: dict[str, Callable[[Vector], dict[str, bytes]]] = {
@@ -84,14 +84,14 @@ def dump(
     with store.writing(out):
         out.absolute().parent.mkdir(parents=True, exist_ok=True)
         # Written aside first, so that a refusal leaves nothing behind.
-        with tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".partial-") as scratch:
+        with scratch.folder(out.absolute().parent, ".partial-") as aside:
             for sample, vectors in enumerate(_vectors(group, route, wanted, samples, progress)):
                 for name, data in (file for vector in vectors for file in WRITERS[kind](vector).items()):
                     files.append(f"sample-{sample}/{name}" if samples > 1 else name)
-                    Path(scratch, files[-1]).parent.mkdir(exist_ok=True)
-                    Path(scratch, files[-1]).write_bytes(data)
+                    Path(aside, files[-1]).parent.mkdir(exist_ok=True)
+                    Path(aside, files[-1]).write_bytes(data)
             out.mkdir(exist_ok=True)
-            for entry in Path(scratch).iterdir():
+            for entry in Path(aside).iterdir():
                 shutil.move(entry, out)
     names, notes = list(map(group.feed.name, range(samples))), group.notes + group.feed.clipping(0)
     return Dump(

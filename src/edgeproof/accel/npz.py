@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import zipfile
 import zlib
 from dataclasses import fields
@@ -10,12 +11,16 @@ from typing import Any
 import numpy as np
 
 from edgeproof.accel.vectors import MOST_BYTES, Vector
-from edgeproof.analysis.agreement.difference import Array
 from edgeproof.worker.runtimes.accel.layer import TABLES, Layer
+from edgeproof.worker.runtimes.base import Array
 
 SCHEMA = "edgeproof.layer/1"
 STORED = [field.name for field in fields(Layer) if not field.name.endswith("_shape")]
 PAIRS, WORDS = ("stride", "dilation", "padding"), ("kind", "rounding")
+
+
+class Later(ValueError):
+    """The file is of a version that came after this one."""
 
 
 def write(vector: Vector) -> dict[str, bytes]:
@@ -31,7 +36,8 @@ def read(data: bytes) -> Vector:
             if sum(entry.file_size for entry in archive.infolist()) > MOST_BYTES:
                 raise ValueError(f"it unpacks to over {MOST_BYTES >> 20} MiB")
             if (schema := str(_array(archive, "schema"))) != SCHEMA:
-                raise ValueError(f"its format is {schema[:40]}, and this version of edgeproof reads {SCHEMA}")
+                kind = Later if re.fullmatch(r"edgeproof\.layer/\d+", schema) else ValueError
+                raise kind(f"its format is {schema[:40]}, and this version of edgeproof reads {SCHEMA}")
             arrays = {name: _array(archive, name) for name in (*STORED, "input", "output")}
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, OverflowError) as error:
         raise ValueError(f"its archive cannot be read ({error})") from None

@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from edgeproof.accel.vectors import Vector
-from edgeproof.analysis.agreement.difference import Array
+from edgeproof.worker.runtimes.base import Array
 
 SCHEMA = "edgeproof.layer-hex/1"
 

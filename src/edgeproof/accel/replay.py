@@ -10,7 +10,7 @@ from msgspec import Struct
 from edgeproof import routes
 from edgeproof.accel import npz, tdump
 from edgeproof.accel.vectors import MOST_BYTES, Vector, damaged, validate
-from edgeproof.errors import Refusal
+from edgeproof.errors import Refusal, listing
 from edgeproof.execute.group import worker_job
 from edgeproof.hosts.local import LocalHost
 from edgeproof.inputs.files import files_in
@@ -29,6 +29,8 @@ class FirstMismatch(Struct, frozen=True):
 
 
 class Replayed(Struct, frozen=True):
+    """`message` says why it did not run, or what its wrong values share. `printed` is a Python function's output."""
+
     file: str
     kind: str
     rounding: str
@@ -39,6 +41,7 @@ class Replayed(Struct, frozen=True):
     first: FirstMismatch | None = None
     message: str = ""
     cycles: int | None = None
+    printed: str = ""
 
 
 class Replay(Struct, frozen=True, kw_only=True):
@@ -66,6 +69,8 @@ def read_vector(path: Path) -> Vector:
         validate(vector)
     except OSError as error:
         raise Refusal(f"Cannot read {path}: {error.strerror}.", "Check its permissions.") from None
+    except npz.Later as error:
+        raise Refusal(f"{path} is from a later edgeproof: {error}.", "Upgrade edgeproof, or dump again.") from None
     except ValueError as error:
         raise damaged(path, str(error)) from None
     return vector
@@ -77,7 +82,8 @@ def _files(places: Sequence[str]) -> list[Path]:
         found += [Path(f) for f in files_in(place) if re.search(r"\.(npz|in)$", f, re.I)] if place.is_dir() else [place]
     if not found:
         raise Refusal(
-            "There are no vectors to replay.", "Give .npz or tdump files, as `edgeproof accel dump` writes them."
+            f"There are no vectors to replay{f' in {listing(places)}' * bool(places)}.",
+            "Give .npz or tdump files, as `edgeproof accel dump` writes them. Its hex files are not read back.",
         )
     return found
 
@@ -100,10 +106,10 @@ def replay(places: Sequence[str], on: str, timeout: float, waveform: Path | None
         for done, file in enumerate(files):
             progress("Replaying", done / len(files))
             vector = read_vector(file)
-            call = {"spec": job["spec"], "layer": vars(vector.layer), "value": vector.input}
+            call = {"spec": job["spec"], "layer": vars(vector.layer), "value": vector.input, "expected": vector.output}
             (reply,) = host.request("use", job=job, method="replay", calls=[call], more=True)
             if reply.get("status") == "unavailable":
-                raise Refusal(reply["message"], f"{on} is not available.")
+                raise Refusal(f"{on} is not available.", reply["message"])
             rows.append(_compared(str(file), vector, reply))
     ran = [row for row in rows if row.status == "ok"]
     mismatches = sum(row.mismatches or 0 for row in ran)
@@ -120,12 +126,22 @@ def replay(places: Sequence[str], on: str, timeout: float, waveform: Path | None
 def _compared(file: str, vector: Vector, reply: Message) -> Replayed:
     about = file, vector.layer.kind, vector.layer.rounding, vector.output.size
     if "output" not in reply:
-        return Replayed(*about, reply["status"], message=reply["message"])
+        cause = re.sub(r"^Layer \d+ \(.*?\): ", "", reply["message"])  # The row names the layer.
+        return Replayed(*about, reply["status"], message=cause, printed=reply.get("printed", ""))
     found, expected = reply["output"], vector.output
     gaps = np.abs(found.astype(np.int16) - expected)
     place = np.unravel_index(np.argmax(gaps > 0), gaps.shape)
     first = FirstMismatch(list(map(int, place)), int(found[place]), int(expected[place])) if gaps.any() else None
-    return Replayed(*about, "ok", int(np.count_nonzero(gaps)), int(gaps.max()), first, cycles=reply["cycles"])
+    return Replayed(
+        *about,
+        "ok",
+        int(np.count_nonzero(gaps)),
+        int(gaps.max()),
+        first,
+        reply["hint"],
+        reply["cycles"],
+        reply["printed"],
+    )
 
 
 def _notes(route: Route, rows: list[Replayed]) -> list[Note]:

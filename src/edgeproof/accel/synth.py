@@ -1,23 +1,20 @@
 """yosys's count of what an engine needs, against what a board has."""
 
+import math
 import re
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 from msgspec import Struct
 
-from edgeproof.errors import Refusal, suggest
+from edgeproof.errors import Refusal
 from edgeproof.result.run import Note
+from edgeproof.targets.fpga import Board
+from edgeproof.worker import missing, scratch
 from edgeproof.worker.runtimes.accel import MACS, hardware
 from edgeproof.worker.runtimes.base import Unavailable
 
-# Their chips are the XCZU3EG and the XCK26. A BRAM has 36 Kib.
-BOARDS = {
-    "ultra96v2": {"LUT": 70_560, "LUTRAM": 28_800, "FF": 141_120, "DSP": 360, "BRAM": 216},
-    "kv260": {"LUT": 117_120, "LUTRAM": 57_600, "FF": 234_240, "DSP": 1248, "BRAM": 144},
-}
 # What each kind of cell takes. A LUT that serves as memory counts as a LUT too.
 CELLS: dict[str, dict[str, float]] = {
     r"LUT\d|INV": {"LUT": 1},
@@ -41,6 +38,10 @@ class Resource(Struct, frozen=True):
     used: float
     available: int
 
+    @property
+    def share(self) -> float:
+        return self.used / self.available if self.available else math.inf if self.used else 0
+
 
 class Synthesis(Struct, frozen=True, kw_only=True):
     """`fits` is None if a cell is of an unknown kind. `macs` is None for a design left at its own size."""
@@ -55,13 +56,11 @@ class Synthesis(Struct, frozen=True, kw_only=True):
     notes: list[Note]
 
 
-def synthesize(macs: int | None, board: str, rtl: str | None) -> Synthesis:
-    if board not in BOARDS:
-        raise Refusal(f"There is no board {board!r}.", suggest(board, BOARDS))
+def synthesize(macs: int | None, board: Board, rtl: str | None) -> Synthesis:
     if macs is not None and str(macs) not in MACS:
         raise Refusal(f"The engine cannot have {macs} MACs.", f"Choose from {', '.join(MACS)}.")
     if not shutil.which("yosys"):
-        raise Refusal("Synthesis needs yosys, which was not found.", "Install it: apt install yosys")
+        raise Refusal("Synthesis needs yosys, which was not found.", missing.programs("yosys"))
     macs = macs or (None if rtl else int(hardware.DEFAULT_MACS))
     try:
         cells = _cells(hardware.design(rtl), macs)
@@ -74,16 +73,16 @@ def synthesize(macs: int | None, board: str, rtl: str | None) -> Synthesis:
 def _cells(files: dict[str, bytes], macs: int | None) -> dict[str, int]:
     script = f"chparam -set MACS {macs} engine; " * bool(macs)
     script += "synth_xilinx -family xcup -top engine -noiopad; flatten; tee -o cells.txt stat"
-    with tempfile.TemporaryDirectory() as scratch:
-        hardware.write_out(files, Path(scratch))
+    with scratch.folder() as folder:
+        hardware.write_out(files, Path(folder))
         words = ["yosys", "-q", "-f", "verilog -sv", "-p", script, *hardware.top_files(files)]
         done = subprocess.run(
-            words, cwd=scratch, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", check=False
+            words, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", check=False
         )
         if done.returncode:
             said = re.search(r".*ERROR.*", done.stderr + done.stdout)
             raise Refusal(f"yosys failed: {said[0] if said else done.returncode}", "The top module must be `engine`.")
-        return cells_in(Path(scratch, "cells.txt").read_text())
+        return cells_in(Path(folder, "cells.txt").read_text("utf-8"))
 
 
 def cells_in(statistics: str) -> dict[str, int]:
@@ -98,16 +97,19 @@ def cells_in(statistics: str) -> dict[str, int]:
     return cells
 
 
-def against_board(cells: dict[str, int], board: str, macs: int | None, tool: str) -> Synthesis:
+def against_board(cells: dict[str, int], board: Board, macs: int | None, tool: str) -> Synthesis:
     takes = {cell: next((each for kind, each in CELLS.items() if re.fullmatch(kind, cell)), None) for cell in cells}
+    # An UltraScale+ has two flip-flops for each LUT.
+    has = {"LUT": board.lut, "LUTRAM": board.lutram, "FF": 2 * board.lut, "DSP": board.dsp, "BRAM": board.bram}
     resources = {
         name: Resource(sum(count * (takes[cell] or {}).get(name, 0) for cell, count in cells.items()), available)
-        for name, available in BOARDS[board].items()
+        for name, available in has.items()
+        if available is not None
     }
-    notes, fullest = [Note("estimate", ESTIMATE)], max(each.used / each.available for each in resources.values())
+    notes, fullest = [Note("estimate", ESTIMATE)], max(each.share for each in resources.values())
     if unknown := [cell for cell, each in takes.items() if each is None]:
         notes.append(Note("unknown-cells", f"These cells are not counted: {', '.join(unknown)}."))
     if TIGHT < fullest <= 1:
         notes.append(Note("tight-fit", f"A resource is over {TIGHT:.0%} full, so Vivado may fail to place the design."))
     fits = False if fullest > 1 else None if unknown else True
-    return Synthesis(board=board, macs=macs, tool=tool, fits=fits, resources=resources, cells=cells, notes=notes)
+    return Synthesis(board=board.name, macs=macs, tool=tool, fits=fits, resources=resources, cells=cells, notes=notes)

@@ -6,9 +6,9 @@ import re
 import numpy as np
 
 from edgeproof.accel.vectors import Vector
-from edgeproof.analysis.agreement.difference import Array
 from edgeproof.errors import Refusal
 from edgeproof.worker.runtimes.accel.layer import Layer
+from edgeproof.worker.runtimes.base import Array
 
 ROUNDING = "truncate16"
 NAMES = (

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edgeproof.analysis.agreement.difference import Array
 from edgeproof.errors import Refusal
 from edgeproof.worker.runtimes.accel import ROUNDINGS
 from edgeproof.worker.runtimes.accel.layer import KINDS, LEVELS, TABLES, Layer
+from edgeproof.worker.runtimes.base import Array
 
 MOST_BYTES = 512 * 2**20
 MOST_MACS = 5 * 10**10

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser
 
 from edgeproof.cli.flags import shared
+from edgeproof.cli.flags.dpu import BOARDS
 
 
 def library(parser: ArgumentParser) -> None:
@@ -32,7 +33,7 @@ def replay(parser: ArgumentParser) -> None:
 
 def synth(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--board", required=True, metavar="BOARD", help="ultra96v2 or kv260")
+    add("--board", required=True, metavar="BOARD", help=BOARDS)
     add("--macs", type=int, metavar="N", help="64, 128 or 256 (default)")
     add("--rtl", metavar="DIR", help="your own design, whose top module is `engine`")
 

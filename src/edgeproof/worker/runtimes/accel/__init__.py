@@ -48,8 +48,8 @@ def open(spec: dict[str, Any]) -> Session:
     return session.OtherSignature(spec) if spec["subgraph"] else session.MainGraph(spec)
 
 
-def replay(spec: dict[str, Any], layer: Fields, value: Any) -> Fields:
+def replay(spec: dict[str, Any], layer: Fields, value: Any, expected: Any) -> Fields:
     """One layer on the route's back end, without a model."""
-    from . import engine
+    from . import alone
 
-    return engine.run_alone(spec, layer, value)
+    return alone.replay(spec, layer, value, expected)

@@ -41,6 +41,7 @@ class CBackend(ctypes.Structure):
 SIGNATURES = {
     "ep_reference": (None, POINTER(CLayer), c_void_p, c_void_p),
     "ep_requantize_all": (None, POINTER(CLayer), c_void_p, c_void_p, c_size_t),
+    "ep_difference_hint": (c_char_p, POINTER(CLayer), c_void_p, c_void_p),
     "ep_delegate_engine": (c_void_p, c_void_p),
     "ep_engine_open": (c_void_p, c_void_p, c_void_p, c_size_t, c_char_p),
     "ep_engine_close": (None, c_void_p),

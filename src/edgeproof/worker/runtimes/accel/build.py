@@ -11,11 +11,10 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Callable, Iterator
 
-from ... import system
+from ... import missing, scratch, system
 from ..base import Unavailable
 
 SOURCES = Path(__file__).resolve().with_name("c")
@@ -41,7 +40,11 @@ def _own_folder(compiler: str | None) -> Path:
 
 def _whole_one_in(folder: Path) -> Path | None:
     """A library is named after its content, so a damaged one is passed over."""
-    return next((file for file in sorted(folder.glob("*.so")) if file.stem.endswith(_digest(file.read_bytes()))), None)
+    for file in sorted(folder.glob("*.so")):
+        with contextlib.suppress(OSError):
+            if file.stem.endswith(_digest(file.read_bytes())):
+                return file
+    return None
 
 
 def cached() -> Path | None:
@@ -59,10 +62,8 @@ def compiler_for(named: str | None) -> list[str]:
     for command in commands:
         if command and shutil.which(command[0]):
             return command
-    raise Unavailable(
-        f"The delegate is built on first use, and no C compiler ({named or 'cc'}) was found. "
-        "Install one (apt install gcc libc6-dev, or xcode-select --install), or name it with CC."
-    )
+    fix = "Mend CC or --cc, whichever names it." if named else missing.programs("cc")
+    raise Unavailable(f"The delegate is built on first use, and no C compiler ({named or 'cc'}) was found. {fix}")
 
 
 def _processor_of(program: Path) -> bytes | None:
@@ -100,12 +101,13 @@ def built(compiler: str | None = None) -> Path:
 def in_turn(folder: Path) -> Iterator[None]:
     """Waits for another builder of the same thing, where the file system has locks."""
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(ImportError, OSError):
+        if sys.platform != "win32":
             import fcntl
 
-            descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            with contextlib.suppress(OSError):
+                descriptor = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
 
 
@@ -114,17 +116,21 @@ def made_once(name: str, folder: Path, make: Callable[[Path], None]) -> Path:
     if found:
         return found
     try:
+        for above in (folder.parent, folder):
+            if os.path.lexists(above) and not above.is_dir():
+                above.unlink()
         folder.mkdir(parents=True, exist_ok=True)
         # Each builder works apart and renames its result, so that one that is killed does no harm.
-        with in_turn(folder), tempfile.TemporaryDirectory(dir=str(folder), prefix=".partial-") as scratch:
+        with in_turn(folder), scratch.folder(folder, ".partial-") as apart:
             found = _whole_one_in(folder)
             if found:
                 return found
-            made = Path(scratch, f"{name}.so")
+            made = Path(apart, f"{name}.so")
             make(made)
             if not made.exists():
                 raise Unavailable(f"The compiler wrote no {made.name}. Name another with CC.")
             place = folder / f"{name}-{_digest(made.read_bytes())}.so"
+            shutil.rmtree(place, ignore_errors=True)
             made.replace(place)
     except OSError as error:
         raise Unavailable(

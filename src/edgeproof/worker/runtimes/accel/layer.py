@@ -21,7 +21,10 @@ LEVELS = ("input_zero", "filter_zero", "output_zero", "act_min", "act_max")
 
 @dataclass(frozen=True)
 class Layer:
-    """See `edgeproof_backend.h`. Shapes are NHWC, pairs are (y, x), and `padding` is that at the top and the left."""
+    """See `edgeproof_backend.h`. Shapes are NHWC, pairs are (y, x), and `padding` is that at the top and the left.
+
+    Designers' functions and files of vectors rely on these names. One that is added needs a default, for older files.
+    """
 
     number: int
     operator: int
@@ -57,7 +60,9 @@ class Layer:
 
     def requantize(self, sums: Array) -> Array:
         """From sums with the bias in them, channels last, to the output: scaled, rounded, offset and clamped."""
-        given = np.ascontiguousarray(sums).astype(np.int32)
+        if not np.array_equal(sums, np.rint(sums)):
+            raise ValueError("the sums must be whole numbers, not yet scaled")
+        given = np.ascontiguousarray(sums).astype(np.int64).astype(np.int32)  # They wrap, as in an accumulator.
         if given.shape[-1] != self.output_shape[3]:
             raise ValueError(f"the sums have {given.shape[-1]} channels, and the layer has {self.output_shape[3]}")
         output = np.empty(given.shape, self.filter.dtype)

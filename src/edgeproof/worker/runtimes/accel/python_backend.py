@@ -29,23 +29,37 @@ def _load(name: str) -> Callable[[Layer, Array], Any]:
     return function  # type: ignore[no-any-return]
 
 
+class WrongResult(Exception):
+    """What the function returned cannot be the layer's output."""
+
+
 def _described(error: BaseException) -> str:
     """With the last line of the user's own code."""
+    if isinstance(error, WrongResult):
+        return f"the function returned {error}."
     libraries = (os.path.dirname(__file__), os.path.dirname(np.__file__), os.path.dirname(os.__file__), "<")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
     place = f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{place}"
+    text = f"{type(error).__name__}: {error}{place}."
+    if isinstance(error, AttributeError) and str(error).startswith("'Layer' object"):
+        names = {*Layer.__annotations__, *vars(Layer)}
+        text += f" It has {', '.join(sorted(name for name in names if not name.startswith('_')))}."
+    return text
 
 
 def _checked(given: Any, layer: Layer) -> Array:
     """A cast would hide the very faults that the designer looks for."""
     result, limits = np.asarray(given), np.iinfo(layer.filter.dtype)
+    if given is None or given is NotImplemented:
+        raise WrongResult(f"{given}. For a layer that it does not model, return layer.reference(input)")
     if result.dtype.kind not in "iu":
-        raise TypeError(f"the function must return integers, not {'None' if given is None else result.dtype}")
+        raise WrongResult(f"{result.dtype}, not integers. Round the values, and cast them to {limits.dtype}")
     if np.squeeze(result).shape != tuple(size for size in layer.output_shape if size != 1):
-        raise ValueError(f"the function returned the shape {result.shape}, not {layer.output_shape}")
+        raise WrongResult(f"the shape {result.shape}, not {layer.output_shape}, which is NHWC")
     if result.min() < limits.min or result.max() > limits.max:
-        raise ValueError(f"the function returned {result.min()}..{result.max()}, which {limits.dtype} cannot hold")
+        narrow = result.dtype.itemsize == 1
+        fix = f"Cast to layer.filter.dtype, not to {result.dtype}" if narrow else "Clamp to act_min and act_max"
+        raise WrongResult(f"{result.min()}..{result.max()}, which {limits.dtype} cannot hold. {fix}")
     return result.reshape(layer.output_shape)
 
 

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import re
 from typing import Any, Callable
 
 import numpy as np
 
 from ..base import Array, Fields, Unavailable, kernel
 from ..litert import interpreter, plans
-from . import binding, engine
+from . import DEVICES, binding
 from .hardware import counters
 from .layer import KINDS, from_c, view
+from .options import ENGINES, options_of
 
 RESTS = {"reference": "reference", "builtin": "builtin", "xnnpack": "cpu"}
+OBSERVER = "edgeproof_observer_address"
 
 
 def _address(watch: Callable[..., None]) -> tuple[Any, str]:
@@ -28,7 +31,7 @@ class WithDelegate(interpreter.InterpreterSession):
         self.more = more
         if spec["options"].get("check") == "1" and spec["checking"]:  # Never while it is timed.
             self.more["check"] = "note"
-        self.unverified = spec["options"].get("verify") == "1"
+        self.unverified = spec["device"] == "exact" and spec["options"].get("verify") == "1"
         try:
             super().__init__(dict(spec, kernels=RESTS[spec["options"].get("rest", "reference")]))
         except RuntimeError as error:
@@ -40,9 +43,9 @@ class WithDelegate(interpreter.InterpreterSession):
         super().__init__(dict(spec, kernels="builtin"))  # Only now is the first delegate let go.
 
     def new_delegate(self) -> tuple[Any, Fields]:
-        library, options, device = binding.library(), engine.options_of(self.spec), self.spec["device"]
+        library, options, device = binding.library(), options_of(self.spec), self.spec["device"]
         self.backend = options.get("backend", "")
-        if device == "fpga":  # It has one owner at a time.
+        if DEVICES[device].exclusive:  # The earlier delegate must let go of it first.
             self.delegates, self.interpreter = [], None
             gc.collect()
         try:
@@ -58,18 +61,24 @@ class WithDelegate(interpreter.InterpreterSession):
             "device": name,
             "api": f"edgeproof's delegate ({how}), the rest on {rest} kernels",
             "software": bool(backend) and not backend[0].is_hardware,
-            "simulated": device == "rtl",
+            "simulated": DEVICES[device].simulated,
         }
+
+    def explained(self, error: RuntimeError) -> RuntimeError:
+        """The delegate's own words, without the runtime's about its node."""
+        ours = re.match(r"edgeproof: (.*)\nNode number", str(error), re.S)
+        return RuntimeError(ours[1]) if ours else error
 
     def _engine(self) -> int:
         return int(binding.library().ep_delegate_engine(self.delegates[0]._get_native_delegate_pointer()))
 
     def counted(self) -> Fields | None:
-        return counters.take(self.backend, self._engine()) if self.spec["device"] in engine.ENGINES else None
+        return counters.take(self.backend, self._engine()) if self.spec["device"] in ENGINES else None
 
     def faults(self) -> dict[str, str]:
-        found = binding.library().ep_engine_mismatch(self._engine())
-        return {"lockstep-mismatch": found.decode("utf-8", "replace")} if found else {}
+        found = binding.library().ep_engine_mismatch(self._engine()).decode("utf-8", "replace")
+        alone = "`edgeproof accel dump` and `replay` try every layer on its own."
+        return {"lockstep-mismatch": f"{found} {alone}"} if found else {}
 
     def verify(self, inputs: list[Array], outputs: list[Array]) -> None:
         """As the stand-in for LiteRT's reference kernels, it has to give their very bits on its first call."""
@@ -99,7 +108,7 @@ class WithDelegate(interpreter.InterpreterSession):
                 found.setdefault(layer.number, dict(values, layer=vars(layer)))
 
         observer, address = _address(watch)
-        type(self)(self.spec, observer_address=address).submit(inputs)
+        type(self)(self.spec, **{OBSERVER: address}).submit(inputs)
         del observer
         return {"layers": [found[number] for number in sorted(found)], "count": len(seen)}
 
@@ -112,7 +121,7 @@ class WithDelegate(interpreter.InterpreterSession):
             code = f"layer {layer.number}, {layer.kernel_h}x{layer.kernel_w}, {layer.in_c} to {layer.out_c} channels"
             times.append(kernel(KINDS[layer.kind], code, True, nanoseconds / 1000, layer.op_index))
 
-        self.observer, self.more["observer_address"] = _address(watch)
+        self.observer, self.more[OBSERVER] = _address(watch)
         copy = self.copy(profiled=True)
         runs = plans.profile(copy, inputs, calls)
         sizes = [len(node.operators) for node in copy.plan if node.delegate == "edgeproof"]

@@ -34,7 +34,7 @@ typedef struct {
 } Partition;
 
 static int report(TflContext *context, const char *text) {
-  context->report_error(context, "edgeproof: %s", text);
+  context->report_error(context, "edgeproof: %s\n", text); /* The runtime adds its own words right behind. */
   return TFL_ERROR;
 }
 

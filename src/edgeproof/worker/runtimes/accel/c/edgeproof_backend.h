@@ -1,5 +1,8 @@
 /* The back-end interface of edgeproof's delegate. To run layers on your own accelerator or model, build a shared
- * library that exports edgeproof_backend(). Structures only ever grow at the end. */
+ * library that exports edgeproof_backend().
+ *
+ * A back end that is built against this header goes on working. Structures only ever grow at the end, which raises the
+ * version; a back end gets no kind or rounding, and is asked for no function, that its own version lacks. */
 #ifndef EDGEPROOF_BACKEND_H
 #define EDGEPROOF_BACKEND_H
 
@@ -43,12 +46,11 @@ typedef struct {
   int32_t version;     /* EP_BACKEND_VERSION */
   int32_t is_hardware; /* if 0, its times are labelled as those of software */
   const char *name;
-  /* Once, with the options that the delegate does not know. `*self` is handed to all other calls. */
+  /* Once, with the options that are not the delegate's. `*self` is handed to all other calls. */
   int (*open)(void **self, const char *const *keys, const char *const *values, size_t count, char *error);
   /* Nonzero leaves the layer to the runtime. Its sizes are those that the file states. */
   int (*declines)(void *self, const EpLayer *layer);
-  /* Once for a layer, and again after a resize: the place to pack or upload weights. The layer stays until `release`.
-   */
+  /* Once for a layer, and again after a resize: the place to pack or upload weights. `layer` lasts until `release`. */
   int (*prepare)(void *self, const EpLayer *layer, void **prepared, char *error);
   int (*run)(void *self, const EpLayer *layer, void *prepared, const void *input, void *output, char *error);
   void (*release)(void *self, void *prepared);

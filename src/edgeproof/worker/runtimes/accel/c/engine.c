@@ -7,10 +7,13 @@
 #include <string.h>
 #include <time.h>
 
+#include "difference.h"
 #include "fast.h"
 
 enum { NO_CHECK, CHECK_FAILS, CHECK_NOTES };
 enum { MOST_THREADS = 1024 };
+/* Every further option of ours starts with this, so that none takes a name from a back end. */
+#define RESERVED "edgeproof_"
 
 struct Engine {
   /* Interpreters that share a delegate take turns. */
@@ -71,13 +74,14 @@ static int set_option(Engine *engine, const char *key, const char *value, char *
     return *end || number < 1 || number > MOST_THREADS ? ep_fail(error, "threads must be from 1 to %d.", MOST_THREADS)
                                                        : 0;
   }
+  if (strncmp(key, RESERVED, strlen(RESERVED))) return -1;
   /* For callers in this process, such as Python through ctypes. */
-  if (!strcmp(key, "backend_address"))
+  if (!strcmp(key, RESERVED "backend_address"))
     engine->backend = (const EpBackend *)(uintptr_t)number;
-  else if (!strcmp(key, "observer_address"))
+  else if (!strcmp(key, RESERVED "observer_address"))
     engine->observer = (Observer)(uintptr_t)number;
   else
-    return -1;
+    return ep_fail(error, "This delegate has no option '%s'. Names that start with " RESERVED " are its own.", key);
   return 0;
 }
 
@@ -90,8 +94,11 @@ static int configure(Engine *engine, const char *const *keys, const char *const 
     if (outcome < 0) others[passed] = keys[k], others[count + passed++] = values[k];
   }
   const EpBackend *backend = engine->backend;
-  if (backend && (backend->version != EP_BACKEND_VERSION || !backend->run))
-    return ep_fail(error, "The back end must be of version %d, and have a run function.", EP_BACKEND_VERSION);
+  if (backend && backend->version > EP_BACKEND_VERSION)
+    return ep_fail(error, "The back end is of version %d, and this delegate knows up to %d. Upgrade edgeproof.",
+                   backend->version, EP_BACKEND_VERSION);
+  if (backend && (backend->version < 1 || !backend->run))
+    return ep_fail(error, "The back end must set its version to EP_BACKEND_VERSION, and have a run function.");
   if (backend && backend->allocate && !backend->deallocate)
     return ep_fail(error, "The back end has an allocate function, so it needs deallocate too.");
   if (passed && !(backend && backend->open))
@@ -102,60 +109,13 @@ static int configure(Engine *engine, const char *const *keys, const char *const 
   return 0;
 }
 
-/* A small layer through the fast kernels, against a compiler or a CPU that gets them wrong. */
-static bool kernels_are_sound(const Kernels *kernels) {
-  enum { SIDE = 3, CHANNELS = 19, VALUES = SIDE * SIDE * CHANNELS };
-  uint8_t data[VALUES * CHANNELS], expected[VALUES], found[VALUES];
-  int32_t bias[CHANNELS], multiplier[CHANNELS], shift[CHANNELS];
-  for (size_t k = 0; k < sizeof data; k++) data[k] = (uint8_t)(k * k * 31 + k / 7);
-  for (int k = 0; k < CHANNELS; k++)
-    bias[k] = 99 * k - 900, multiplier[k] = (1 << 30) + k * 55555555, shift[k] = -8 - k % 3;
-  Pool *pool = ep_pool_open(1);
-  bool sound = pool != NULL;
-  for (int kind = EP_CONV; sound && kind <= EP_DEPTHWISE; kind++) {
-    EpLayer layer = {.kind = kind,
-                     .batch = 1,
-                     .in_h = SIDE,
-                     .in_w = SIDE,
-                     .in_c = CHANNELS,
-                     .out_h = SIDE,
-                     .out_w = SIDE,
-                     .out_c = CHANNELS,
-                     .kernel_h = SIDE,
-                     .kernel_w = SIDE,
-                     .stride_h = 1,
-                     .stride_w = 1,
-                     .dilation_h = 1,
-                     .dilation_w = 1,
-                     .pad_top = 1,
-                     .pad_left = 1,
-                     .depth_multiplier = 1,
-                     .input_zero = -5,
-                     .act_min = -128,
-                     .act_max = 127,
-                     .filter = data,
-                     .bias = bias,
-                     .multiplier = multiplier,
-                     .shift = shift};
-    Packed *packed = ep_pack(kernels, &layer);
-    if ((sound = packed && ep_pool_reserve(pool, packed->scratch_bytes))) {
-      ep_reference(&layer, data, expected);
-      ep_run_fast(packed, pool, data, found);
-      sound = !memcmp(expected, found, VALUES);
-    }
-    ep_unpack(packed);
-  }
-  if (pool) ep_pool_close(pool);
-  return sound;
-}
-
 Engine *ep_engine_open(const char *const *keys, const char *const *values, size_t count, char *error) {
   Engine *engine = calloc(1, sizeof *engine);
   const char **others = calloc(2 * count + 1, sizeof *others);
   int failed = !engine || !others ? ep_fail(error, "Out of memory.") : 0;
   if (engine) pthread_mutex_init(&engine->lock, NULL), engine->kernels = ep_kernels();
   failed = failed || configure(engine, keys, values, count, others, error);
-  if (!failed && engine->kernels && !kernels_are_sound(engine->kernels))
+  if (!failed && engine->kernels && !ep_kernels_are_sound(engine->kernels))
     failed = ep_fail(error, "The %s kernels fail their self-check. Use kernels=scalar, or another compiler.",
                      engine->kernels->name);
   free(others);
@@ -232,18 +192,6 @@ static void run_ours(Engine *engine, const Prepared *prepared, const void *input
     ep_reference(prepared->layer, input, output);
 }
 
-static int compare(const EpLayer *l, const uint8_t *expected, const uint8_t *found, char *cause) {
-  size_t size = ep_output_size(l), first = 0, count = 0;
-  for (size_t k = size; k--;)
-    if (expected[k] != found[k]) first = k, count++;
-  size_t pixel = first / l->out_c, row = pixel / l->out_w;
-  return count && ep_fail(cause,
-                          "its output differs from the reference first at [%zu, %zu, %zu, %zu]: %d, not %d. %zu of %zu "
-                          "values differ.",
-                          row / l->out_h, row % l->out_h, pixel % l->out_w, first % l->out_c, ep_value(l, found, first),
-                          ep_value(l, expected, first), count, size);
-}
-
 static int64_t now(void) {
   struct timespec time;
   clock_gettime(CLOCK_MONOTONIC, &time);
@@ -258,8 +206,7 @@ static int run(Engine *engine, Prepared *prepared, const void *input, uint8_t *o
       run_ours(engine, prepared, input, prepared->expected);
     else
       ep_reference(layer, input, prepared->expected);
-    /* So that a value which is never written cannot be right by chance. */
-    for (size_t k = 0, size = ep_output_size(layer); k < size; k++) output[k] = (uint8_t)~prepared->expected[k];
+    for (size_t k = 0, size = ep_output_size(layer); k < size; k++) output[k] = ep_unlike(prepared->expected[k]);
   }
   int64_t started = engine->observer ? now() : 0;
   if (!engine->backend)
@@ -267,9 +214,15 @@ static int run(Engine *engine, Prepared *prepared, const void *input, uint8_t *o
   else if (engine->backend->run(engine->self, layer, prepared->theirs, input, output, cause))
     return 1;
   if (engine->observer) engine->observer(layer, input, output, now() - started);
-  if (!engine->check || !compare(layer, prepared->expected, output, cause)) return 0;
-  if (!*engine->mismatch) fail_in(layer, cause, engine->mismatch);
-  return engine->check == CHECK_FAILS;
+  if (!engine->check || !ep_describe_difference(layer, prepared->expected, output, cause)) return 0;
+  if (engine->check == CHECK_FAILS) return 1;
+  if (!*engine->mismatch) {
+    fail_in(layer, cause, engine->mismatch);
+    /* Wrong values can abort a later operator, such as the reference softmax. These are then the last words. */
+    fprintf(stderr, "Layer %d (operator %d, %s) had differed from the reference. `edgeproof accel replay` says how.\n",
+            layer->number, layer->op_index, ep_kind_name(layer));
+  }
+  return 0;
 }
 
 int ep_engine_run(Engine *engine, Prepared *prepared, const void *input, void *output, char *error) {

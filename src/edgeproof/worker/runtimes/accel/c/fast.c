@@ -17,15 +17,6 @@ static void *zeroed(size_t bytes) {
   return memory ? memset(memory, 0, bytes) : NULL;
 }
 
-static EpLayer flattened(EpLayer l) {
-  bool pointwise = l.kernel_h * l.kernel_w == 1 && l.stride_h * l.stride_w == 1 && !l.pad_top && !l.pad_left;
-  if (pointwise && l.in_h == l.out_h && l.in_w == l.out_w) {
-    l.in_h = l.out_h = l.batch * l.in_h * l.in_w;
-    l.batch = l.in_w = l.out_w = 1;
-  }
-  return l;
-}
-
 static bool plan_bands(Packed *p) {
   const EpLayer *l = &p->layer;
   size_t window_h = span(l->kernel_h, l->dilation_h);
@@ -67,7 +58,7 @@ static void pack_channel(Packed *p, size_t channel, size_t run_taps) {
 Packed *ep_pack(const Kernels *kernels, const EpLayer *layer) {
   Packed *p = calloc(1, sizeof *p);
   if (!p) return NULL;
-  *p = (Packed){.kernels = kernels, .given = layer, .layer = flattened(*layer)};
+  *p = (Packed){.kernels = kernels, .given = layer, .layer = ep_flattened(*layer)};
   const EpLayer *l = &p->layer;
   bool depthwise = l->kind == EP_DEPTHWISE;
   /* Without dilation, the taps of a kernel's row lie side by side. */

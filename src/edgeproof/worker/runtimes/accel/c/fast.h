@@ -42,6 +42,7 @@ struct Kernels {
 
 /* NULL where this CPU has none. */
 const Kernels *ep_kernels(void);
+bool ep_kernels_are_sound(const Kernels *kernels);
 /* NULL where a band would be absurdly large, or memory runs out. */
 Packed *ep_pack(const Kernels *kernels, const EpLayer *layer);
 void ep_unpack(Packed *packed);

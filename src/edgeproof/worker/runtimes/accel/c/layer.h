@@ -24,6 +24,16 @@ static inline bool ep_rounds_twice(const EpLayer *layer) {
          (layer->rounding == EP_ROUND_REFERENCE && layer->kind != EP_FULLY_CONNECTED);
 }
 
+/* A pointwise layer as one long column of pixels; any other as it is. */
+static inline EpLayer ep_flattened(EpLayer l) {
+  bool pointwise = l.kernel_h * l.kernel_w == 1 && l.stride_h * l.stride_w == 1 && !l.pad_top && !l.pad_left;
+  if (pointwise && l.in_h == l.out_h && l.in_w == l.out_w) {
+    l.in_h = l.out_h = l.batch * l.in_h * l.in_w;
+    l.batch = l.in_w = l.out_w = 1;
+  }
+  return l;
+}
+
 /* Writes the text and gives 1, so that a function can end with `return ep_fail(...)`. */
 int ep_fail(char *error, const char *format, ...) __attribute__((format(printf, 2, 3)));
 const char *ep_kind_name(const EpLayer *layer);

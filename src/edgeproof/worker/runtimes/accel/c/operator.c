@@ -130,7 +130,7 @@ bool ep_read_operator(TflContext *context, int index, int rounding, Operator *op
   bool symmetric = !l->is_unsigned && (l->kind != EP_FULLY_CONNECTED || weights->scale->size > 1);
   for (int k = 0; symmetric && k < weights->zero_point->size; k++)
     if (weights->zero_point->data[k]) return false;
-  l->input_zero = in->zero_point->data[0], l->filter_zero = weights->zero_point->data[0],
+  l->input_zero = in->zero_point->data[0], l->filter_zero = weights->zero_point->data[0];
   l->output_zero = out->zero_point->data[0];
 
   const float lows[] = {-INFINITY, 0, -1, 0}, highs[] = {INFINITY, INFINITY, 1, 6}, scale = out->scale->data[0];
@@ -140,8 +140,8 @@ bool ep_read_operator(TflContext *context, int index, int rounding, Operator *op
 
 static void fit_side(int padding, int64_t size, int64_t kernel, int64_t stride, int64_t dilation, int32_t *out,
                      int32_t *pad) {
-  int64_t span = (kernel - 1) * dilation + 1,
-          count = (padding == TFL_SAME ? size + stride - 1 : size + stride - span) / stride;
+  int64_t span = (kernel - 1) * dilation + 1;
+  int64_t count = (padding == TFL_SAME ? size + stride - 1 : size + stride - span) / stride;
   int64_t missing = (count - 1) * stride + span - size;
   *out = count < 1 ? 0 : (int32_t)count;
   *pad = missing <= 0 ? 0 : missing > INT32_MAX ? -1 : (int32_t)(missing / 2);

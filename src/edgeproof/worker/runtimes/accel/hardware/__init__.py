@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import shutil
-import tempfile
+import sys
 from pathlib import Path
 
-from .... import system
+from .... import missing, scratch, system
 from ...base import Unavailable
 from .. import build
 
@@ -63,7 +63,7 @@ def simulator(macs: str | None, rtl: str | None = None, traced: bool = False) ->
     verilate = [
         *("verilator", "--cc", "--exe", "--build", "-O3", "-Wno-fatal", "-Wno-lint", "-Wno-style", "--no-timing"),
         *("--x-assign", "unique", "--x-initial", "unique", "--top-module", "engine", "-Irtl", "--Mdir", "."),
-        *("-CFLAGS", "-std=c++17 -fPIC", "-LDFLAGS", "-shared" + " -Wl,-Bsymbolic" * (os.uname().sysname == "Linux")),
+        *("-CFLAGS", "-std=c++17 -fPIC", "-LDFLAGS", "-shared" + " -Wl,-Bsymbolic" * (sys.platform == "linux")),
         # As one file, since reading Verilator's headers is most of the time that a small one takes.
         *("-MAKEFLAGS", "OPT_FAST=-O1 OPT_GLOBAL=-O0 VM_PARALLEL_BUILDS=0", "-o", "made.so"),
         *[f"-GMACS={macs}"] * bool(macs),
@@ -72,12 +72,12 @@ def simulator(macs: str | None, rtl: str | None = None, traced: bool = False) ->
     ]
 
     def make(target: Path) -> None:
-        missing = [tool for tool in ("verilator", "make", "g++") if not shutil.which(tool)]
-        if missing:
-            raise Unavailable(f"The simulation needs {', '.join(missing)}. Install: apt install verilator make g++")
+        lacking = [tool for tool in ("verilator", "make", "g++") if not shutil.which(tool)]
+        if lacking:
+            raise Unavailable(f"The simulation needs {', '.join(lacking)}. {missing.programs(*lacking)}")
         # Not in the cache, whose path may have a space, which make cannot bear.
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch)
+        with scratch.folder() as apart:
+            folder = Path(apart)
             write_out(files, folder)
             words = [*build.compiler_for(None), *build.FLAGS, "-DBOARD_IS_HARDWARE=0", "-c", *COMMON]
             build.run(words, folder, "the driver")

@@ -27,11 +27,8 @@ def take(library: str, engine: int) -> Fields:
 
 
 def _layer(account: Fields) -> Fields:
-    (batch, height, width, channels), (rows, columns), kind = (
-        account["output"],
-        account["kernel"],
-        KINDS[account["kind"]],
-    )
+    (batch, height, width, channels), (rows, columns) = account["output"], account["kernel"]
+    kind = KINDS[account["kind"]]
     depth = rows * columns * (1 if kind == "DEPTHWISE_CONV_2D" else account["channels"])
     cycles, computing, load_wait, store_wait, read, written = account["counters"]
     return {

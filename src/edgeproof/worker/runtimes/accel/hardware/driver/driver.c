@@ -215,8 +215,7 @@ static int run(void *self, const EpLayer *l, void *prepared, const void *input, 
   return 0;
 }
 
-/* JSON, valid until the next call. A layer's `counters` are the registers from CYCLES on, summed since the last call.
- */
+/* JSON, valid until the next call. `counters` are the registers from CYCLES on, summed since the last call. */
 __attribute__((visibility("default"))) const char *edgeproof_engine_report(void *self) {
   Driver *d = self;
   size_t size;

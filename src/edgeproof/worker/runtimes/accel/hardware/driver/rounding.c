@@ -32,14 +32,13 @@ static bool steps_as_float64(const EpLayer *l, int32_t channel, int64_t multipli
   return true;
 }
 
-/* -1 if there is none. LiteRT's dense layer multiplies in float64, which the nearest multiplier does not always equal.
- */
+/* -1 if there is none. LiteRT's dense layer multiplies in float64, which the nearest multiplier may not equal. */
 int32_t multiplier_of(const EpLayer *l, int32_t channel) {
   int64_t nearest = l->multiplier[channel];
   if (rounding_of(l) == ROUND_CUT) return (int32_t)(nearest >> 15 << 15);
   if (rounding_of(l) != ROUND_ONCE_AWAY) return (int32_t)nearest;
-  const int64_t reach = reach_of(l, channel),
-                choices[] = {nearest, smaller(nearest + 1, INT32_MAX), larger(nearest - 1, 0)};
+  const int64_t reach = reach_of(l, channel);
+  const int64_t choices[] = {nearest, smaller(nearest + 1, INT32_MAX), larger(nearest - 1, 0)};
   for (int k = 0; k < 3; k++)
     if (steps_as_float64(l, channel, choices[k], reach)) return (int32_t)choices[k];
   return -1;

@@ -19,8 +19,8 @@ static int64_t common_divisor(int64_t a, int64_t b) { return b ? common_divisor(
 static Span span_of(int64_t lowest, int64_t outputs, int64_t stride, int64_t taps, int64_t dilation, int64_t size,
                     bool may_skip) {
   stride *= outputs > 1, dilation *= taps > 1;
-  int64_t step = may_skip ? larger(common_divisor(stride, dilation), 1) : 1,
-          outside = divide_up(larger(-lowest, 0), step);
+  int64_t step = may_skip ? larger(common_divisor(stride, dilation), 1) : 1;
+  int64_t outside = divide_up(larger(-lowest, 0), step);
   int64_t first = lowest + outside * step;
   int64_t last = smaller(lowest + (outputs - 1) * stride + (taps - 1) * dilation, size - 1);
   return (Span){first, first > last ? 0 : (last - first) / step + 1, step, -outside, stride / step, dilation / step};
@@ -40,8 +40,8 @@ static bool describe(const Program *p, Corner at, Tile *t) {
   Span x = span_of(at.column * l->stride_w - l->pad_left, columns, l->stride_w, l->kernel_w, l->dilation_w, l->in_w,
                    columns == 1);
 
-  int64_t run = p->depthwise ? channels : l->in_c, runs = x.count, run_step = x.step * l->in_c,
-          lines = x.count ? y.count : 0;
+  int64_t run = p->depthwise ? channels : l->in_c, runs = x.count, run_step = x.step * l->in_c;
+  int64_t lines = x.count ? y.count : 0;
   int64_t pixel = run == run_step ? run : pitch_of(l, run, run_step), width = x.count * pixel;
   int64_t line_step = y.step * l->in_w * l->in_c, line = pitch_of(l, width, line_step);
   if (run == run_step) run = width, runs = 1;
@@ -165,9 +165,8 @@ const char *choose_tiling(Program *best, bool any_will_do) {
           *best = p;
           if (any_will_do) return NULL;
         }
-  return best->tiles
-             ? NULL
-             : "the input of a single output pixel exceeds half the input buffer, or it needs over a million tiles";
+  if (best->tiles) return NULL;
+  return "the input of a single output pixel exceeds half the input buffer, or it needs over a million tiles";
 }
 
 void write_tiles(const Program *program, Tile *tiles) { walk(program, tiles, INT64_MAX); }

@@ -55,12 +55,9 @@ static int find_uio(const char *root, const char *name, char *device, char *erro
     if (!strcmp(line, name)) snprintf(device, PATH_SIZE, "%s/dev%s", root, strrchr(found.gl_pathv[k], '/'));
   }
   globfree(&found);
-  return *device
-             ? 0
-             : ep_fail(error,
-                       "No UIO device is named %s. Load the engine's bitstream and overlay, and uio_pdrv_genirq with "
-                       "of_id=generic-uio.",
-                       name);
+  if (*device) return 0;
+  const char *fix = "Load the engine's bitstream and overlay, and uio_pdrv_genirq with of_id=generic-uio.";
+  return ep_fail(error, "No UIO device is named %s. %s", name, fix);
 }
 
 static int open_registers(Board *b, const char *root, const char *name, char *error) {
@@ -132,9 +129,8 @@ static int synchronize(int file, uint64_t offset, uint64_t size, int direction, 
   char line[32];
   int length =
       snprintf(line, sizeof line, "0x%08" PRIX32 "%08" PRIX32, (uint32_t)offset, (uint32_t)size | direction << 2 | 1);
-  return write(file, line, length) == length
-             ? 0
-             : ep_fail(error, "u-dma-buf could not synchronize the cache: %s.", strerror(errno));
+  if (write(file, line, length) == length) return 0;
+  return ep_fail(error, "u-dma-buf could not synchronize the cache: %s.", strerror(errno));
 }
 
 int board_flush(Board *b, uint64_t offset, uint64_t size, char *error) {

@@ -4,16 +4,11 @@
 #include "program.h"
 
 const char *shape_program(Program *p, const EpLayer *layer, Capacity capacity) {
-  *p = (Program){.layer = *layer,
+  *p = (Program){.layer = ep_flattened(*layer),
                  .depth = capacity.macs / LANES,
                  .half_input = capacity.input_buffer / 2,
                  .half_weights = capacity.weight_buffer / 2};
-  EpLayer *l = &p->layer;
-  if (l->kernel_h * l->kernel_w == 1 && l->stride_h * l->stride_w == 1 && !l->pad_top && !l->pad_left &&
-      l->in_h == l->out_h && l->in_w == l->out_w) {
-    l->in_h = l->out_h = l->batch * l->in_h * l->in_w;
-    l->batch = l->in_w = l->out_w = 1;
-  }
+  const EpLayer *l = &p->layer;
   p->depthwise = l->kind == EP_DEPTHWISE && l->depth_multiplier == 1;
   p->sliding = p->depthwise && p->depth >= 9 && l->kernel_w == 3 && l->kernel_h <= DEPTHWISE_ROWS &&
                l->dilation_w == 1 && l->stride_w <= 3;

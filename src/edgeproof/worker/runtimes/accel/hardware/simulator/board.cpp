@@ -53,38 +53,40 @@ struct Board {
   }
 };
 
+/* Each option that takes a number. */
+static const struct {
+  const char *key;
+  double low, high;
+  bool whole;
+  void (*set)(Board &, double);
+} OPTIONS[] = {
+    {"latency", 1, 10000, true, [](Board &b, double cycles) { b.memory.latency = cycles; }},
+    {"port", 8, 128, true, [](Board &b, double bits) { b.memory.cycles_a_beat = 128 / bits; }},
+    {"duplex", 0, 1, true, [](Board &b, double on) { b.memory.duplex = on; }},
+    {"stalls", 0, 0.9, false, [](Board &b, double chance) { b.memory.stalls = chance; }},
+    {"seed", 0, 1e9, true, [](Board &b, double seed) { b.memory.random.seed(seed + 1); }},
+    {"reset_at", 0, 1e15, true, [](Board &b, double cycle) { b.reset_at = cycle; }},
+    {"read_error_at", 0, 1e15, true, [](Board &b, double cycle) { b.memory.read_error_at = cycle; }},
+    {"write_error_at", 0, 1e15, true, [](Board &b, double cycle) { b.memory.write_error_at = cycle; }},
+};
+
 static int set_option(Board &b, const std::string &key, const char *text, char *error) {
   if (key == "waveform") return b.waveform = text, VM_TRACE ? 0 : ep_fail(error, "This build writes no waveform.");
-  char *end;
-  double value = strtod(text, &end);
-  auto outside = [&](double low, double high, bool whole = true) {
-    bool fits = *text && !*end && value >= low && value <= high && (!whole || value == (uint64_t)value);
-    if (!fits)
-      ep_fail(error, "%s must be a%s number from %.10g to %.10g, not '%s'.", key.c_str(), whole ? " whole" : "", low,
-              high, text),
-          value = low;
-    return !fits;
-  };
-  int failed;
-  if (key == "latency")
-    failed = outside(1, 10000), b.memory.latency = value;
-  else if (key == "port")
-    failed = outside(8, 128) || (128 % (int)value && ep_fail(error, "port must be 8, 16, 32, 64 or 128.")),
-    b.memory.cycles_a_beat = 128 / value;
-  else if (key == "duplex")
-    failed = outside(0, 1), b.memory.duplex = value;
-  else if (key == "stalls")
-    failed = outside(0, 0.9, false), b.memory.stalls = value;
-  else if (key == "seed")
-    failed = outside(0, 1e9), b.memory.random.seed(value + 1);
-  else if (key == "reset_at" || key == "read_error_at" || key == "write_error_at")
-    failed = outside(0, 1e15), (key == "reset_at"        ? b.reset_at
-                                : key == "read_error_at" ? b.memory.read_error_at
-                                                         : b.memory.write_error_at) = value;
-  else
-    failed = ep_fail(error, "There is no option '%s'. The simulation has latency, port, duplex, stalls and seed.",
-                     key.c_str());
-  return failed;
+  std::string keys;
+  for (const auto &option : OPTIONS) {
+    keys += std::string(keys.empty() ? "" : ", ") + option.key;
+    if (key != option.key) continue;
+    char *end;
+    double value = strtod(text, &end);
+    bool within = *text && !*end && value >= option.low && value <= option.high;
+    if (!within || (option.whole && value != (uint64_t)value))
+      return ep_fail(error, "%s must be a%s number from %.10g to %.10g, not '%s'.", option.key,
+                     option.whole ? " whole" : "", option.low, option.high, text);
+    if (key == "port" && 128 % (int)value) return ep_fail(error, "port must be 8, 16, 32, 64 or 128.");
+    option.set(b, value);
+    return 0;
+  }
+  return ep_fail(error, "There is no option '%s'. The simulation has %s.", key.c_str(), keys.c_str());
 }
 
 Board *board_open(const char *const *keys, const char *const *values, size_t count, Shared *shared, char *error) {

@@ -1,43 +1,40 @@
-"""From a route to the delegate's options, and running one layer without a model."""
+"""One layer on a back end, without a model."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import io
 import os
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from ..base import Array, Fields, Unavailable
-from . import binding, hardware
+from . import binding
 from .hardware import counters
 from .layer import Layer, to_c
-from .python_backend import PythonBackend
+from .options import ENGINES, options_of
 
-ROUTE_ONLY = ("rest", "function", "library", "check", "verify", "macs", "rtl", "clock")
-ENGINES = ("rtl", "fpga")
-
-_python_backend = lru_cache(maxsize=None)(PythonBackend)
+MOST_PRINTED = 4000
 
 
-def options_of(spec: dict[str, Any]) -> dict[str, str]:
-    chosen = spec["options"]
-    options = {key: value for key, value in chosen.items() if key not in ROUTE_ONLY}
-    options["threads"] = str(spec["threads"])
-    if spec["device"] == "python":
-        options["backend_address"] = str(_python_backend(chosen["function"]).address)
-    elif spec["device"] == "custom":
-        options["backend"] = os.path.abspath(chosen["library"]) if chosen["library"] == "exact" else chosen["library"]
-    elif spec["device"] == "rtl":
-        options["backend"] = str(hardware.simulator(chosen.get("macs"), chosen.get("rtl"), "waveform" in chosen))
-    elif spec["device"] == "fpga":
-        options["backend"] = str(hardware.board_driver())
-    return options
+def replay(spec: dict[str, Any], fields: Fields, value: Array, expected: Array) -> Fields:
+    """The output with a hint at how it differs, or else why there is none; and what a function in Python printed."""
+    expected, printed = np.ascontiguousarray(expected), io.StringIO()
+    try:
+        with contextlib.redirect_stdout(printed):
+            reply = run(spec, fields, value, expected)
+        addresses = expected.ctypes.data, reply["output"].ctypes.data
+        reply["hint"] = binding.library().ep_difference_hint(to_c(Layer(**fields)), *addresses).decode()
+    except RuntimeError as error:
+        reply = {"status": "failed", "message": str(error)}
+    return dict(reply, printed=printed.getvalue()[-MOST_PRINTED:])
 
 
-def run_alone(spec: dict[str, Any], fields: Fields, value: Array) -> Fields:
+def run(spec: dict[str, Any], fields: Fields, value: Array, expected: Array) -> Fields:
+    """The output starts unlike `expected` throughout, as in lockstep."""
     library, options = binding.library(), options_of(spec)
     layer = replace(Layer(**fields), rounding=options.get("rounding", "reference"))
     keys, values = ((ctypes.c_char_p * len(options))(*map(os.fsencode, texts)) for texts in (options, options.values()))
@@ -45,7 +42,7 @@ def run_alone(spec: dict[str, Any], fields: Fields, value: Array) -> Fields:
     engine = library.ep_engine_open(keys, values, len(options), error)
     if not engine:
         raise Unavailable(error.value.decode("utf-8", "replace"))
-    given, output, prepared = np.ascontiguousarray(value), np.zeros(layer.output_shape, layer.filter.dtype), None
+    given, output, prepared = np.ascontiguousarray(value), ~expected, None
     try:
         if library.ep_engine_declines(engine, c_layer):
             declined = counters.take(options["backend"], engine)["declined"] if spec["device"] in ENGINES else []
