@@ -13,11 +13,11 @@ from common import CORPUS, program
 from dpu_networks import NETWORKS
 from msgspec.structs import asdict
 
-from edgeproof.dpu.boards import BOARDS
 from edgeproof.dpu.planner.speed import Constants, Workload, fitted
 from edgeproof.targets.dpu.core import default_core
 from edgeproof.targets.dpu.mapping import map_network
 from edgeproof.targets.dpu.predict import read_network
+from edgeproof.targets.fpga import BOARDS
 
 DATA = CORPUS.parent / "dpu"
 YOLOX = "pt_yolox-nano_coco_416_416_1G"

@@ -7,7 +7,7 @@ from edgeproof.errors import Refusal
 from edgeproof.version import __version__
 
 if TYPE_CHECKING:
-    from edgeproof.accel.api import accel_dump, accel_library, accel_replay, accel_synth
+    from edgeproof.accel.api import accel_dump, accel_library, accel_replay, accel_sources, accel_synth
     from edgeproof.analysis.regression.comparison import Comparison
     from edgeproof.api.compare import compare
     from edgeproof.api.concluding import Interrupted
@@ -35,6 +35,7 @@ __all__ = [
     "accel_dump",
     "accel_library",
     "accel_replay",
+    "accel_sources",
     "accel_synth",
     "compare",
     "demo",
@@ -59,7 +60,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "accel.api": ("accel_dump", "accel_library", "accel_replay", "accel_synth"),
+    "accel.api": ("accel_dump", "accel_library", "accel_replay", "accel_sources", "accel_synth"),
     "analysis.regression.comparison": ("Comparison",),
     "api.compare": ("compare",),
     "api.concluding": ("Interrupted",),

@@ -56,7 +56,7 @@ def tune(parser: ArgumentParser) -> None:
     shared.on(add)
     shared.several(add, "--threads", "N", "the thread counts to try (default: 1, 2, 4 and so on, up to the cores)")
     shared.hosts(add, many=False)
-    shared.precision(add, "the ones to try (default: int8,int8-dynamic,fp16); repaired alone tries none")
+    shared.precision(add, "the ones to try (default: those that may gain); repaired alone tries none")
     shared.timeout(add)
     add("--out", metavar="DIR", help="the folder for the winner and its report (default: a new one in edgeproof-runs)")
     shared.inputs(parser.add_argument_group("inputs").add_argument)

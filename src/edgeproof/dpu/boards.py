@@ -1,3 +1,0 @@
-from edgeproof.targets.fpga import BOARDS
-
-__all__ = ["BOARDS"]
