@@ -12,13 +12,14 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from edgeproof.errors import Refusal, suggest
-from edgeproof.plan import PATH_OPTIONS, Format, Route
+from edgeproof.plan import Format, Route
 from edgeproof.worker.runtimes.base import Device, Span, Streams
 
 BUILT_IN = ("litert", "ort", "openvino", "web", "accel", "vart")
 OTHER_NAMES = {"tflite": "litert", "xnnpack": "litert", "onnx": "ort", "onnxruntime": "ort", "ov": "openvino"}
 OTHER_DEVICE_NAMES = {"webgpu": "gpu", "vulkan": "gpu", "trt": "tensorrt"}
 NOT_SLIPS = ("nvtensorrtrtx",)
+PATH_OPTIONS = ("python", "library", "compiler", "dispatch", "runtime", "tarball", "rtl")
 MAX_THREADS = 1024
 MAX_STREAMS = 64
 

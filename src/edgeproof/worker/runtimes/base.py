@@ -1,20 +1,25 @@
 """The contract of a runtime's module. Importing the module must not import the runtime.
 
-FORMATS        the model formats that it reads
+Outside packages may rely on these, which later releases keep:
+
+FORMATS        the model formats that it reads: tflite, onnx, openvino or xmodel
 DEVICES        each device's name, with its `Device`
 LIBRARY        the top-level Python module that it needs
-INSTALL        the command that installs that, such as `missing.pip_command` gives
+INSTALL        the command that installs that
 probe(device)  imports what the device needs and returns the runtime's name and version, or raises Unavailable
 open(spec)     loads the model and returns a Session
 
-It may also have:
+- `spec` has path, format, device, options and threads, and lists of inputs (name, tensor, dtype, shape) and of
+  outputs (name, tensor, dtype). Arrays come and go in their order.
+- Of `Device`, by keyword: options, required, passes_options, tuned, accelerator, exclusive and on_crash. `Span`.
+- Of `Session`: submit, read, reset, device, placement and profile. `Unavailable`, `step`, `observed` and `kernel`.
+
+All else serves the built-in runtimes, and may change. That includes `spec`'s other keys, and these of a module:
 
 OTHER_DEVICES        the `Device` for any name that DEVICES lacks
-present()            the real accelerators of this host, each with "" or with what is missing to use it
+OTHER_LIBRARIES      modules that serve in place of LIBRARY
+present()            the real accelerators of this host, each with "" or with the command that installs what it lacks
 memory_in_use(spec)  the bytes in use on each device, by its name
-
-`spec` has path, format, device, options, threads, streams, signature, subgraph, checking (it is not being timed), and
-lists of inputs (name, tensor, dtype, shape) and outputs (name, tensor, dtype, keys). Arrays come and go in their order.
 """
 
 from __future__ import annotations

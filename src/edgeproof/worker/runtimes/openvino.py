@@ -180,6 +180,7 @@ class OpenVinoSession(Session):
 
         self.request = self.compiled.create_infer_request()
         self.input_tensors = [self.request.get_input_tensor(position) for position in self.inputs]
+        # Here, before any stream's thread starts: two threads in a process's first use of `data` can deadlock.
         self.buffers = [tensor.data for tensor in self.input_tensors]
         # The public infer() spends tens of microseconds on dispatching its arguments.
         self.infer = super(openvino.InferRequest, self.request).infer  # type: ignore[misc]
