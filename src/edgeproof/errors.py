@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
-from importlib import import_module
-from typing import Any
 
 
 class Refusal(Exception):
@@ -13,16 +11,6 @@ class Refusal(Exception):
         super().__init__(f"{problem}\n{fix}".strip())
         self.problem = problem
         self.fix = fix
-
-
-def require_extra(module: str, extra: str, purpose: str) -> Any:
-    try:
-        return import_module(module)
-    except ImportError:
-        raise Refusal(
-            f"{purpose} needs the package {module}, which edgeproof's extra `{extra}` has.",
-            f"Run: pip install {module}",
-        ) from None
 
 
 def suggest(word: str, choices: Iterable[str], limit: int = 24, cutoff: float = 0.55) -> str:

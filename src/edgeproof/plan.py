@@ -6,6 +6,8 @@ from msgspec import Struct, field
 
 Format = Literal["tflite", "onnx", "openvino", "xmodel"]
 LOCAL = "local"
+# The options of a route whose value is a file or a folder.
+PATH_OPTIONS = ("python", "library", "compiler", "dispatch", "runtime", "tarball", "rtl")
 
 
 class Place(Struct, frozen=True):

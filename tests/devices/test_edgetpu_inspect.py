@@ -62,9 +62,9 @@ def test_what_the_compiler_printed(corpus):
     assert (log["placement"]["ops"], log["placement"]["ops_on_device"], log["cached_bytes"]) == (36, 2, 3072)
     assert (log["placement"]["left_over"]["QUANTIZE"], log["streamed_bytes"]) == (3, 0)
     Path("cut.log").write_text("\n".join(file.read_text().splitlines()[:-3]))
-    assert "cut short" in refusal(edgeproof.read_compiler_log, "cut.log")
+    assert "cut short" in refusal(edgeproof.inspect_log, "cut.log")
     Path("other.log").write_text("Compilation failed!")
-    assert "no table" in refusal(edgeproof.read_compiler_log, "other.log")
+    assert "no table" in refusal(edgeproof.inspect_log, "other.log")
 
 
 def test_a_damaged_executable_is_named(corpus):

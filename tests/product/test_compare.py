@@ -173,7 +173,7 @@ def test_few_sets_or_none(folder, real):
     assert edgeproof.compare(old, folder("short", 1.3, sets=2)).rows[0].slowdown.basis == "p50"
     found = edgeproof.compare(old, real.folder)
     assert found.passed and "not-timed" in notes(found.rows[0])
-    assert "speed was not judged" in edgeproof.export_comparison(found)
+    assert "speed was not judged" in edgeproof.export(found)
 
 
 def test_a_run_that_was_cut_short_loses_its_passes(folder):
@@ -184,7 +184,7 @@ def test_a_run_that_was_cut_short_loses_its_passes(folder):
 def test_beside_an_anonymous_run_nothing_is_given_away(folder, real):
     found = edgeproof.compare(Path(folder("old", 1.0)).absolute(), folder("new", 1.0, anonymous=True))
     assert found.passed and matched(found) == [(0, 0)] and not found.differences
-    text = edgeproof.export_comparison(found, "json")
+    text = edgeproof.export(found, "json")
     assert str(Path.cwd()) not in text and str(Path(example.TFLITE).parent) not in text
 
 
@@ -241,7 +241,7 @@ def test_what_else_changed_is_told_and_fails_nothing(made, real):
     found = gate(made({"runtime": "LiteRT 1", "memory_mb": 40.0}), made(after | {"runtime": "LiteRT 2"}))
     assert found.passed and notes(found.rows[0]).keys() == {"file-changed", "inputs-changed"}
     for form in ("text", "markdown"):
-        text = edgeproof.export_comparison(found, form).replace("&gt;", ">")
+        text = edgeproof.export(found, form).replace("&gt;", ">")
         assert all(part in text for part in ("LiteRT 1 -> LiteRT 2", "-> Another", "7/9", "CPU: GELU", "70 (+30)"))
 
 
@@ -272,19 +272,19 @@ def test_names_stay_text(made):
     name = '<b>|[x](y)"&\x1b[2J\n\uffff.tflite'
     rows = [{"model": name}, {"model": name}, {"model": "ok.tflite"}, {"model": "gone.tflite"}]
     found = gate(made(*rows), made(rows[0] | {"ms": 2}, rows[1], rows[2], {"model": "added.tflite"}))
-    suite = ElementTree.fromstring(edgeproof.export_comparison(found, "junit").encode())[0]
+    suite = ElementTree.fromstring(edgeproof.export(found, "junit").encode())[0]
     assert [suite.get(key) for key in ("tests", "failures", "skipped")] == ["5", "2", "1"]
     assert [each.get("type") for each in suite.iter("failure")] == ["slowdown", "lost-pass"]
     cases = [case.get("name") for case in suite.iter("testcase")]
     assert len(set(cases)) == 5 and cases[0].startswith('<b>|[x](y)"&\\x1b')
-    markdown = edgeproof.export_comparison(found, "markdown")
+    markdown = edgeproof.export(found, "markdown")
     assert "<b>" not in markdown and "\\|\\[x\\]" in markdown
-    assert "\x1b" not in markdown + edgeproof.export_comparison(found)
+    assert "\x1b" not in markdown + edgeproof.export(found)
 
 
 def test_a_large_comparison_fits_a_comment_with_its_regressions_first(made):
     rows = [{"model": f"{k}.tflite"} for k in range(1000)]
-    text = edgeproof.export_comparison(gate(made(*rows), made(*rows[:-1])), "markdown")
+    text = edgeproof.export(gate(made(*rows), made(*rows[:-1])), "markdown")
     assert len(text) < 65536 and text.index("| 999.tflite") < text.index("| 0.tflite")
 
 
@@ -297,10 +297,10 @@ def test_refusals(folder, real):
     for text, said in (
         ("[1", "not a result"),
         ('{"schema": "x/1"}', "x/1"),
-        (json.dumps(whole | {"groups": []}), "fit"),
+        (json.dumps(whole | {"groups": []}), "group is missing"),
     ):
         Path("bad.json").write_text(text)
         assert said in refusal(edgeproof.compare, "bad.json", old)
     shutil.copy(example.TFLITE, "model.tflite")
     assert "model.tflite" in refusal(edgeproof.compare, "model.tflite", old)
-    assert "junit" in refusal(edgeproof.export_comparison, edgeproof.compare(old, old), "xml")
+    assert "junit" in refusal(edgeproof.export, edgeproof.compare(old, old), "xml")

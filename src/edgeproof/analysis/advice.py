@@ -60,6 +60,8 @@ def advise(rows: Mapping[int, Row], names: Mapping[int, str], compare: Callable[
         sentences.append(f"The first is {times(timed[best].speedup)} as fast as {names[baseline]}.")
     if (left := timed[best].placement).accelerator and left.mac_share is not None and left.mac_share < 1:
         sentences.append(f"{names[best]} leaves {share(1 - left.mac_share)} of the MACs to the CPU.")
+    if lowered := _lowered(timed[best]):
+        sentences.append(f"{names[best]} {lowered}")
     if left.untimed:
         sentences.append(f"The time of {names[best]} leaves out the CPU's part: {counted(left.untimed, 4)}.")
     for verdict in ("fail", "unchecked", "pass"):
@@ -67,7 +69,17 @@ def advise(rows: Mapping[int, Row], names: Mapping[int, str], compare: Callable[
         if ahead:
             speed = "is faster" if compare(best, ahead[0]).verdict == "faster" else "looks as fast"
             sentences.append(f"{names[ahead[0]]} {speed}, but {fault(timed[ahead[0]])}.")
+    behind = [names[k] for k in ranked[ranked.index(best) :] if timed[k].verdict == "unchecked"]
+    if behind:
+        sentences.append(f"{listing(behind, 2)} could not be judged on these data.")
     return Advice(best, tied, " ".join(sentences))
+
+
+def _lowered(row: Row) -> str:
+    """Who came to choose a precision must learn that the runtime chose a narrower one."""
+    narrow = [precision for precision in row.placement.kernels if precision in ("fp16", "bf16")]
+    differs = any(note.code == "precision-differs" for note in row.notes)
+    return f"computes in {listing(narrow)} there." if narrow and differs else ""
 
 
 def _simulated(name: str, row: Row) -> str:
@@ -91,11 +103,11 @@ def times(speedup: Speedup) -> str:
 
 
 def _tie(best: str, others: list[str], gaps: list[Speedup]) -> str:
-    rivals = listing(others, 3)
+    *firsts, last = [best, *others[:3], *[f"{len(others) - 3} more"] * (len(others) > 3)]
     if any(gap.low is None for gap in gaps):
         return f"{best} passes and looks fastest, but too little was timed to rule out a tie with {others[0]}."
     if all(gap.verdict == "equivalent" for gap in gaps):
         reason = f"their speeds are within {EQUIVALENT:.0%}"
     else:
         reason = "any difference in speed is within the noise"
-    return f"A tie: use {best} or {rivals}. They pass, and {reason}."
+    return f"A tie: use {', '.join(firsts)} or {last}. They pass, and {reason}."

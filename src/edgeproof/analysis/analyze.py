@@ -13,6 +13,7 @@ from edgeproof.analysis.agreement.verdicts import judge_row
 from edgeproof.analysis.ledger import Ledger
 from edgeproof.analysis.naming import variant_labels
 from edgeproof.analysis.placement import engine, offload, profiles
+from edgeproof.analysis.readable import require_readable
 from edgeproof.record import (
     Block,
     Conditions,
@@ -37,6 +38,7 @@ from edgeproof.result.speed import Speedup
 
 def analyze(record: Record) -> Result:
     ledger = Ledger(record)
+    require_readable(record, ledger)
     rows: dict[int, Row] = {}
     for skipped in record.header.skipped:
         notes = [Note("skipped", skipped.message)]
@@ -89,7 +91,7 @@ def _group(ledger: Ledger, number: int, all_rows: dict[int, Row]) -> Group:
         *record.notes,
         *(event.note for event in ledger.all(Noted, group=number, row=None)),
         *caveats.on_conditions(ledger.all(Conditions, group=number), header.machine_of(number)),
-        *caveats.on_timing(list(rows.values()), sets, header.plan.groups[number].timing),
+        *caveats.on_timing(list(rows.values()), sets, header.plan.groups[number].timing, bool(tuned)),
     ]
     if record.samples < closeness.FEW_SAMPLES and any(row.verdict == "pass" for row in rows.values()):
         few = f"{record.samples} sample{'s' * (record.samples > 1)}"
@@ -186,8 +188,9 @@ def _with_times(row: Row, starts: list[Loaded], blocks: list[Block], memory: lis
         # Each thread always has one call under way, so the rate follows from the mean (Little's law).
         fps = 1000 * at_once / latency.mean
         message = (
-            f"With {at_once} calls under way at once, it made {fps:,.1f} a second. Its speed-up is that of this "
-            "rate, and its times are those of one call among them, with its wait for a core."
+            f"With {at_once} calls under way at once, its FPS (*) is their mean rate together, {fps:,.1f} a second, "
+            "and not 1000 / p50. Its speed-up is that of this rate, and its times are those of one call among them, "
+            "with its wait for a core."
         )
         row = replace(row, notes=[*row.notes, Note("throughput", message)])
     return replace(row, latency_ms=latency, fps=fps, cpu_ms=cpu_ms, calls=len(times))

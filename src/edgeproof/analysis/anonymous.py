@@ -5,8 +5,8 @@ from pathlib import PureWindowsPath
 
 from msgspec.structs import replace
 
-from edgeproof.analysis.naming import group_name
-from edgeproof.plan import LOCAL, GroupPlan, Inputs, Route
+from edgeproof.analysis.naming import bare_source, group_name
+from edgeproof.plan import LOCAL, PATH_OPTIONS, GroupPlan, Inputs, Route
 from edgeproof.record import (
     Answered,
     Compared,
@@ -44,9 +44,8 @@ SUMMARIES = {
 LEFT_OUT = "The details are left out of an anonymous report."
 # Settings that may name a place, a person or a device.
 PRIVATE_OPTION = re.compile(
-    r"lib|path|dir|file|cache|host|addr|url|user|key|token|secret|pass|serial|function|rtl", re.I
+    r"lib|path|dir|file|cache|host|addr|url|user|key|token|secret|pass|serial|function|browser|uio|buffer|root", re.I
 )
-PATH_OPTIONS = ("browser", "runtime", "tarball", "compiler", "dispatch", "uio", "buffer", "root")
 CPU_DEVICES = ("CPU", "XNNPACK", "builtin", "reference", "WebAssembly")
 
 
@@ -76,8 +75,7 @@ def _machine(machine: Machine) -> Machine:
 
 
 def _file(path: str) -> str:
-    """The bare name, also of a URL."""
-    return PureWindowsPath(re.sub(r"[?#@][^/]*$", "", path) if re.match("hf:|https?:", path) else path).name
+    return PureWindowsPath(bare_source(path)).name
 
 
 def _note(note: Note) -> Note:
@@ -120,7 +118,7 @@ def _route(route: Route, hidden: dict[str, str]) -> Route:
         return hidden.setdefault(value, f"{HIDDEN}{len(hidden) + 1}")
 
     def private(key: str, value: str) -> bool:
-        named = (key in PATH_OPTIONS and value != "link") or PRIVATE_OPTION.search(key)
+        named = (key in PATH_OPTIONS or PRIVATE_OPTION.search(key)) and (key, value) != ("browser", "link")
         return bool(named or not re.fullmatch(r"[\w:+-]*|[\d.]+", value))
 
     options = {key: hide(value) if private(key, value) else value for key, value in route.options.items()}

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from edgeproof.analysis.placement.offload import counted, describe
 from edgeproof.analysis.speed import CALLS_NEEDED, MIN_SETS
+from edgeproof.analysis.tuning import PLAN
 from edgeproof.errors import listing
 from edgeproof.plan import Route, Timing
 from edgeproof.record import Conditions, SetEnded
@@ -36,7 +37,7 @@ def on_conditions(spans: Sequence[Conditions], machine: Machine) -> Iterator[Not
         yield Note("throttled", f"The machine was throttled: {listing(causes)}. Times may be too high.")
 
 
-def on_timing(rows: Sequence[Row], sets: Sequence[SetEnded], timing: Timing) -> Iterator[Note]:
+def on_timing(rows: Sequence[Row], sets: Sequence[SetEnded], timing: Timing, tuned: bool = False) -> Iterator[Note]:
     timed = [row for row in rows if row.status == "ok" and not row.placement.simulated and timing.runs != 0]
     if timing.survey:
         message = (
@@ -51,7 +52,8 @@ def on_timing(rows: Sequence[Row], sets: Sequence[SetEnded], timing: Timing) -> 
         yield Note("no-interval", f"An interval needs {MIN_SETS} sets of fresh processes, not {len(sets)}. {fix}")
     if any(row.latency_ms.p95 is None for row in timed):
         needed = CALLS_NEEDED[95]
-        yield Note("few-calls", f"p95 is left out where there are fewer than {needed} calls; --runs {needed} gives it.")
+        fix = f"`edgeproof run {PLAN} --runs {needed}`" if tuned else f"--runs {needed}"
+        yield Note("few-calls", f"p95 is left out where there are fewer than {needed} calls; {fix} gives it.")
     if not all(each.together for each in sets):
         cause = "Only one process can hold the device" if sets[0].contended else "They did not fit in memory together"
         yield Note("one-at-a-time", f"{cause}, so the candidates ran one at a time, which is noisier.")
@@ -78,7 +80,9 @@ def on_placement(route: Route, placement: Placement, stored: str, machine: Machi
             f"Nothing proves that the device did the work, so this row is never the best. {placement.reason or ''}"
         )
         yield Note("placement-unknown", message.strip())
-    ran = listing(f"{count} in {precision}" for precision, count in placement.kernels.items())
+    # A count alone would mislead, since one kernel may stand for a whole partition.
+    several = len(placement.kernels) > 1
+    ran = listing(f"in {name}" + f" ({count} of them)" * several for name, count in placement.kernels.items())
     asked = PRECISION_OPTIONS.get(route.options.get("precision", ""))
     expected = {"fp32" if part == "fp16-weights" else part for part in stored.split("+")}
     if any(part.startswith("int") and "-" in part for part in expected):

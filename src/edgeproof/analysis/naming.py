@@ -7,6 +7,11 @@ from pathlib import PurePath
 LONGEST_LABEL = 12
 
 
+def bare_source(source: str) -> str:
+    """Without an address's query, hash or revision."""
+    return re.sub(r"[?#@][^/]*$", "", source) if re.match("hf:|https?:", source) else source
+
+
 def _words(text: str) -> list[str]:
     return re.split(r"(?<=[_\-/ ])", text)
 
@@ -23,7 +28,7 @@ def group_name(paths: Sequence[str]) -> str:
 
 def _stem(path: str) -> str:
     """Exporters call every file "model", and name the folder."""
-    file = PurePath(re.sub(r"[?#@][^/]*$", "", path) if re.match(r"hf:|https?:", path) else path)
+    file = PurePath(bare_source(path))
     folder = next((part for part in reversed(file.parent.parts) if part not in ("onnx", "openvino", "..", "/")), "")
     return re.sub(r"^model(?=$|_(fp|u?int|q|O)\w*$)", lambda _: folder or "model", file.stem)
 

@@ -35,11 +35,12 @@ def advise(
     default = is_right(rows[0])
     best = next((k for k in tuned.finalists if is_right(rows[k]) and (gains(k) or not default)), None)
     if best is None:
-        text = f"Nothing beats the default: keep {names[0]}."
-        sentences = [text if default else f"Nothing that was tried passes. The default {_trouble(rows[0])}."]
+        failure = f"Nothing that was tried passes. The default {_trouble(rows[0])}."
+        sentences = [_keeping(names[0], tuned) if default else failure]
     else:
         rate = "makes calls" if tuned.goal == "throughput" else "is"
-        gain = f"{rate} {times(rows[best].speedup)} as fast as"
+        rough = rows[best].speedup.low is None
+        gain = f"{rate} {'roughly ' * rough}{times(rows[best].speedup)} as fast as"
         gain = f"is {size(0) / size(best):.2f} times smaller than, and {gain}," if tuned.goal == "size" else gain
         against = f" and {gain} the default, {names[0]}" if rows[0].speedup.value else ""
         sentences = [f"Use {names[best]}: it passes{against}."]
@@ -54,6 +55,15 @@ def advise(
         sentences.append(f"That was measured afresh{unseen}.")
         sentences += ["The budget was too short for an interval."] * (rows[best].speedup.low is None)
     return Advice(best or (0 if default else None), [], " ".join(sentences))
+
+
+def _keeping(default: str, tuned: Tuned) -> str:
+    tried = tuned.search.tried
+    if any(each.outcome == "not reached" for each in tried):
+        return f"Nothing beats the default so far, but the budget ended first: raise --budget, or keep {default}."
+    unjudged = any(each.outcome == "unchecked" and (each.speedup or 0) > CLEAR_GAIN for each in tried)
+    more = " Faster ones could not be judged on these samples: give more with --inputs or --frames." * unjudged
+    return f"Nothing beats the default: keep {default}.{more}"
 
 
 def _trouble(row: Row) -> str:

@@ -24,7 +24,7 @@ UNPACK = "Unpack it, and give the model inside."
 SIGNATURES = [
     (rb"version https://git-lfs", "a Git LFS pointer, not the model itself", "Run `git lfs pull` to fetch it."),
     (
-        rb"(?is)(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*<(!doctype html|html|head|body)",
+        rb"(?is)(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(?><!--.*?-->\s*)*<(!doctype html|html|head|body)",
         "a saved web page, not a model",
         "Download it again with the site's Raw or Download link.",
     ),
@@ -147,7 +147,7 @@ def _format_of(head: bytes) -> Format | None:
     if re.match(rb"(?s)\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", head) and head[4:8] != b"\0\0\0\0":
         return "onnx"
     text = head.decode("utf-16" if head[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "ignore")
-    return "openvino" if re.match(r"(?s)\s*(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*<net\b", text) else None
+    return "openvino" if re.match(r"(?s)\s*(<\?xml[^>]*>\s*)?(?><!--.*?-->\s*)*<net\b", text) else None
 
 
 def _refuse_known_content(path: Path, head: bytes) -> None:

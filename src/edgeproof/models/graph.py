@@ -65,9 +65,9 @@ class Graph:
         return tensor
 
     def bounded_inputs(self) -> list[Tensor]:
-        ranges = defaultdict(list)
+        ranges: dict[str, list[tuple[int, int]]] = defaultdict(list)
         for tensor, low, high in self.valid_ranges:
-            ranges[self.origin(tensor)].append((low, high))
+            ranges[self.origin(tensor)] += [(low, high)] * (low <= high)
         return [
             replace(t, valid_range=min(ranges[t.tensor], key=lambda r: r[1] - r[0])) if ranges[t.tensor] else t
             for t in self.inputs
@@ -117,7 +117,7 @@ def total(values: Iterable[int | None]) -> int | None:
 
 def product(*shapes: Shape | None) -> int | None:
     """The product of all sizes, or None if one is unknown."""
-    if any(shape is None or None in shape for shape in shapes):
+    if any(shape is None or any(size is None or size < 0 for size in shape) for shape in shapes):
         return None
     return math.prod(size or 0 for shape in shapes for size in shape or ())
 

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from edgeproof.models.description import Model, Tensor
 from edgeproof.models.exposed import Layer
-from edgeproof.models.onnx import View, parse
+from edgeproof.models.onnx import parse
+from edgeproof.models.onnx_view import View
 from edgeproof.models.read import side_files
 
 # Where a quantized operator has its output's scale among its inputs. The zero point follows it.

@@ -9,8 +9,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from edgeproof.models.onnx import SMALL_CONSTANT
 from edgeproof.models.onnx_data import tensors_in
+from edgeproof.models.onnx_view import SMALL_CONSTANT
 
 # Quantized and fused operators, each with the plain one that has its shapes and the positions of that one's inputs.
 PLAIN = {

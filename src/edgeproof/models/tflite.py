@@ -96,13 +96,13 @@ def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]
     subgraphs = list(_each(model, "Subgraphs"))
     subgraph = subgraphs[index]
     tensors, operators = read_subgraph(model, subgraph, data)
-    metadata = {
-        _text(each.Name()): _buffer(list(_each(model, "Buffers"))[each.Buffer()], data)
-        for each in _each(model, "Metadata")
-    }
+    buffers = list(_each(model, "Buffers"))
+    metadata = {_text(each.Name()): _buffer(buffers[each.Buffer()], data) for each in _each(model, "Metadata")}
     normalizations = input_normalizations(bytes(metadata.get("TFLITE_METADATA", b""))) if index == 0 else {}
 
     def edge(side: str) -> list[Tensor]:
+        if any(k < 0 for k in _each(subgraph, side)):
+            raise ValueError(f"one of its {side.lower()} is no tensor")
         named = _each(signatures[chosen], side) if chosen is not None else ()
         names = {each.TensorIndex(): _text(each.Name()) for each in named}
         return [
@@ -142,10 +142,13 @@ def read_subgraph(
     """Its tensors, and each operator's kind, inputs, outputs and table."""
     buffers = [_buffer(buffer, data) for buffer in _each(model, "Buffers")]
     kinds = [_kind(code) for code in _each(model, "OperatorCodes")]
-    operators = [
-        (kinds[each.OpcodeIndex()], list(_each(each, "Inputs")), list(_each(each, "Outputs")), each)
-        for each in _each(subgraph, "Operators")
-    ]
+    tables = list(_each(subgraph, "Operators"))
+    if sum(each.InputsLength() + each.OutputsLength() for each in tables) > len(data):  # Tables can share one list.
+        raise ValueError("its lists are longer than the file")
+    operators = [(kinds[t.OpcodeIndex()], list(_each(t, "Inputs")), list(_each(t, "Outputs")), t) for t in tables]
+    count = subgraph.TensorsLength()
+    if not all(-1 <= k < count for _, inputs, outputs, _ in operators for k in (*inputs, *outputs)):
+        raise ValueError("an operator in it names a tensor that it does not hold")
     return _with_unique_names([_stored(tensor, buffers) for tensor in _each(subgraph, "Tensors")]), operators
 
 
@@ -249,7 +252,8 @@ def _node(
     if kind not in HEAVY:
         return Node(kind, *names, macs=None if kind in ("WHILE", "IF", "STABLEHLO_COMPOSITE") else 0)
     data, result = tensors[inputs[2 if kind == "TRANSPOSE_CONV" else 0]], tensors[outputs[0]]
-    weight_index = next(k for k in inputs[1:] if k >= 0)
+    if (weight_index := next((k for k in inputs[1:] if k >= 0), None)) is None:
+        raise ValueError(f"a {kind} in it has no weights")
     weights = tensors[unpacked.get(weight_index, weight_index)]
     if kind in RECURRENT:
         matrices = [tensors[k].shape for k in inputs[1:] if k >= 0 and tensors[k].constant]

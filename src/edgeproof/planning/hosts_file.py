@@ -10,7 +10,7 @@ from edgeproof.errors import Refusal, suggest
 from edgeproof.hosts.ssh import read_address
 from edgeproof.plan import LOCAL, Place
 from edgeproof.planning import values
-from edgeproof.planning.plan_file import parse_toml
+from edgeproof.planning.toml_file import parse_toml
 
 VERSION = 1
 MOST_HOSTS = 1000

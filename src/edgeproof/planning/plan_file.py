@@ -1,8 +1,6 @@
 """Reads a plan file: settings for all models at the top, and a [[model]] table for each."""
 
 import os
-import re
-import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +9,10 @@ from edgeproof import routes
 from edgeproof.errors import Refusal, suggest
 from edgeproof.planning import values
 from edgeproof.planning.settings import READERS, SINGULAR, Settings, layered, read_settings
+from edgeproof.planning.toml_file import parse_toml
 from edgeproof.sources.address import is_remote
-from edgeproof.textfile import read_text
 
 VERSION = 1
-MOST_MIB = 1
 MOST_MODELS = 1000
 OTHER_NAMES = {singular: plural for plural, singular in SINGULAR.items()}
 OTHER_NAMES |= {"routes": "on", "models": "model", "tags": "tag"}
@@ -58,28 +55,6 @@ def read_plan(path: str) -> list[PlannedModel]:
     catalogs, folder = top.pop("catalog", ()), Path(path).parent
     shared = _settings(top, folder, path)
     return [_model(table, catalogs, shared, folder, f"{path}, model {k}") for k, table in enumerate(tables, 1)]
-
-
-def parse_toml(path: str) -> dict[str, object]:
-    # A path pasted from Windows: TOML would refuse its backslashes, or read \n and \t in it as control characters.
-    def literal(match: re.Match[str]) -> str:
-        windows = (
-            re.search(r'(?<!\\)\\(?![\\"]|u[0-9a-fA-F]{4})', match[0].replace("\\\\", "", -1)) and match[0][0] == '"'
-        )
-        return match[0].replace("\\", "\\\\") if windows else match[0]
-
-    text = re.sub(r"""#[^\n]*|'[^'\n]*'|"[^"\n]*\"""", literal, read_text(path, MOST_MIB))
-    try:
-        return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        place = re.search(r"line (\d+)", str(error))
-        line = text.split("\n")[int(place[1]) - 1].strip()[:80] if place else ""
-        fix = (
-            "Use straight quotes."
-            if re.search("[\u201c\u201d\u2018\u2019]", line)
-            else "Write key = value, with text in quotes."
-        )
-        raise Refusal(f"{path} is not valid TOML: {error}{': ' * bool(line)}{line}", fix) from None
 
 
 def _keys(table: Mapping[str, object], own: tuple[str, ...], place: str) -> dict[str, object]:

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import asdict
+
 from edgeproof import routes
 from edgeproof.analysis.agreement.limits import GENERAL, limit_names
 from edgeproof.analysis.agreement.tasks import TASKS
 from edgeproof.errors import Refusal, suggest
 from edgeproof.functions import Function
 from edgeproof.inputs import framing, normalization
-from edgeproof.plan import Checking, GroupPlan, Inputs, Loads, Making, Timing
+from edgeproof.plan import Checking, GroupPlan, Inputs, Loads, Making, Plan, Timing
 from edgeproof.planning import values
 from edgeproof.variants.recipe import read_recipe
 
@@ -102,6 +104,20 @@ def read_settings(given: Mapping[str, object], called: Callable[[str], str] = as
         routes.parse_route(route)
     _validate_limits(settings.get("limits", {}), called("limits"))  # type: ignore[arg-type]
     return settings
+
+
+def require_readable(plan: Plan, run: object) -> None:
+    """A stored plan is held to what its flags were held to, before it is carried out again."""
+    for group in plan.groups:
+        given = {
+            key: value for part in (group.inputs, group.checking, group.loads) for key, value in asdict(part).items()
+        }
+        # Places in a video are stored in another form than they are given in.
+        given.pop("frames")
+        try:
+            read_settings({key: value for key, value in given.items() if value and key in READERS}, called=str)
+        except Refusal as refusal:
+            raise Refusal(f"The plan in {run} is damaged: {refusal.problem}", "Restore it, or run again.") from None
 
 
 def read_arguments(given: Mapping[str, Any]) -> tuple[Settings, dict[str, Function]]:

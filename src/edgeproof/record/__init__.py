@@ -179,9 +179,12 @@ class Answered(Tagged, frozen=True):
 
 
 class Mark(Struct, frozen=True, array_like=True):
-    """In percent of the picture. `number` is a box's class or a joint's index. A body's joints are COCO's."""
+    """In percent of the picture. `number` is a box's class or a joint's index. A body's joints are COCO's.
 
-    kind: Literal["box", "joint", "body"]
+    An edge is a level or upright piece of a mask's outline.
+    """
+
+    kind: Literal["box", "joint", "body", "edge"]
     number: int
     x: float
     y: float

@@ -34,6 +34,10 @@ def _require_in_range(value: object) -> None:
         raise Damage(problem)
 
 
+def damaged(record: Record, detail: str) -> Refusal:
+    return Refusal(f"The record in {record.folder} is damaged: {detail}.", FIX)
+
+
 def require_sound(record: Record) -> Record:
     place = "its header"
     try:
@@ -43,7 +47,7 @@ def require_sound(record: Record) -> Record:
             place = f"event {number}"
             reading.take(event)
     except Damage as damage:
-        raise Refusal(f"The record in {record.folder} is damaged: in {place}, {damage}.", FIX) from None
+        raise damaged(record, f"in {place}, {damage}") from None
     return record
 
 
@@ -76,6 +80,7 @@ def _check_header(header: Header) -> None:
     groups, plans = header.groups, header.plan.groups
     _require(groups and len(groups) == len(plans), "the groups are not those of the plan")
     _require(all(plan.variants for plan in plans), "a group of the plan has no variants")
+    _require(not header.plan.micro or all(group.variants for group in groups), "a network has no file")
     rows = sorted([*header.candidates, *(each.row for each in header.skipped)])
     _require(rows == list(range(len(rows))), "a row is missing, or is there twice")
     _require(all(each.group < len(groups) for each in header.skipped), "a skipped row's group is missing")
@@ -102,6 +107,7 @@ class _Reading:
         self.samples: dict[tuple[object, ...], set[int]] = defaultdict(set)
         self.answered: dict[tuple[int, int | None], set[int]] = defaultdict(set)
         self.failed: set[int] = set()
+        self.referenced: dict[tuple[int, int], bool] = {}
         self.sets: Counter[int] = Counter()
         # By row and set.
         self.rounds: Counter[tuple[int, int]] = Counter()
@@ -118,6 +124,8 @@ class _Reading:
         match event:
             case events.Failed():
                 self.failed.add(event.row)
+            case events.Referenced():
+                self.referenced[group, event.variant] = event.route is not None
             case events.Compared():
                 self._compared(event)
             case events.Answered():
@@ -139,6 +147,8 @@ class _Reading:
                 _require(len(self.header.groups) == 1, "a search has several groups")
             case events.GroupEnded():
                 _require(not self._alive(group) or self._has(events.Checked, group), "the checks have no end")
+                open_set = (self._has(events.Loaded, group, row, self.sets[group]) for row in self._alive(group))
+                _require(not any(open_set), "a set has no end")
 
     def _group_of(self, event: Event) -> int:
         group, row = getattr(event, "group", None), getattr(event, "row", None)
@@ -166,8 +176,15 @@ class _Reading:
         variants = range(len(self.header.groups[event.group].variants))
         subjects = self.rows[event.group] if event.kind in ("runtime", "overall") else variants
         _require(event.subject in subjects, "what was compared is missing")
+        seen, variant = (
+            event.observations,
+            self.header.candidates[event.subject].variant if event.kind == "runtime" else -1,
+        )
+        # Only a row that no reference could run has nothing to be compared with.
+        alone = event.kind == "runtime" and not self.referenced.get((event.group, variant))
+        _require(seen.outputs or seen.faults or alone, "the outputs that were compared are missing")
         if not event.kind.startswith("rounding"):  # Those probe a sample many times.
-            known, more = self.samples[event.group, event.kind, event.subject], event.observations.samples
+            known, more = self.samples[event.group, event.kind, event.subject], seen.samples
             before = len(known)
             known.update(more)
             _require(len(known) == before + len(more), "a sample is compared twice")

@@ -9,7 +9,7 @@ from edgeproof.analysis.regression.comparison import Comparison, RowChange, Side
 from edgeproof.plan import LOCAL
 from edgeproof.render import cells
 from edgeproof.render.layout import columns, paragraph
-from edgeproof.render.markdown import escaped
+from edgeproof.render.markdown import aligned_table, escaped
 from edgeproof.result.run import Note
 
 HEADINGS = ("#", "file", "route", "old", "new", "time", "interval", "memory", "verdict", "change")
@@ -71,7 +71,7 @@ def _cells(number: int, row: RowChange) -> list[str]:
     memory = cells.figure(next((side.memory_mb for side in (row.new, row.old) if side), None), 2)
     if row.memory_change_mb and abs(row.memory_change_mb) >= 1:
         memory += f" ({row.memory_change_mb:+.0f})"
-    route = row.route.replace(",threads=1,", ",").removesuffix(",threads=1") + f" on {row.host}" * (row.host != LOCAL)
+    route = cells.short_route(row.route) + f" on {row.host}" * (row.host != LOCAL)
     return [str(number), row.name, route.strip(), *times, memory, verdict(row), _change(row)]
 
 
@@ -170,9 +170,7 @@ def comparison_markdown(comparison: Comparison) -> str:
     """Regressions come first, and what would not fit into a comment is left out."""
     rows = sorted(enumerate(comparison.rows, 1), key=lambda each: (not each[1].regressed, not _change(each[1])))
     lines = [f"### {headline(comparison)}", "", escaped(_runs(comparison)), ""]
-    lines.append(_line([f"{name} ({unit})" if unit else name for name, unit in zip(HEADINGS, UNITS, strict=True)]))
-    lines.append("|" + "".join("--:|" if k in NUMERIC else "---|" for k in range(len(HEADINGS))))
-    lines += [_line(_cells(number, row)) for number, row in rows[:MOST_ROWS]]
+    lines += aligned_table(HEADINGS, UNITS, NUMERIC, [_cells(number, row) for number, row in rows[:MOST_ROWS]])
     lines += ["", f"And {len(rows) - MOST_ROWS} more rows."] * (len(rows) > MOST_ROWS)
     for title, items in _sections(comparison).items():
         lines += ["", f"**{title}**", ""]
@@ -183,7 +181,3 @@ def comparison_markdown(comparison: Comparison) -> str:
             )
         lines += [f"- And {len(items) - MOST_LINES} more."] * (len(items) > MOST_LINES)
     return "\n".join([*lines, *(line for text in _closing(comparison) for line in ("", escaped(text)))]) + "\n"
-
-
-def _line(row: list[str]) -> str:
-    return "| " + " | ".join(map(escaped, row)) + " |"

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import asdict
@@ -10,6 +11,9 @@ from edgeproof.record import Block, Record
 from edgeproof.render.cells import printable
 from edgeproof.result.checks import Check
 from edgeproof.result.run import Result, Row
+
+# Where a spreadsheet would start a formula. Many of them split a line at its semicolons.
+FORMULA = re.compile(r"(^|;)(?=[\s\"]*[-=+@\uff0b\uff0d\uff1d\uff20])")
 
 
 def summary(result: Result) -> str:
@@ -84,5 +88,4 @@ def _cell(value: object) -> object:
     if not isinstance(value, str):
         return value
     text = value if value.isprintable() else printable(value)
-    # A spreadsheet would run these as formulas.
-    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    return FORMULA.sub(r"\1'", text)

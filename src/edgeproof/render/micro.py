@@ -37,7 +37,7 @@ def _columns(result: Result) -> dict[tuple[str, str, int], dict[int, Row]]:
     seen: Counter[object] = Counter()
     for row in result.rows:
         variant = result.groups[row.group].variants[row.variant or 0]
-        key = row.route.replace(",threads=1,", ",").removesuffix(",threads=1"), f"{variant.precision} {variant.format}"
+        key = cells.short_route(row.route), f"{variant.precision} {variant.format}"
         seen[row.group, key] += 1
         found[*key, seen[row.group, key]][row.group] = row
     order = list(dict.fromkeys(route for route, _, _ in found))

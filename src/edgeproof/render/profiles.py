@@ -50,6 +50,11 @@ def quality(devices: Sequence[Device]) -> list[list[str]]:
     ]
 
 
+def constants(devices: Sequence[Device]) -> list[list[str]]:
+    rates = [[f"{kind}, GOP/s", *(figure(each.gops.get(kind)) for each in devices)] for kind in kinds(devices)]
+    return [*overheads(devices), *rates, *quality(devices)]
+
+
 def figure(value: float | None) -> str:
     return cells.NOTHING if value is None else f"{float(f'{value:.3g}'):,.10g}"
 
@@ -67,8 +72,7 @@ def profile_lines(profile: DeviceProfile) -> Iterator[Text]:
     fitted = [(number, device) for number, device in enumerate(profile.devices, 1) if device.costs]
     for start in range(0, len(fitted), DEVICES_ACROSS):
         numbers, devices = zip(*fitted[start : start + DEVICES_ACROSS], strict=True)
-        rates = [[f"{kind}, GOP/s", *(figure(each.gops.get(kind)) for each in devices)] for kind in kinds(devices)]
-        table = [["", *map(str, numbers)], *overheads(devices), *rates, *quality(devices)]
+        table = [["", *map(str, numbers)], *constants(devices)]
         yield Text()
         yield from columns(table, right=range(1, len(devices) + 1), indent=2, headings=1)
     for note in [LEGEND] * bool(fitted) + list(profile.notes.values()):

@@ -32,6 +32,6 @@ def files(tuning: Tuning) -> list[tuple[str, str]]:
     named = (
         (tuning.file, "the file to use"),
         (tuning.script, "runs it with these settings, without edgeproof"),
-        (tuning.plan, "repeats the comparison, with `edgeproof run`"),
+        (tuning.plan, "repeats the comparison, when given to edgeproof run"),
     )
     return [(name, text) for name, text in named if name]

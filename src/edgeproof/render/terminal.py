@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from edgeproof.plan import LOCAL
-from edgeproof.render import cells, devices, engine, loads, micro, search
+from edgeproof.render import cells, devices, engine, loads, micro, search, sections
 from edgeproof.render.layout import WIDTH, columns, paragraph
 from edgeproof.result.health import Health
 from edgeproof.result.placement import Profile
@@ -15,6 +15,7 @@ from edgeproof.store import REPORT, TRACE, shown_folder
 
 VARIANT, ROUTE, SPEEDUP, PLACEMENT = map(cells.HEADINGS.index, ("variant", "route", "speed-up", "placement"))
 SHRINK = ((ROUTE, 17), (PLACEMENT, 13), (ROUTE, 13), (PLACEMENT, 9), (VARIANT, 6), (SPEEDUP, 12), (ROUTE, 7))
+UNTIMED = ("#", "variant", "route", "placement", "verdict")
 MOST_CHANGES = 10
 MOST_OPERATORS = 12
 PROFILES_ACROSS = 7
@@ -37,7 +38,11 @@ def result_lines(result: Result) -> Iterator[Text]:
         yield Text("Summary", "bold")
         shrink = ((0, 28), (2, 17), (0, 12), (2, 12))
         yield from columns(
-            [cells.SUMMARY_HEADINGS, *cells.summary(result)], right=(3, 5, 6), shrink=shrink, breaks=" ,_", headings=1
+            [sections.SUMMARY_HEADINGS, *sections.summary(result)],
+            right=(3, 5, 6),
+            shrink=shrink,
+            breaks=" ,_",
+            headings=1,
         )
         yield Text()
     if result.tuning:
@@ -51,24 +56,11 @@ def result_lines(result: Result) -> Iterator[Text]:
 def _group_lines(result: Result, group: Group) -> Iterator[Text]:
     if not group.variants:
         yield from paragraph(f"{cells.title(group)}: skipped", "bold")
-        yield from columns([(rows, note.message) for rows, note in cells.note_lines(result, group)], indent=2)
+        yield from columns([(rows, note.message) for rows, note in sections.note_lines(result, group)], indent=2)
         return
     yield from paragraph(cells.headline(result, group), "bold")
     yield Text()
-    body = cells.table(result, group)
-    # A shorter heading often spares a row its second line.
-    crowded = (
-        sum(max(map(len, column)) + 1 for column in zip(cells.HEADINGS, cells.UNITS, *body, strict=True)) > WIDTH + 1
-    )
-    headings = ["mem" if crowded and heading == "memory" else heading for heading in cells.HEADINGS]
-    yield from columns(
-        [headings, cells.UNITS, *body],
-        right=[k for k, heading in enumerate(cells.HEADINGS) if heading in cells.NUMERIC],
-        shrink=SHRINK,
-        breaks=" ,",
-        headings=2,
-        bold=[k + 2 for k, row in enumerate(body) if int(row[0]) - 1 == group.best],
-    )
+    yield from _table_lines(result, group)
     yield Text()
     yield from paragraph(group.advice, "bold")
     yield Text()
@@ -78,24 +70,43 @@ def _group_lines(result: Result, group: Group) -> Iterator[Text]:
         yield from columns(devices.accelerator_table(result, group), indent=2, headings=1)
     yield from _engine_lines(result, group)
     yield from _load_lines(cells.rows_of(result, group))
-    yield from paragraph(cells.task_line(group)) if group.task else ()
-    for title, checks in cells.check_lines(result, group).items():
+    yield from paragraph(sections.task_line(group)) if group.task else ()
+    for title, checks in sections.check_lines(result, group).items():
         yield from paragraph(title)
         yield from columns([(rows, check.verdict, check.summary) for rows, check in checks], indent=2)
-    if changed := cells.changed_lines(result, group, MOST_CHANGES):
+    if changed := sections.changed_lines(result, group, MOST_CHANGES):
         yield Text("Answers that changed from the baseline's")
         yield from columns(changed, indent=2)
     for number, row in cells.rows_of(result, group).items():
         if row.divergence and row.divergence.layers:
             yield from paragraph(f"Error by layer: row {number} against {row.divergence.against}; taller is worse")
-            yield Text("  " + cells.curve(row.divergence, WIDTH - 2))
-            yield from columns(cells.layer_lines(row.divergence), right=(1, 3), indent=2)
+            yield Text("  " + sections.curve(row.divergence, WIDTH - 2))
+            yield from columns(sections.layer_lines(row.divergence), right=(1, 3), indent=2)
     yield from _profile_lines(devices.profiles(result, group))
     yield Text("Files and their inputs")
-    yield from columns(cells.variant_lines(group), indent=2)
-    if notes := cells.note_lines(result, group):
+    yield from columns(sections.variant_lines(group), indent=2)
+    if notes := sections.note_lines(result, group):
         yield Text("Notes")
         yield from columns([(rows, note.message) for rows, note in notes], indent=2)
+
+
+def _table_lines(result: Result, group: Group) -> Iterator[Text]:
+    """Where nothing was timed, the columns of times are left out."""
+    timed = any(row.load_ms or row.calls for row in cells.rows_of(result, group).values())
+    kept = [k for k, name in enumerate(cells.HEADINGS) if timed or name in UNTIMED]
+    body = cells.table(result, group)
+    lines = [[line[k] for k in kept] for line in (cells.HEADINGS, *[cells.UNITS] * timed, *body)]
+    # A shorter heading often spares a row its second line.
+    if sum(max(map(len, column)) + 1 for column in zip(*lines, strict=True)) > WIDTH + 1:
+        lines[0] = ["mem" if heading == "memory" else heading for heading in lines[0]]
+    return columns(
+        lines,
+        right=[place for place, k in enumerate(kept) if k in cells.NUMERIC],
+        shrink=[(kept.index(k), least) for k, least in SHRINK if k in kept],
+        breaks=" ,",
+        headings=1 + timed,
+        bold=[k for k, row in enumerate(body, 1 + timed) if int(row[0]) - 1 == group.best],
+    )
 
 
 def _load_lines(rows: dict[int, Row]) -> Iterator[Text]:

@@ -6,6 +6,7 @@ from itertools import product, takewhile
 from typing import NamedTuple
 
 from edgeproof.analysis.anonymous import HIDDEN
+from edgeproof.analysis.naming import bare_source
 from edgeproof.result.run import Group, Result, Row, Variant
 
 
@@ -27,7 +28,7 @@ class Pair(NamedTuple):
 
 def path_parts(source: str) -> list[str]:
     """Also of a URL, and of another system's path."""
-    return re.split(r"[/\\]", re.sub(r"[?#@][^/]*$", "", source) if re.match("hf:|https?:", source) else source)
+    return re.split(r"[/\\]", bare_source(source))
 
 
 def entries(result: Result) -> list[Entry]:

@@ -23,10 +23,10 @@ FIXES = {
 
 
 def read_log(path: Path) -> CompilerLog:
-    text = read_text(str(path), MOST_MIB)
+    text = "\n".join(" ".join(line.split()) for line in read_text(path, MOST_MIB).splitlines() if line.strip())
     rows = [
         LoggedOperator(kind, int(count), status, next((fix for sign, fix in FIXES.items() if sign in status), ""))
-        for kind, count, status in re.findall(r"^[ \t]*([A-Z][A-Z0-9_]+)[ \t]+(\d{1,9})[ \t]+(\S.*?)\s*$", text, re.M)
+        for kind, count, status in re.findall(r"^([A-Z][A-Z0-9_]+) (\d{1,9}) (.+)", text, re.M)
     ]
     version = re.search(r"Edge TPU Compiler version (\S+)", text)
 
@@ -38,7 +38,7 @@ def read_log(path: Path) -> CompilerLog:
     if not (version or "Count" in text) or not (rows or total):
         fix = "Give the _edgetpu.log file of a compilation that worked, or what edgetpu_compiler -s printed."
         raise Refusal(f"{path} holds no table of operators from the Edge TPU compiler.", fix)
-    if len(re.findall(r"^\s*Operator\s+Count", text, re.M)) > 1 or text.count("Total number of operations") > 1:
+    if len(re.findall("^Operator Count", text, re.M)) > 1 or text.count("Total number of operations") > 1:
         raise Refusal(f"{path} covers several models.", "Give one model's own _edgetpu.log file.")
     left: Counter[str] = Counter()
     for row in rows:

@@ -1,0 +1,135 @@
+"""What is said around a result's table: checks, changed answers, layers, files and notes, for every format."""
+
+from collections import defaultdict
+from pathlib import PurePath
+
+from edgeproof.render.cells import (
+    BARS,
+    NOTHING,
+    figure,
+    numbers,
+    outcome,
+    rows_of,
+    short_route,
+    speedup,
+    title,
+    variant_summary,
+)
+from edgeproof.result.checks import ChangedAnswer, Check, Checks, Divergence
+from edgeproof.result.run import Group, Note, Result
+
+BAR_LEVELS_DB = (60, 40, 30, 20, 15, 10, 5)
+SUMMARY_HEADINGS = ("model", "best variant", "route", "p50 ms", "speed-up", "pass", "fail", "verdict")
+
+
+def variant_lines(group: Group) -> list[tuple[str, str]]:
+    """Each variant's label, and what it is and was fed."""
+    lines = []
+    for variant in group.variants:
+        lines.append((variant.label, variant_summary(variant)))
+        lines += [("", f"revision {variant.revision}")] * bool(variant.revision)
+        lines += [("", f"made by: {variant.recipe}")] * bool(variant.recipe)
+        lines += [("", text) for text in variant.inputs[:6]]
+        if len(variant.inputs) > 6:
+            lines.append(("", f"and {len(variant.inputs) - 6} more inputs"))
+    return lines
+
+
+def _check_heading(name: str, check: Check) -> str:
+    return {
+        "runtime": f"Runtime: against {check.against}",
+        "precision": f"Precision: the file against {check.against}",
+        "overall": f"Overall: the candidate against {check.against}, by your limits",
+        "accuracy": f"Accuracy: on {check.samples:,} labelled samples",
+        "offload": "Offload: by --require-offload",
+    }[name]
+
+
+def check_lines(result: Result, group: Group) -> dict[str, list[tuple[str, Check]]]:
+    """Under each heading, the rows that a check is about, and the check."""
+    found: dict[str, dict[tuple[int, ...], Check]] = defaultdict(dict)
+    rows = rows_of(result, group)
+    for name in Checks.__struct_fields__:
+        made = {number: check for number, row in rows.items() if (check := row.checks.made.get(name))}
+        for number, check in made.items():
+            # The precision is that of the file, and so is shown once for all its rows.
+            alike = (k for k in made if rows[k].variant == rows[number].variant) if name == "precision" else [number]
+            found[_check_heading(name, check)][tuple(alike)] = check
+    return {title: [(numbers(k), check) for k, check in checks.items()] for title, checks in found.items()}
+
+
+def task_line(group: Group) -> str:
+    return f"Task: {group.task}" + f" ({group.task_note})" * bool(group.task_note) if group.task else ""
+
+
+def changed_lines(result: Result, group: Group, most: int) -> list[tuple[str, str, str]]:
+    """The rows, the sample and the change, with each change once."""
+    about: dict[ChangedAnswer, list[int]] = defaultdict(list)
+    rows = rows_of(result, group)
+    for number, row in rows.items():
+        for change in row.changed:
+            about[change].append(number)
+    lines = [
+        (
+            numbers(tuple(about[c])),
+            PurePath(c.name).name,
+            f"{c.baseline} -> {c.answer}" + f" (label: {c.label})" * bool(c.label),
+        )
+        for c in sorted(about, key=lambda change: change.sample)
+    ]
+    if len(lines) > most:
+        counts = ", ".join(f"{row.changed_count} in row {k}" for k, row in rows.items() if row.changed_count)
+        lines[most:] = [("", "and more", f"{counts}; --json lists them")]
+    return lines
+
+
+def curve(divergence: Divergence, width: int) -> str:
+    """One bar a layer, or the worst of several: the taller, the larger its error."""
+    each = max(1, -(-len(divergence.layers) // width))
+    snrs = [
+        min(layer.snr_db for layer in divergence.layers[k : k + each]) for k in range(0, len(divergence.layers), each)
+    ]
+    return "".join(BARS[sum(snr < level for level in BAR_LEVELS_DB)] for snr in snrs)
+
+
+def layer_lines(divergence: Divergence) -> list[tuple[str, ...]]:
+    """The layers around the first that diverges."""
+    centre = divergence.layers.index(divergence.first) if divergence.first else len(divergence.layers)
+    return [
+        (
+            "first" if layer == divergence.first else "",
+            str(layer.operator),
+            layer.type,
+            f"{layer.snr_db:.1f} dB",
+            layer.short_name,
+        )
+        for layer in divergence.layers[max(0, centre - 2) : centre + 3]
+    ]
+
+
+def summary(result: Result) -> list[list[str]]:
+    """One line a model."""
+    lines = []
+    for group in result.groups:
+        rows = list(rows_of(result, group).values())
+        passed, failed = (sum(outcome(row) == word for row in rows) for word in ("pass", "FAIL"))
+        if group.best is None:
+            states = list(map(outcome, rows))
+            word = next((w for w in ("unchecked", "FAIL", "interrupted", *states) if w in states), NOTHING)
+            best = [NOTHING] * 4
+        else:
+            row, word = result.rows[group.best], "tie" if group.tied and result.rows[group.best].speedup.low else "pass"
+            label = group.variants[row.variant or 0].label
+            best = [label, short_route(row.route), figure(row.latency_ms.p50), speedup(row.speedup)]
+        lines.append([title(group), *best, f"{passed}/{len(rows)}", str(failed), word])
+    return lines
+
+
+def note_lines(result: Result, group: Group) -> list[tuple[str, Note]]:
+    """Each note once, with the rows that it is about."""
+    about: dict[Note, list[int]] = defaultdict(list)
+    for number, row in rows_of(result, group).items():
+        for note in row.notes:
+            if note not in group.notes:
+                about[note].append(number)
+    return [(numbers(tuple(rows)), note) for note, rows in about.items()] + [("all", note) for note in group.notes]
