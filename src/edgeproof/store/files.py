@@ -41,7 +41,7 @@ def is_scratch(path: Path) -> bool:
 @contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
     """A name beside `path`, for a file that is renamed once it is whole. Any other is removed."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.draft")
     try:
         yield draft
     finally:

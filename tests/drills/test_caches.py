@@ -1,0 +1,155 @@
+"""Each kind of thing in the cache, damaged in each way, heals."""
+
+import itertools
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import builders
+import numpy as np
+import onnx
+import pytest
+from drilling import SEEDS, WIDE
+from helpers import checked, outputs, verdicts
+
+from edgeproof import example
+from edgeproof.progress import no_progress
+from edgeproof.sources import cache, web_runtimes
+from edgeproof.sources.download import fetch_model
+from edgeproof.variants import environment, shelf
+from edgeproof.worker.runtimes.accel import build
+
+FILE_DAMAGES = {
+    "truncated": lambda data, rng: data[: rng.randrange(len(data) or 1)],
+    "emptied": lambda data, rng: b"",
+    "garbage": lambda data, rng: rng.randbytes(len(data)),
+    "one bit": lambda data, rng: (k := rng.randrange(len(data)), data[:k] + bytes([data[k] ^ 1]) + data[k + 1 :])[1],
+}
+DAMAGES = [*FILE_DAMAGES, "swapped", "dangling"]
+
+
+def damage(path, how, rng):
+    """`swapped` puts a file where a folder was, or the other way round. Nothing is written through a link."""
+    data = None if path.is_dir() else path.read_bytes()
+    shutil.rmtree(path) if data is None else path.unlink()
+    if how == "dangling":
+        path.symlink_to("nowhere")
+    elif data is None:
+        path.write_text("not a folder")
+    elif how == "swapped":
+        (path / "inside").mkdir(parents=True)
+    else:
+        path.write_bytes(FILE_DAMAGES[how](data, rng))
+
+
+def every_damage(rng):
+    """Damages the cache as it is now, each file and folder in each way, and yields after each."""
+    for path, how in itertools.product(sorted(cache.folder().rglob("*")), DAMAGES):
+        if path.is_file() or how not in FILE_DAMAGES:
+            damage(path, how, rng)
+            yield f"{path}: {how}"
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_downloads(rng, site, seed):
+    onnx.save(onnx.load(example.ONNX), "site/m.onnx", save_as_external_data=True, location="m.data")
+    fetch_model(f"{site}/m.onnx", no_progress)
+    for case in every_damage(rng):
+        assert contents(fetch_model(f"{site}/m.onnx", no_progress).path.parent) == contents(Path("site")), case
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_shelf_of_variants(rng, seed):
+    def make(file):
+        file.write_bytes(b"the variant")
+        file.with_suffix(".data").write_bytes(b"its weights")
+        return ["a change"]
+
+    shelf.obtain({"from": 1}, "v.onnx", make)
+    for case in every_damage(rng):
+        file, changes = shelf.obtain({"from": 1}, "v.onnx", make)
+        assert (file.read_bytes(), file.with_suffix(".data").read_bytes()) == (b"the variant", b"its weights"), case
+        assert len(changes) == 1
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_built_libraries(rng, seed):
+    """The delegate, the simulator and the driver are all kept by `made_once`."""
+
+    def library():
+        return build.made_once("libdrill", build.folder_for(None, b"source"), lambda file: file.write_bytes(b"code"))
+
+    library()
+    for case in every_damage(rng):
+        assert library().read_bytes() == b"code", case
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_web_runtime(rng, chromium, seed):
+    """The smallest of the packages, from its tarball."""
+    package, member = web_runtimes.LITERT_HELPER, "dist/index.js"
+    tarball = web_runtimes._from_npm(package, Path.cwd(), no_progress)
+
+    def script():
+        return web_runtimes._pinned(package, [member], str(tarball), no_progress)[0].read_bytes()
+
+    whole = script()
+    for case in every_damage(rng):
+        assert script() == whole, case
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_quantizers_environment(rng, monkeypatch, seed):
+    """With a real virtual environment, into which a small wheel is unpacked in place of the download."""
+    name, source = "ai_edge_quantizer", "def answer():\n    return 42\n"
+
+    def install(home, *_):
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", home], check=True)
+        (packages,) = home.glob("lib/*/site-packages")
+        (info := packages / f"{name}-{environment.VERSION}.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {environment.VERSION}\n")
+        (info / "RECORD").write_text(f"{name}.py,,{len(source)}\n")
+        (packages / f"{name}.py").write_text(source)
+
+    monkeypatch.delenv(environment.SETTING, raising=False)
+    monkeypatch.setattr(environment, "_install", install)
+    home = Path(environment.quantizer_python(no_progress)).parents[1]
+    (module,) = home.rglob(f"{name}.py")
+    cases = [(module, how) for how in ("truncated", "emptied", "garbage")]
+    cases += [
+        (home / "bin/python", "emptied"),
+        (home / "pyvenv.cfg", "garbage"),
+        (home, "swapped"),
+        (home.parent, "swapped"),
+    ]
+    for path, how in cases:
+        damage(path, how, rng)
+        asked = [environment.quantizer_python(no_progress), "-B", "-c", f"import {name}; print({name}.answer())"]
+        assert subprocess.run(asked, capture_output=True, check=False).stdout == b"42\n", (path, how)
+
+
+RUNS = {
+    "variant": {"on": "ort:cpu", "precision": "fp16"},
+    "delegate": {"on": "accel:exact"},
+    "simulator": {"on": "accel:rtl"},
+    "web": {"on": "web:wasm"},
+}
+
+
+@pytest.mark.parametrize("kind", RUNS if WIDE else ["variant"])
+def test_a_run_on_a_cache_with_every_file_damaged_gives_the_same_outputs(rng, kind):
+    model = builders.scaled("m.onnx", 1.1) if kind == "variant" else example.TFLITE_INT8
+    before = checked(model, **RUNS[kind])
+    for how in DAMAGES if WIDE else [rng.choice(list(FILE_DAMAGES))]:
+        files = [file for file in cache.folder().rglob("*") if file.is_file()]
+        assert files
+        for file in files:
+            damage(file, how, rng)
+        after = checked(model, **RUNS[kind])
+        assert set(verdicts(after)) == {"pass"} and len(after.rows) == len(before.rows), how
+        np.testing.assert_equal(outputs(after, -1), outputs(before, -1))
