@@ -72,12 +72,10 @@ class Rules:
         if not figure.count:
             return "unchecked", ""
         bound = self.given[name] if name in self.given else float(default or 0) * figure.unit
-        noise = ROUNDING_FACTOR * limit.badness(rounding.value) if rounding and name not in self.given else 0
-        if limit.loosest is not None and rounding and name not in self.given:
-            # With the model's own noise as a yardstick, a mean can be held to half the default.
-            tightest = limit.badness(bound) / (1 if limit.share else 2)
-            fitted = min(max(noise, tightest), limit.badness(limit.loosest * figure.unit))
-            bound = 1 - fitted if limit.at_least else fitted
+        noise = 0.0
+        if rounding and name not in self.given:
+            noise = ROUNDING_FACTOR * limit.badness(rounding.value)
+            bound = _fitted(limit, bound, noise, figure.unit)
         if figure.value >= bound - 1e-12 if limit.at_least else figure.value <= bound + 1e-12:
             return ("pass" if figure.count >= self.fewest else "unchecked"), ""
         text = f"{name} {'>=' if limit.at_least else '<='} {bound:.4g}"
@@ -90,6 +88,15 @@ class Rules:
         else:
             sure = figure.count >= self.fewest or bad > GROSS_FACTOR * allowed
         return ("fail" if sure and bad > noise else "unchecked"), text
+
+
+def _fitted(limit: Limit, default: float, noise: float, unit: float) -> float:
+    """With the model's own noise as a yardstick, a mean can also be held to half the default."""
+    if limit.loosest is None:
+        return default
+    tightest = limit.badness(default) / (1 if limit.share else 2)
+    allowed = min(max(noise, tightest), limit.badness(limit.loosest * unit))
+    return 1 - allowed if limit.at_least else allowed
 
 
 def _beyond_chance(share: float, count: int, allowed: float) -> bool:

@@ -99,10 +99,9 @@ class _Judge:
         if given:
             check = comparison.variant(closeness.coarsest(stored, precision) != "fp32", self.record.generated)
         else:
-            probes = (
-                self.ledger.observations(self.group, kind, self.variant) for kind in ("rounding", "rounding-aimed")
-            )
-            check = comparison.runtime(next(probes), next(probes), precision)
+            spread = self.ledger.observations(self.group, "rounding", self.variant)
+            aimed = self.ledger.observations(self.group, "rounding-aimed", self.variant)
+            check = comparison.runtime(spread, aimed, precision)
         if check.verdict == "fail" and is_stale(seen, "fail"):
             message = "The outputs do not follow the inputs: they repeat an earlier call's."
             self.found.notes.append(Note("stale-output", message))

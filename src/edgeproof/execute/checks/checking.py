@@ -5,14 +5,13 @@ from typing import Literal
 from msgspec.structs import replace
 
 from edgeproof import routes
-from edgeproof.analysis.agreement import closeness
 from edgeproof.analysis.agreement.difference import Array, Outputs, differences
-from edgeproof.analysis.agreement.judging import SAME_PRECISION_DB
 from edgeproof.analysis.agreement.tasks.classification import Classification
 from edgeproof.execute.batch import Batch
 from edgeproof.execute.checks.admission import drop_unfit
 from edgeproof.execute.checks.answers import AnswerLog
 from edgeproof.execute.checks.comparing import Comparer
+from edgeproof.execute.checks.expected import given_outputs
 from edgeproof.execute.checks.gallery import Gallery
 from edgeproof.execute.checks.references import References
 from edgeproof.execute.checks.rounding import RoundingProbes
@@ -70,7 +69,8 @@ class CheckPass:
         self._send(batch)
         trusted = {variant: found for variant in variants if (found := self._settle_reference(variant, batch))}
         from_dpu = self._dpu_outputs(batch)
-        expected = trusted | self._given_outputs(batch, trusted.get(0), from_dpu.get(0))
+        given = given_outputs(batch, trusted.get(0), from_dpu.get(0), self.comparer.tolerances(0))
+        expected = trusted | ({0: given} if given else {})
         own = {variant: outputs[-count:] for variant, outputs in expected.items()}
         # No other kernels run an .xmodel, so the DPU's own outputs are what is held against the baseline's.
         shown = dict(sorted(({k: outputs[-count:] for k, outputs in from_dpu.items()} | own).items()))
@@ -201,23 +201,3 @@ class CheckPass:
         if batch.first:
             self.references.record(variant)
         return outputs
-
-    def _given_outputs(
-        self, batch: Batch, trusted: list[Outputs] | None, from_dpu: list[Outputs] | None
-    ) -> dict[int, list[Outputs]]:
-        """The user's expected outputs take the place of the baseline's reference. A DPU's lend only their shapes."""
-        made = trusted or (None if self.group.feed.expected.lacking else from_dpu)
-        if not self.group.feed.expected or made is None:
-            return {}
-        decoys, computed = made[: -len(batch.samples)], made[-len(batch.samples) :]
-        places = [self.group.feed.kept[sample] for sample in batch.samples]
-        given: list[Outputs] = list(map(self.group.feed.expected.outputs, places, computed))
-        gaps = differences(given, computed, self.comparer.tolerances(0)).values()
-        snr = min((closeness.snr_db(gap) for gap in gaps if not all(gap.close)), default=SAME_PRECISION_DB)
-        if batch.first and trusted and snr < SAME_PRECISION_DB:
-            message = (
-                f"The expected outputs are the reference, but trusted kernels do not give them (SNR {snr:.1f} dB). "
-                "They may come from another model, or from a CPU with int8 saturation."
-            )
-            self.context.note(None, Note("expected-differs", message))
-        return {0: decoys + given}

@@ -6,8 +6,9 @@ from typing import ClassVar, Self
 import numpy as np
 
 from edgeproof.analysis.agreement.difference import Array, Outputs
+from edgeproof.analysis.agreement.tasks.anchors import per_anchor, yolo_grid
 from edgeproof.analysis.agreement.tasks.base import Evidence, Figure, Limit, Seen, Steps, Task
-from edgeproof.analysis.agreement.tasks.boxes import Boxes, BoxReader, find_reader
+from edgeproof.analysis.agreement.tasks.boxes import Boxes, BoxReader, one_table, separate_lists
 from edgeproof.plan import Checking
 from edgeproof.record import Mark
 
@@ -31,7 +32,9 @@ class Detection(Task):
 
     @classmethod
     def fit(cls, evidence: Evidence) -> Self | None:
-        reader = find_reader(evidence)
+        reader = next(
+            filter(None, (each(evidence) for each in (separate_lists, one_table, per_anchor, yolo_grid))), None
+        )
         if reader is None or (evidence.guessing and not reader.certain) or _misread(reader, evidence):
             return None
         task = cls(evidence, reader.tensors, reader.reading)

@@ -105,7 +105,6 @@ class Keypoints(Task):
 
 def _group_figures(group: str, columns: dict[str, Array], side: float) -> list[Figure]:
     count, lost = len(columns["joint"]), int(columns["lost"].sum())
-
     # The joints of one picture go wrong together. Each sample's joints are listed in rising order.
     samples = 1 + int((np.diff(columns["joint"]) <= 0).sum())
 
