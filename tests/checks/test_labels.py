@@ -195,3 +195,10 @@ def test_expected_outputs_that_do_not_belong():
     model, data = builders.double(), saved("x.npy", np.ones((2, 2)))
     assert "does not fit 2 samples" in refusal(quick, model, inputs=data, expected=saved("y.npy", np.ones((3, 2))))
     assert "the model gives 1x2" in refusal(quick, model, inputs=data, expected=saved("y.npy", np.ones((2, 5))))
+
+
+def test_a_no_break_space_names_a_file_and_an_empty_list_of_names_is_refused():
+    Path("labels.csv").write_text("a\xa0b.jpg,1\nc.jpg,0\n", "utf-8")
+    assert read_labels(Checking(labels="labels.csv"), ["c.jpg", "a b.jpg"], []).written == ["0", "1"]
+    Path("names.txt").touch()
+    assert "holds no names" in refusal(read_labels, Checking(label_names="names.txt"), [], [])

@@ -12,11 +12,12 @@ from edgeproof.inputs import framing, normalization
 from edgeproof.inputs.adapt import Adapter
 from edgeproof.inputs.columns import Array, Column
 from edgeproof.inputs.expected import Expected
+from edgeproof.inputs.files import content_of
 from edgeproof.inputs.gather import Gatherer
 from edgeproof.inputs.generated import SAMPLES, STATE, Generated
 from edgeproof.inputs.slots import UNRELATED, Slot, make_slots, require_sizes
 from edgeproof.models.description import Model
-from edgeproof.plan import Inputs
+from edgeproof.plan import Inputs, Portion
 from edgeproof.result.run import Note
 
 NOTABLE_CLIPPING = 0.001
@@ -83,10 +84,22 @@ class Feed:
     def name(self, index: int) -> str:
         return self._longest.name(self.kept[index]) if self._given else f"generated {self.kept[index]}"
 
-    def names(self, index: int) -> list[str]:
-        """Of the sample's value for each input, without those that serve every sample."""
+    def content(self, index: int) -> tuple[str, ...]:
+        """Equal for a sample and its copy. A value that serves every sample does not count."""
         varied = (slot.column for slot in self._given if slot.column.count == self._longest.count)
-        return [column.name(self.kept[index]) for column in varied] or [self.name(index)]
+        return tuple(content_of(column.name(self.kept[index])) for column in varied) or (self.name(index),)
+
+    @property
+    def distinct(self) -> list[int]:
+        """The samples, without the copies of earlier ones."""
+        return sorted({self.content(index): index for index in reversed(range(self.count))}.values())
+
+    def dealt(self, portion: Portion | None) -> list[int]:
+        """Copies are left out of the dealing, so that no two portions share a sample. None takes all that there are."""
+        if portion is None:
+            return list(range(self.count))
+        distinct = self.distinct
+        return [distinct[k] for k in portion.indices(len(distinct))]
 
     @property
     def _longest(self) -> Column:

@@ -1,13 +1,16 @@
-"""The files in a folder, in the order that a person expects."""
+"""The files in a folder, in the order that a person expects, and the file behind a sample's name."""
 
 import os
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 from edgeproof.errors import Refusal
+from edgeproof.models.read import sha256_of
 
 CLUTTER = re.compile(r"\..*|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini", re.I)
+PLACE_IN_FILE = re.compile(r"(@[\d.]+s|\[\d+\])$")
 
 
 def natural_order(name: str) -> list[str]:
@@ -31,3 +34,21 @@ def files_in(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[str]:
             yield from files_in(Path(entry), above | {path.resolve()})
         elif os.path.isfile(entry):
             yield entry
+
+
+def file_of(sample: str) -> str:
+    """A sample's name without its time in a video or its row in an array."""
+    return sample if os.path.isfile(sample) else PLACE_IN_FILE.sub("", sample)
+
+
+def content_of(sample: str) -> str:
+    """The same for the samples of a file and of its copy, wherever that lies."""
+    if not os.path.isfile(file := file_of(sample)):
+        return sample
+    status = os.stat(file)
+    return _hash(os.path.abspath(file), status.st_size, status.st_mtime_ns) + sample[len(file) :]
+
+
+@lru_cache(maxsize=2**17)
+def _hash(file: str, size: int, modified: int) -> str:
+    return sha256_of(Path(file))

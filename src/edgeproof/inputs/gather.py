@@ -45,11 +45,18 @@ class Gatherer:
         if preprocess and not self.inputs.paths:
             raise Refusal("--preprocess has nothing to work on.", "Give --inputs too.")
         raw = Column()
+        adders = {
+            "picture": self._add_picture,
+            "array": self._add_array,
+            "raw": self._add_raw,
+            "sound": self._add_sound,
+            "text": self._add_text,
+        }
         for path in self.inputs.paths:
             named, place = self._target(path)
             for file, kind in self._files(place, anything=preprocess is not None):
                 if preprocess is None:
-                    getattr(self, f"_add_{kind}")(file, [named] if named else self.slots)
+                    adders[kind](file, [named] if named else self.slots)
                 else:
                     raw.add(self._picture(file) if kind == "picture" else AnyFile(file))
         if preprocess:

@@ -72,7 +72,8 @@ class Generated:
         low, high = self._real_range
         spread = (high - low) / 12
         centre = np.clip(0, low + 2 * spread, high - 2 * spread)
-        return np.asarray(np.clip(rng.normal(centre, spread, shape), low, high), np.float32)
+        values = np.asarray(rng.normal(centre, spread, shape))
+        return np.asarray(np.clip(values, low, high, out=values), np.float32)
 
 
 def _takes_pictures(port: Port) -> bool:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import tempfile
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 from edgeproof.errors import Refusal
 from edgeproof.inputs.feed import Feed
 from edgeproof.models.description import Model
+from edgeproof.worker import scratch
 
 
 def destinations(place: str, labels: Sequence[str]) -> list[Path]:
@@ -44,7 +44,7 @@ def _safe(name: str) -> str:
 
 def _save_npz(feed: Feed, variant: int, model: Model, place: Path) -> None:
     """Each input has the sample as a new first axis. They pass through files, so that memory stays bounded."""
-    with tempfile.TemporaryDirectory(dir=place.parent) as folder:
+    with scratch.folder(place.parent, ".partial-") as folder:
         files = [Path(folder, f"{number}.npy") for number in range(len(model.inputs))]
         texts: list[list[object]] = [[] for _ in files]
         for sample in range(feed.count):

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeproof.errors import Refusal, require_extra
+from edgeproof.errors import Refusal
+from edgeproof.extras import require_extra
 from edgeproof.inputs.columns import Array
 from edgeproof.inputs.slots import Slot
 from edgeproof.result.run import Note
 from edgeproof.textfile import read_text
+from edgeproof.worker import missing
 
 MOST_MIB = 256
 LONGEST = 512
@@ -69,7 +71,7 @@ def add_sentences(files: Sequence[str], slots: Sequence[Slot], find_tokenizer: C
 def _add_tokens(lines: list[str], parts: list[tuple[Slot, str]], file: Path) -> list[Note]:
     tokenizers = require_extra("tokenizers", "text", "Reading text")
     if not hasattr(tokenizers, "CompiledTokenizer"):
-        raise Refusal("Reading text needs tokenizers 1.0 or newer.", "Run: pip install --upgrade tokenizers")
+        raise Refusal("Reading text needs tokenizers 1.0 or newer.", missing.packages("tokenizers", upgrade=True))
     text = read_text(file, MOST_MIB)
     try:
         described = tokenizers.Tokenizer.from_str(text)

@@ -8,7 +8,8 @@ from typing import Any
 
 from PIL import Image
 
-from edgeproof.errors import Refusal, require_extra
+from edgeproof.errors import Refusal
+from edgeproof.extras import require_extra
 from edgeproof.inputs.pictures import MAX_PIXELS
 from edgeproof.plan import Position
 
