@@ -253,6 +253,15 @@ def test_branches_convert_even_when_they_share_names(precision, layers):
         convert(model, "out.onnx", "int8", None, "samples.npz")
 
 
+@pytest.mark.parametrize("precision", ["int8", "int8-dynamic"])
+@pytest.mark.parametrize(("operator", "second"), [("MatMul", {}), ("Gemm", {}), ("Gemm", {"transB": 1})])
+def test_layers_that_share_a_weight_load_with_the_switch_against_saturation(precision, operator, second):
+    nodes = [make_node(operator, ["x", "w"], ["a"]), make_node(operator, ["a", "w"], ["y"], **second)]
+    model = build(nodes, {"w": noise(32, 32)}, [1, 32], [1, 32])
+    convert(model, "out.onnx", precision, None, "samples.npz")
+    assert 1e-5 < error(model) < 0.03
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_weights_too_large_for_one_file_go_beside_it(precision, monkeypatch):
     monkeypatch.setattr(files, "LARGEST_SINGLE_FILE", 1000)

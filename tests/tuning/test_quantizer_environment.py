@@ -45,7 +45,7 @@ def test_it_is_made_once_without_pre_releases_and_again_when_broken(monkeypatch,
     for name, value in {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path), "PIP_PRE": "1"}.items():
         monkeypatch.setenv(name, value)
     install, installs = environment._install, []
-    monkeypatch.setattr(environment, "_install", lambda home: installs.append(install(home)))
+    monkeypatch.setattr(environment, "_install", lambda *given: installs.append(install(*given)))
     with ThreadPoolExecutor() as pool:
         (python,) = set(pool.map(quantizer_python, [no_progress] * 3))
     assert quantizer_python(pytest.fail) == python and len(installs) == 1
@@ -53,7 +53,7 @@ def test_it_is_made_once_without_pre_releases_and_again_when_broken(monkeypatch,
     home = Path(python).parents[1]
     (module,) = home.rglob("ai_edge_quantizer.py")
     shutil.copytree(home, "whole", symlinks=True)
-    monkeypatch.setattr(environment, "_install", Path("whole").rename)
+    monkeypatch.setattr(environment, "_install", lambda made, waiting: Path("whole").rename(made))
     module.unlink()
     assert quantizer_python(no_progress) == python and module.exists()
     assert list(home.parent.iterdir()) == [home]
@@ -78,8 +78,15 @@ def test_a_full_disk_is_named(monkeypatch):
     assert "disk is too full" in refusal(quantizer_python, no_progress)
 
 
+def test_an_install_that_never_ends_shows_progress_and_is_given_up(monkeypatch):
+    monkeypatch.setattr(environment, "_commands", lambda home: [[sys.executable, "-c", "import time; time.sleep(600)"]])
+    monkeypatch.setattr(environment, "INSTALL_SECONDS", 0.5)
+    shown = []
+    assert "had not ended" in refusal(quantizer_python, lambda doing, share: shown.append(doing)) and shown
+
+
 def test_ctrl_c_leaves_nothing(monkeypatch):
-    def interrupted(home):
+    def interrupted(home, waiting):
         home.mkdir()
         raise KeyboardInterrupt
 

@@ -32,7 +32,7 @@ def call(process, quantizer):
         model = read_model(path, signature)
         inputs = [{"name": t.name, "tensor": t.tensor, "dtype": t.dtype, "shape": shape} for t in model.inputs]
         described = {"path": os.path.abspath(path), "signature": signature, "subgraph": model.subgraph}
-        return process.call(function, 60, model=described | {"inputs": inputs}, **arguments)
+        return process.call("", function, 60, model=described | {"inputs": inputs}, **arguments)
 
     return call
 

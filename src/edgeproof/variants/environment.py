@@ -8,15 +8,16 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from edgeproof.errors import Refusal
 from edgeproof.progress import Progress
 from edgeproof.sources import cache
-from edgeproof.worker.runtimes.accel.build import in_turn
+from edgeproof.worker import scratch
 
 VERSION = "0.10.0"
 REQUIREMENT = f"ai-edge-quantizer=={VERSION}"
@@ -27,9 +28,17 @@ import importlib.metadata, sys, ai_edge_quantizer
 found = importlib.metadata.version("ai-edge-quantizer")
 sys.exit(None if found == "{VERSION}" else "it has version " + found)
 """
+# A file that was cut short may still import. This is for our own environment only, since distributions patch files.
+DAMAGE_PROBE = """
+import csv, importlib.metadata, os, sys
+for package in importlib.metadata.distributions():
+    for name, _, size in csv.reader((package.read_text("RECORD") or "").splitlines()):
+        if size and not name.startswith("..") and os.path.getsize(package.locate_file(name)) != int(size):
+            sys.exit(name + " is damaged")
+"""
 NO_SPACE = re.compile(r"No space left|quota exceeded|not enough space", re.IGNORECASE)
 NO_NETWORK = re.compile(r"Connection|ConnectTimeout|ProxyError|SSLError|timed out|Failed to fetch|dns error")
-ABANDONED_SECONDS = 24 * 3600
+PROBE_SECONDS, INSTALL_SECONDS = 300, 3600
 
 
 def quantizer_python(progress: Progress) -> str:
@@ -38,9 +47,10 @@ def quantizer_python(progress: Progress) -> str:
         return _named(named)
     home = cache.folder() / "quantizer" / f"{VERSION}-{sys.implementation.cache_tag}-{platform.machine()}"
     if _fault(_python_in(home)):
-        progress("Installing the TFLite quantizer, once", 0.0)
+        waiting = partial(progress, "Installing the TFLite quantizer, once", 0.0)
+        waiting()
         try:
-            _make(home)
+            _make(home, waiting)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise _full_disk() from None
@@ -54,7 +64,7 @@ def quantizer_python(progress: Progress) -> str:
 def _named(named: str) -> str:
     # Not resolved: a virtual environment's python is a link that leads out of it.
     python = os.path.abspath(shutil.which(named) or os.path.expanduser(named))
-    if fault := _fault(python):
+    if fault := _fault(python, PROBE):
         raise Refusal(
             f"{SETTING} names {named}, which is not a Python with {REQUIREMENT}: {fault}.",
             f"Unset it, and edgeproof installs the quantizer itself. Or {BY_HAND}",
@@ -66,41 +76,36 @@ def _python_in(home: Path) -> str:
     return str(home / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python"))
 
 
-def _fault(python: str) -> str | None:
+def _fault(python: str, probe: str = DAMAGE_PROBE + PROBE) -> str | None:
     try:
-        done = _run([python, "-I", "-c", PROBE])
+        done = _run([python, "-I", "-c", probe], PROBE_SECONDS, lambda: None)
     except OSError as error:
         return error.strerror or str(error)
     return _last_line(done.stdout) if done.returncode else None
 
 
-def _make(home: Path) -> None:
-    home.parent.mkdir(parents=True, exist_ok=True)
-    with in_turn(home.parent):
+def _make(home: Path, waiting: Callable[[], None]) -> None:
+    cache.make_folder(home.parent)
+    # Built apart and renamed, so that nobody sees half of it. A move breaks only its scripts, which go unused.
+    with scratch.locked(home.parent), scratch.folder(home.parent, ".partial-") as apart:
         if not _fault(_python_in(home)):
             return
-        for left in home.parent.glob(".partial-*"):
-            with suppress(OSError):
-                if time.time() - left.stat().st_mtime > ABANDONED_SECONDS:
-                    shutil.rmtree(left)
-        # Built apart and renamed, so that nobody sees half of it. A move breaks only its scripts, which go unused.
-        with tempfile.TemporaryDirectory(dir=home.parent, prefix=".partial-", ignore_cleanup_errors=True) as scratch:
-            made = Path(scratch, "new")
-            _install(made)
-            # Where there are no locks, another process may have been quicker.
-            if _fault(_python_in(home)):
-                with suppress(FileNotFoundError):
-                    home.rename(Path(scratch, "broken"))
-                try:
-                    made.rename(home)
-                except OSError:
-                    if _fault(_python_in(home)):
-                        raise
+        made = Path(apart, "new")
+        _install(made, waiting)
+        # Where there are no locks, another process may have been quicker.
+        if _fault(_python_in(home)):
+            with suppress(FileNotFoundError):
+                home.rename(Path(apart, "broken"))
+            try:
+                made.rename(home)
+            except OSError:
+                if _fault(_python_in(home)):
+                    raise
 
 
-def _install(home: Path) -> None:
+def _install(home: Path, waiting: Callable[[], None]) -> None:
     for command in _commands(home):
-        done = _run(command)
+        done = _run(command, INSTALL_SECONDS, waiting)
         if done.returncode:
             raise _refusal(done.stdout)
     if fault := _fault(_python_in(home)):
@@ -125,8 +130,9 @@ def _commands(home: Path) -> list[list[str]]:
     )
 
 
-def _run(command: list[str]) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
+def _run(command: list[str], seconds: float, waiting: Callable[[], None]) -> subprocess.CompletedProcess[str]:
+    deadline = time.monotonic() + seconds
+    with subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -134,7 +140,16 @@ def _run(command: list[str]) -> subprocess.CompletedProcess[str]:
         env={**os.environ, "PIP_PRE": "0", "PIP_DISABLE_PIP_VERSION_CHECK": "1"},
         text=True,
         errors="replace",
-    )
+    ) as process:
+        try:
+            while time.monotonic() < deadline:
+                with suppress(subprocess.TimeoutExpired):
+                    said = process.communicate(timeout=1)[0]
+                    return subprocess.CompletedProcess(command, process.returncode, said)
+                waiting()
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(command, 1, f"it had not ended after {seconds:g} s")
 
 
 def _last_line(said: str) -> str:

@@ -2,19 +2,16 @@
 
 import hashlib
 import os
-import tempfile
-import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
-
-import numpy as np
 
 from edgeproof import store
 from edgeproof.errors import Refusal, listing
+from edgeproof.inputs.columns import Array
 from edgeproof.inputs.feed import Feed
 from edgeproof.models.description import Model
 from edgeproof.models.diagnosis import FORMAT_NAMES
@@ -25,6 +22,7 @@ from edgeproof.variants import shelf
 from edgeproof.variants.parts import operators_in
 from edgeproof.variants.recipe import Recipe
 from edgeproof.variants.tool import NotMade, Tool
+from edgeproof.worker import scratch
 
 MOST_CALIBRATION_SAMPLES = 100
 FORMATS = ("onnx", "tflite")
@@ -62,22 +60,22 @@ class Maker:
         self._fix_shapes = fix_shapes and any(t.shape is None or None in t.shape for t in model.inputs)
         # A TFLite file is folded when it is converted, so only its shapes can need a repair.
         self.may_repair = model.format == "onnx" or (model.format == "tflite" and self._fix_shapes)
-        self._scratch = tempfile.TemporaryDirectory(prefix="edgeproof-")
+        self._held = ExitStack()
         self._repair: tuple[Model, list[str]] | None = None
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, *error: object) -> None:
         self.tool.close()
-        self._scratch.cleanup()
+        self._held.close()
 
     def name(self, recipe: Recipe) -> str:
         return f"{Path(self.model.path).stem}_{recipe.label}.{self.model.format}"
 
     def make(self, recipe: Recipe, limit: float | None = None) -> Made:
         """Raises NotMade. `limit` is in seconds."""
-        self.progress(f"Making {self.name(recipe)}", 0)
+        self.progress(doing := f"Making {self.name(recipe)}", 0)
         if recipe.precision == "repaired":
             repaired, changes = self._repaired(limit)
             if not changes:
@@ -89,7 +87,7 @@ class Maker:
 
         def convert(out: Path) -> list[str]:
             arguments = {"precision": recipe.precision, "layers": layers, "calibration": samples}
-            self.tool.call("convert", limit, model=self._described(source), out=str(out), **arguments)
+            self.tool.call(doing, "convert", limit, model=self._described(source), out=str(out), **arguments)
             return []
 
         made_from = self._origin(source) | {"precision": recipe.precision, "layers": layers, "calibration": hashed}
@@ -102,10 +100,10 @@ class Maker:
 
     def most_sensitive(self, recipe: Recipe, seconds: float) -> list[str]:
         """The layers, with the one that suffers most from this precision first."""
-        self.progress(f"Ranking the layers by what {recipe.precision} does to them", 0)
+        doing = f"Ranking the layers by what {recipe.precision} does to them"
         source = self._source(seconds)[0]
         arguments = {"precision": recipe.precision, "calibration": self._samples[0], "seconds": seconds}
-        ranked = self.tool.call("sensitivity", 2 * seconds + 3, model=self._described(source), **arguments)
+        ranked = self.tool.call(doing, "sensitivity", 2 * seconds + 3, model=self._described(source), **arguments)
         converted = self._layers(recipe, source)
         return [name for name, _ in ranked if converted is None or name in converted]
 
@@ -115,8 +113,8 @@ class Maker:
 
     def _repaired(self, limit: float | None) -> tuple[Model, list[str]]:
         def repair(out: Path) -> list[str]:
-            model = self._described(self.model)
-            return list(self.tool.call("repair", limit, model=model, out=str(out), fix_shapes=self._fix_shapes))
+            arguments = {"model": self._described(self.model), "out": str(out), "fix_shapes": self._fix_shapes}
+            return list(self.tool.call(f"Repairing {Path(self.model.path).name}", "repair", limit, **arguments))
 
         if self._repair is None and self.may_repair:
             made_from = self._origin(self.model) | {"repair": True, "fix_shapes": self._fix_shapes}
@@ -153,13 +151,18 @@ class Maker:
     @cached_property
     def _samples(self) -> tuple[str, str]:
         """The calibration file, and the hash of its values."""
-        if self.calibration is None:
+        if (feed := self.calibration) is None:
             raise NotMade("There are no samples to calibrate on.")
-        path, digest = Path(self._scratch.name, "calibration.npz"), hashlib.sha256()
-        with store.writing(path), zipfile.ZipFile(path, "w") as archive:
-            for sample in range(self.calibration.count):
-                for k, value in enumerate(self.calibration.sample(sample)[0]):
+        digest = hashlib.sha256()
+
+        def arrays() -> Iterator[tuple[str, Array]]:
+            for sample in range(feed.count):
+                self.progress("Reading the samples to calibrate on", sample / feed.count)
+                for k, value in enumerate(feed.sample(sample)[0]):
                     digest.update(value.tobytes())
-                    with archive.open(f"{sample}/{k}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, value, allow_pickle=False)
+                    yield f"{sample}/{k}", value
+
+        path = Path(self._held.enter_context(scratch.folder()), "calibration.npz")
+        with store.writing(path):
+            store.write_arrays(path, arrays(), compressed=False)
         return str(path), digest.hexdigest()

@@ -1,10 +1,9 @@
 """Made variants in the cache, each in a folder named by all that went into it, with its recipe."""
 
 import hashlib
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import msgspec
 
 from edgeproof.models.read import sha256_of
-from edgeproof.sources import cache as store
+from edgeproof.sources import cache
 
 SCHEMA = "edgeproof.recipe/1"
 RECIPE = "recipe.json"
@@ -28,7 +27,7 @@ class Entry(msgspec.Struct, frozen=True):
     hashes: dict[str, str]
 
 
-@cache
+@lru_cache
 def _converters() -> dict[str, str]:
     sources = sorted(Path(__file__).parent.rglob("*.py"))
     found = {"edgeproof": hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]}
@@ -41,24 +40,21 @@ def _converters() -> dict[str, str]:
 def obtain(made_from: dict[str, Any], name: str, make: Callable[[Path], list[str]]) -> tuple[Path | None, list[str]]:
     """The file under this name, and what was changed. `make` runs only if the cache has no sound copy."""
     made_from = {**made_from, "converters": _converters()}
-    folder = store.folder() / "variants" / hashlib.sha256(msgspec.json.encode(made_from)).hexdigest()[:20]
+    folder = cache.folder() / "variants" / hashlib.sha256(msgspec.json.encode(made_from)).hexdigest()[:20]
     entry = _sound(folder)
     if entry is None:
-        with store.replacing(folder.parent) as scratch:
-            scratch.mkdir()
-            changes = make(scratch / name)
-            hashes = {file.name: sha256_of(file) for file in sorted(scratch.iterdir())}
+        with cache.replacing(folder.parent) as draft:
+            draft.mkdir()
+            changes = make(draft / name)
+            hashes = {file.name: sha256_of(file) for file in sorted(draft.iterdir())}
             entry = Entry(SCHEMA, made_from, changes, name if name in hashes else None, hashes)
-            (scratch / RECIPE).write_bytes(msgspec.json.format(msgspec.json.encode(entry)))
-            if theirs := _sound(folder):  # Another command was quicker.
-                entry = theirs
-            else:
-                shutil.rmtree(folder, ignore_errors=True)
-                scratch.replace(folder)
+            (draft / RECIPE).write_bytes(msgspec.json.format(msgspec.json.encode(entry)))
+            cache.put_folder(draft, folder, lambda: _sound(folder) is not None)
+        entry = _sound(folder) or entry  # Another command may have been quicker.
     if entry.file is None:
         return None, entry.changes
     if name != entry.file and not ((folder / name).is_file() and sha256_of(folder / name) == entry.hashes[entry.file]):
-        store.copy(folder / entry.file, folder / name)
+        cache.copy(folder / entry.file, folder / name)
     return folder / name, entry.changes
 
 

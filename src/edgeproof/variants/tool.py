@@ -1,19 +1,21 @@
 """The handle on a converter's process; see `tools`."""
 
 import json
+import os
 import subprocess
 import sys
-import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from edgeproof.progress import Progress
 from edgeproof.variants.environment import quantizer_python
+from edgeproof.worker import scratch
 
 HOME = Path(__file__).with_name("tools")
+LONGEST_SECONDS = 3600
 
 
 class NotMade(Exception):
@@ -27,6 +29,7 @@ class Tool:
         self._format, self._progress = model_format, progress
         self._process: subprocess.Popen[bytes] | None = None
         self._python: str | None = None
+        self._held = ExitStack()
 
     def install(self) -> str:
         self._python = self._python or (
@@ -34,27 +37,29 @@ class Tool:
         )
         return self._python
 
-    def call(self, function: str, limit: float | None, **arguments: object) -> Any:
+    def call(self, doing: str, function: str, limit: float | None, **arguments: object) -> Any:
+        """`doing` is the progress to show meanwhile. `limit` is in seconds."""
         process = self._process = self._process or self._start()
-        assert process.stdin and process.stdout
-        timer = threading.Timer(threading.TIMEOUT_MAX if limit is None else limit, process.kill)
-        timer.daemon = True
-        started = time.monotonic()
-        timer.start()
-        try:
-            with suppress(OSError):
+        deadline = time.monotonic() + (LONGEST_SECONDS if limit is None else limit)
+        lines: list[bytes] = []
+
+        def ask() -> None:
+            assert process.stdin and process.stdout
+            with suppress(OSError, ValueError):
                 process.stdin.write(json.dumps({"function": function, "arguments": arguments}).encode() + b"\n")
                 process.stdin.flush()
-            line = process.stdout.readline()
-        finally:
-            timer.cancel()
-        if not line.endswith(b"\n"):
-            self._log.seek(max(0, self._log.seek(0, 2) - 300))
-            said = " ".join(self._log.read().decode("utf-8", "replace").split())
+                lines.append(process.stdout.readline())
+
+        asking = threading.Thread(target=ask, daemon=True)
+        asking.start()
+        while asking.is_alive() and (left := deadline - time.monotonic()) > 0:
+            self._progress(doing, 0)
+            asking.join(min(left, 1))
+        if (late := asking.is_alive()) or not (lines and lines[0].endswith(b"\n")):
+            said = " ".join(self._log.read_bytes()[-300:].decode("utf-8", "replace").split())
             self.close()
-            late = limit is not None and time.monotonic() - started >= limit
             raise NotMade("There was no time left." if late else f"The converter crashed. {said}".strip())
-        reply = json.loads(line)
+        reply = json.loads(lines[0])
         if "error" in reply:
             raise NotMade(reply["error"])
         return reply["value"]
@@ -63,13 +68,16 @@ class Tool:
         # Our own interpreter keeps its usual search path, wherever that finds ONNX Runtime.
         flag = "-I" if self._format == "tflite" else "-P"
         command = [self.install(), flag, str(HOME / "serve.py"), f"for_{self._format}"]
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        pipe = subprocess.PIPE
-        return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, start_new_session=True)
+        # It ends by being killed, so its temporary files go where we can remove them.
+        folder, pipe = self._held.enter_context(scratch.folder()), subprocess.PIPE
+        self._log, setting = Path(folder, "log"), os.environ | {"TMPDIR": folder}
+        with self._log.open("wb") as log:
+            return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=setting, start_new_session=True)
 
     def close(self) -> None:
-        if process := self._process:
-            self._process = None
-            process.kill()
-            with suppress(OSError), process, self._log:
-                pass
+        with self._held:
+            if process := self._process:
+                self._process = None
+                process.kill()
+                with suppress(OSError), process:
+                    pass

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from .calibration import Summary
-from .graphs import copy_of, readers
+from .graphs import copy_of, readers, unshare_weights
 from .placement import weighted_layers
 
 # These commute with a positive factor on each channel.
@@ -36,9 +36,10 @@ def overwrite(weight: TensorProto, values: NDArray[Any]) -> None:
 
 def balanced(source: ModelProto, seen: dict[str, Summary]) -> tuple[ModelProto, dict[str, Summary]]:
     model, seen = copy_of(source), dict(seen)
-    _unshare_weights(model, seen)
+    layers = weighted_layers(model.graph, seen)
+    unshare_weights(model, [(n, k) for n in layers for k in range(1 if n.op_type == "Conv" else 2, len(n.input))])
     weights = {weight.name: weight for weight in model.graph.initializer}
-    convs = {node.name: node for node in weighted_layers(model.graph, seen) if node.op_type == "Conv"}
+    convs = {node.name: node for node in layers if node.op_type == "Conv"}
     users, outputs = readers(model.graph), {value.name for value in model.graph.output}
     for conv in convs.values():
         tensors, takers = _reach(conv, users)
@@ -72,13 +73,3 @@ def _reach(conv: NodeProto, users: defaultdict[str, list[NodeProto]]) -> tuple[l
             else:
                 takers.append(node)
     return tensors, takers
-
-
-def _unshare_weights(model: ModelProto, seen: dict[str, Summary]) -> None:
-    weights, users = {weight.name: weight for weight in model.graph.initializer}, readers(model.graph)
-    for node in weighted_layers(model.graph, seen):
-        for index, name in enumerate(node.input):
-            if index and name and len(users[name]) > 1 and (node.op_type == "Conv" or index == 2):
-                own = model.graph.initializer.add()
-                own.CopyFrom(weights[name])
-                own.name = node.input[index] = f"{name}_of_{node.name}"

@@ -6,7 +6,8 @@ from onnx import ModelProto, NodeProto, TensorProto
 from onnxruntime.quantization import QuantizationMode, QuantType
 from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
 
-from .graphs import all_nodes, all_weights, copy_of
+from .graphs import all_nodes, all_weights, copy_of, unshare_weights
+from .placement import FLOAT_RESULT
 
 WEIGHT_INPUT = {"Conv": 1, "MatMul": 1, "Gemm": 1, "LSTM": 1, "Attention": 1, "Gather": 0}
 
@@ -18,11 +19,15 @@ def dynamic_layers(model: ModelProto) -> list[NodeProto]:
 
 
 def to_dynamic_int8(source: ModelProto, layers: Collection[str] | None) -> ModelProto | None:
-    names = [node.name for node in dynamic_layers(source) if layers is None or node.name in layers]
-    if not names:
+    model = copy_of(source)
+    chosen = [node for node in dynamic_layers(model) if layers is None or node.name in layers]
+    if not chosen:
         return None
+    names = [node.name for node in chosen]
+    # For the switch against saturation, as in `static`.
+    unshare_weights(model, [(node, 1) for node in chosen if node.op_type in FLOAT_RESULT])
     quantizer = ONNXQuantizer(
-        copy_of(source),
+        model,
         per_channel=True,
         reduce_range=False,
         mode=QuantizationMode.IntegerOps,

@@ -27,7 +27,10 @@ def load(path: str) -> ModelProto:
     model = onnx.load(path, format="protobuf", load_external_data=False)
     for tensor in _tensors(model):
         if tensor.data_location == TensorProto.EXTERNAL:
-            onnx.external_data_helper.load_external_data_for_tensor(tensor, os.path.dirname(path))
+            # onnx follows no link, and Hugging Face's cache has only links. Where they lead was checked on reading.
+            *_, entry = (each for each in tensor.external_data if each.key == "location")
+            folder, entry.value = os.path.split(os.path.realpath(os.path.join(os.path.dirname(path), entry.value)))
+            onnx.external_data_helper.load_external_data_for_tensor(tensor, folder)
             tensor.ClearField("data_location")
             del tensor.external_data[:]
     return model

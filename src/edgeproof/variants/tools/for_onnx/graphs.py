@@ -1,7 +1,7 @@
 """Walks and tidies ONNX graphs, those inside If, Loop and Scan included."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
@@ -115,6 +115,17 @@ def separate_weights(model: ModelProto, converting: set[str]) -> None:
         copy.name = f"{name}_fp32"
     for node in staying:
         node.input[:] = [f"{name}_fp32" if name in shared else name for name in node.input]
+
+
+def unshare_weights(model: ModelProto, places: Iterable[tuple[NodeProto, int]]) -> None:
+    """Gives each of these inputs of a node a copy of its weight, if another node reads that too."""
+    weights = all_weights(model.graph)
+    uses = Counter(name for node in all_nodes(model.graph) for name in node.input)
+    for node, index in places:
+        if (name := node.input[index]) in weights and uses[name] > 1:
+            own = model.graph.initializer.add()
+            own.CopyFrom(weights[name])
+            own.name = node.input[index] = f"{name}_of_{node.name}"
 
 
 def copy_of(model: ModelProto) -> ModelProto:

@@ -12,7 +12,7 @@ from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 
 from .balance import balanced, by_input_channel, overwrite
 from .calibration import Calibration, Summary
-from .graphs import all_types, copy_of, readers, separate_weights
+from .graphs import all_types, copy_of, readers, separate_weights, unshare_weights
 from .placement import FLOAT_RESULT, fused_activations, place
 from .shields import shield
 
@@ -36,6 +36,8 @@ def to_int8(calibration: Calibration, precision: str, layers: Collection[str] | 
     if not chosen:
         return None
     names = {node.name for node in chosen}
+    # ONNX Runtime's switch against saturation rewrites a weight for each reader, and fails at the second.
+    unshare_weights(model, [(node, 1) for node in chosen if node.op_type in FLOAT_RESULT])
     separate_weights(model, names)
     _correct_biases(model.graph, chosen, seen, WEIGHT_STEPS[precision])
     quantizer = QDQQuantizer(
