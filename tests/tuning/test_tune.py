@@ -1,5 +1,6 @@
 import json
 import runpy
+import shutil
 import subprocess
 import sys
 import time
@@ -10,22 +11,24 @@ import numpy as np
 import pytest
 from builders import onnx_model, open_convolution, scaled
 from helpers import checked, cli, notes, outputs, quick, refusal, saved
+from msgspec.structs import replace
 
 import edgeproof
 from edgeproof import example
 from edgeproof.analysis.tuning import advise, file_name
-from edgeproof.plan import GroupPlan, Route
+from edgeproof.inputs.feed import Feed
+from edgeproof.plan import GroupPlan, Inputs, Route
 from edgeproof.record import Tuned
 from edgeproof.result.checks import Check, Checks
 from edgeproof.result.placement import Placement
 from edgeproof.result.run import Row
 from edgeproof.result.speed import Speedup
 from edgeproof.routes import parse_route
-from edgeproof.tuning import search
+from edgeproof.tuning import search, settings
 from edgeproof.tuning.samples import share_out
 from edgeproof.tuning.script import script
 from edgeproof.tuning.session import Session
-from edgeproof.tuning.trials import Candidate, File, Trials
+from edgeproof.tuning.trials import Candidate, File, OutOfTime, Trials
 from edgeproof.variants.maker import Made
 from edgeproof.variants.recipe import Recipe
 
@@ -129,7 +132,7 @@ def test_a_lossy_file_that_runs_in_float_anyway_cannot_win_by_noise(monkeypatch)
     ],
 )
 def test_only_what_holds_up_afresh_wins(rows, best, words):
-    tuned = Tuned("latency", [1, 2], True, SimpleNamespace(held_out=True))
+    tuned = Tuned("latency", [1, 2], True, SimpleNamespace(held_out=True, tried=[]))
     advice = advise(tuned, dict(enumerate(rows)), [], {k: str(k) for k in range(3)})
     assert advice.best == best and words in advice.text
 
@@ -139,7 +142,14 @@ def test_a_confirmation_without_an_interval_is_repeated_while_the_budget_lasts(b
     world, asked = World(lambda recipe, route: row(1 if route == ORT else 2)), []
     streamed = world.candidate(world.default.file, Route("ort", "cuda", streams=4))
     maker = SimpleNamespace(model=edgeproof.inspect(example.ONNX), calibration=None)
-    session = Session(GroupPlan(("m",)), world, maker, SimpleNamespace(count=40, generated=False), "throughput", budget)
+    session = Session(
+        GroupPlan(("m",)),
+        world,
+        maker,
+        SimpleNamespace(count=40, distinct=range(40), generated=False),
+        "throughput",
+        budget,
+    )
     world.try_out([streamed], session.search.shares.search, judging=True)
 
     def run(rows, portion, seconds):
@@ -151,6 +161,56 @@ def test_a_confirmation_without_an_interval_is_repeated_while_the_budget_lasts(b
     session.cores, world.run = 2, run
     session.confirm()
     assert len(asked) == tries and (tries == 1 or asked[1] > 3 * asked[0]) and sum(asked) < budget
+
+
+def session_of(world, budget, feed=None):
+    feed = feed or SimpleNamespace(count=40, distinct=range(40), generated=False)
+    maker = SimpleNamespace(model=edgeproof.inspect(example.ONNX), calibration=None)
+    return Session(GroupPlan(("m",)), world, maker, feed, "latency", budget)
+
+
+@pytest.mark.parametrize(("budget", "afresh", "order"), [(600, 2.9, [1, 2]), (600, 3.1, [2, 1]), (5, 3.1, [1])])
+def test_a_lossless_runner_up_wins_if_it_is_as_fast_afresh_and_the_budget_has_room_for_it(budget, afresh, order):
+    world = World(
+        lambda recipe, route: row(3, kernels="int8") if recipe and recipe.calibrated else row(1 + bool(recipe))
+    )
+    session = session_of(world, budget)
+    made = [world.candidate(File(name, 50, Recipe(name)), ORT) for name in ("int8", "repaired")]
+    world.try_out(made, session.search.shares.search, judging=True)
+    rows = [replace(row(speedup), sets=6) for speedup in (1, 3, afresh)]
+    world.run = lambda given, *_: SimpleNamespace(rows=rows[: len(given)], folder="")
+    assert session.confirm()[1][-1].finalists == order
+
+
+def test_a_trial_that_runs_into_the_confirmations_time_is_ended():
+    trials = Trials(GroupPlan(("m",)), Candidate(File("m", 1), ORT), Path(), lambda *given: given[-1]("Checking", 0))
+    trials.cut_off = time.monotonic() - 1
+    with pytest.raises(OutOfTime):
+        trials.try_out([], None, judging=True)
+
+
+def test_what_cannot_gain_is_not_tried():
+    convolutional, dense = (edgeproof.inspect(each) for each in (open_convolution(), with_a_touchy_layer()))
+    tried = [(convolutional, "latency"), (convolutional, "size"), (dense, "latency")]
+    assert [Recipe("int8-dynamic") in settings.default_recipes(*each) for each in tried] == [False, True, True]
+    others = settings.other_options(Route("openvino", "cpu"), {"bf16"})
+    assert [route.options for route in others] == [{"precision": "f32"}]
+    assert not list(settings.other_options(Route("openvino", "cpu"), {"int8"}))
+
+
+def test_copies_of_a_file_are_in_no_second_share():
+    Path("first").mkdir()
+    for k in range(23):
+        saved(f"first/{k}.npy", np.full((1, 8), k, np.float32))
+    paths = ("first", shutil.copytree("first", "second"), "first/3.npy")
+    feed = Feed([edgeproof.inspect(scaled("m.onnx", 2))], Inputs(paths=paths), 0)
+    session = session_of(World(None), 600, feed)
+    shares = session.search.shares
+    searching, confirming = (
+        [feed.sample(k)[0][0].item(0) for k in feed.dealt(p)] for p in (shares.search, shares.confirm)
+    )
+    assert len({*searching, *confirming}) == len(searching + confirming) >= 16
+    assert "24 of the 47 samples are copies" in session._caveats()["copies"]
 
 
 @pytest.mark.parametrize("count", [20, 21, 47, 130, 5000])
@@ -199,7 +259,7 @@ def test_a_whole_search_hands_back_a_mixed_file_a_plan_and_a_script():
     code = (
         "import runpy, sys; sys.modules['edgeproof'] = None; runpy.run_path('moved/run_model.py', run_name='__main__')"
     )
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "y (1, 64)\n"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=300) == "'y' (1, 64)\n"
     answer = runpy.run_path("moved/run_model.py")["load"]()(dict(np.load("moved/sample.npz")))
     assert np.array_equal(answer["y"], outputs(again, -1)["y"][0])
 
@@ -258,9 +318,11 @@ def script_agrees(model, text, **given):
     sample = {t.name: inputs[t.name][0] for t in described.inputs}
     np.savez("sample.npz", **sample)
     shapes = [value.shape for value in sample.values()]
-    Path("s.py").write_text(script(described, str(Path(model).absolute()), parse_route(text)[0], shapes))
+    Path("s.py").write_text(
+        script(described, str(Path(model).absolute()), parse_route(text)[0], shapes, ["x\nraise SystemExit(3)"])
+    )
     code = "import runpy, numpy; numpy.savez('out.npz', **runpy.run_path('s.py', run_name='__main__')['outputs'])"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
     for name, expected in outputs(result).items():
         np.testing.assert_array_equal(np.load("out.npz")[name], expected[0])
 

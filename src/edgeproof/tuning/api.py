@@ -1,17 +1,17 @@
 """The function behind `edgeproof tune`."""
 
 import os
-import tempfile
 import time
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from msgspec.structs import replace
 
 from edgeproof import routes, store
 from edgeproof.analysis.naming import group_name
-from edgeproof.api.run import PathLike, conclude
+from edgeproof.api.concluding import conclude
+from edgeproof.api.settings import PathLike, TuneSettings
 from edgeproof.errors import Refusal, listing, suggest
 from edgeproof.execute import choosing
 from edgeproof.execute.browsers import print_link
@@ -36,6 +36,7 @@ from edgeproof.tuning.session import Session
 from edgeproof.tuning.trials import Candidate, File, Trials
 from edgeproof.variants.maker import Maker, why_not_convertible
 from edgeproof.variants.recipe import read_recipe
+from edgeproof.worker import scratch
 
 GOALS = ("latency", "throughput", "size")
 ONLY_FOR_RUN = ("runs", "warmup", "profile", "locate", "samples", "save_inputs", *Loads.__struct_fields__)
@@ -50,7 +51,7 @@ def tune(
     budget: float = 120,
     out: PathLike | None = None,
     progress: Progress | None = None,
-    **settings: Any,
+    **settings: Unpack[TuneSettings],
 ) -> Result:
     """Find the best file and route for a goal that still pass, confirm them afresh, and write them into `out`.
 
@@ -64,8 +65,8 @@ def tune(
     given, functions = read_arguments({**settings, "budget": budget})
     plan, progress = group_plan([os.fspath(model)], given), progress or no_progress
     plan = replace(plan, host=one_place(given, "tune"))
-    if out is not None:
-        store.require_unused(Path(out))
+    place = Path(out) if out else None
+    store.require_unused(place)
     fetched = fetch_model(plan.variants[0], progress)
     started, original = time.monotonic(), _read(fetched.path, plan)
     preprocess, tokenizer = (
@@ -87,13 +88,13 @@ def tune(
     def report(doing: str, share: float) -> None:
         progress(doing, min((time.monotonic() - started) / given["budget"], 1))
 
-    def run(trial: Plan, folder: Path) -> tuple[Path, bool]:
-        return execute(trial, folder, functions, report, print_link)
+    def run(trial: Plan, folder: Path, watching: Progress) -> tuple[Path, bool]:
+        return execute(trial, folder, functions, watching, print_link)
 
-    with tempfile.TemporaryDirectory(prefix="edgeproof-") as scratch, Maker(original, feed, True, report) as maker:
+    with scratch.folder() as trials, Maker(original, feed, True, report) as maker:
         first = Candidate(File(plan.variants[0], original.bytes), default)
         bare = replace(plan, making=Making(), routes=(), name=group_name(plan.variants))
-        session = Session(plan, Trials(bare, first, Path(scratch), run), maker, feed, goal, given["budget"])
+        session = Session(plan, Trials(bare, first, Path(trials), run, report), maker, feed, goal, given["budget"])
         started = session.begin(started)
         try:
             session.explore(chosen, given.get("threads"), feed_of, cores)
@@ -103,8 +104,7 @@ def tune(
                 raise
             (trial, events), interrupted = kept, isinstance(ending, KeyboardInterrupt)
             events += [] if interrupted else [Noted(0, None, Note("search-failed", str(ending)))]
-        with store.writing(Path(out or store.RUNS)):
-            folder = (Path(out) if out else store.new_folder(Path(store.RUNS), f"{bare.name}-tuned")).absolute()
+        folder = store.claim(store.read_record(trial).header, place, f"{bare.name}-tuned").absolute()
         hand_over(trial, events, folder, original, feed, given)
     return conclude(folder, interrupted)
 

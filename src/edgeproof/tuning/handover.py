@@ -39,13 +39,13 @@ def hand_over(trial: Path, events: list[Event], folder: Path, original: Model, f
             if winner.variant:  # The cache may be emptied, and this copy stays.
                 variants[winner.variant] = replace(variants[winner.variant], path=str(file))
             record = replace(record, header=replace(header, groups=[replace(group, variants=variants)]))
-            portion = header.plan.groups[0].inputs.samples
-            first = portion.indices(feed.count)[0] if portion else 0
+            first = feed.dealt(header.plan.groups[0].inputs.samples)[0]
             model = read_model(file, original.signature)
             store.write_arrays(
                 folder / SAMPLE, dict(zip((t.name for t in model.inputs), feed.sample(first)[0], strict=True))
             )
-            (folder / SCRIPT).write_text(script(model, file.name, winner.route, feed.shapes(0)), "utf-8")
+            text = script(model, file.name, winner.route, feed.shapes(0), feed.describe_inputs(0))
+            (folder / SCRIPT).write_text(text, "utf-8")
             (folder / PLAN).write_text(_plan(record, best, file.name, settings), "utf-8")
     store.rewrite(record)
 

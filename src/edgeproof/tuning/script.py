@@ -1,5 +1,8 @@
 """A few lines of Python that run a file with a route's settings, and need no edgeproof."""
 
+from collections.abc import Sequence
+
+from edgeproof.analysis.tuning import PLAN
 from edgeproof.models.description import Model
 from edgeproof.plan import Route
 from edgeproof.worker.runtimes import openvino
@@ -14,6 +17,10 @@ DEVICES = {
     "litert": ("cpu", "builtin", "reference", "gpu"),
 }
 FRAME = '''"""Runs the tuned model. `load()` gives a function from a dict of inputs to a dict of outputs."""
+
+# The inputs, as they were prepared for the checks:
+{inputs}
+# Another processor may get other kernels, and other answers. There, check them with: edgeproof run {plan}
 
 import os
 from pathlib import Path
@@ -34,7 +41,7 @@ if __name__ == "__main__":
     sample = dict(np.load(HERE / {sample!r}))
 {main}
     for name, value in outputs.items():
-        print(name, np.shape(value))
+        print(repr(name), np.shape(value))
 '''
 ONE_CALL = "    outputs = load()(sample)"
 STREAMS = """    from concurrent.futures import ThreadPoolExecutor
@@ -44,10 +51,14 @@ STREAMS = """    from concurrent.futures import ThreadPoolExecutor
         outputs, *_ = pool.map(lambda run: run(sample), streams)"""
 
 
-def script(model: Model, file: str, route: Route, shapes: list[tuple[int, ...]]) -> str:
+def script(model: Model, file: str, route: Route, shapes: list[tuple[int, ...]], inputs: Sequence[str]) -> str:
+    """`inputs` describes how each is prepared."""
     imports, body = {"ort": _ort, "openvino": _openvino, "litert": _litert}[route.runtime](model, route, shapes)
     main = ONE_CALL if route.streams == 1 else STREAMS.format(loading=f"[load() for _ in range({route.streams})]")
-    text = FRAME.format(imports=imports, file=file, sample=SAMPLE, main=main, body="    " + "\n    ".join(body))
+    # Escaped, since a line break in a tensor's name would end the comment.
+    comments = "\n".join(f"#   {each.encode('unicode_escape').decode()}" for each in inputs)
+    code = "    " + "\n    ".join(body)
+    text = FRAME.format(inputs=comments, plan=PLAN, imports=imports, file=file, sample=SAMPLE, main=main, body=code)
     return (text if "os." in imports else text.replace("import os\n", "", 1)).replace("\n    \n", "\n\n")
 
 
@@ -92,6 +103,7 @@ def _openvino(model: Model, route: Route, shapes: list[tuple[int, ...]]) -> tupl
     )
     imports = 'os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")\nimport openvino as ov'
     if route.streams > 1:
+        lines.append("ov.Tensor(ov.Type.f32, [1]).data  # Two threads that both do this for the first time deadlock.")
         imports = f"from functools import cache\n\n{imports}\n\n\n@cache\ndef shared():\n    "
         imports, lines = imports + "\n    ".join([*lines, "return compiled"]) + "\n", ["compiled = shared()"]
     return imports, [

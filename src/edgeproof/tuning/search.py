@@ -47,11 +47,10 @@ class Search:
 
     def _only_rounds(self, candidate: Candidate) -> bool:
         """A lossy file whose kernels are those of a lossless one can lead it only by noise."""
-        if self.goal == "size" or not candidate.file.lossy or candidate.row is None:
+        if self.goal == "size" or not candidate.file.lossy:
             return False
-        ran_in = set(candidate.row.placement.kernels)
-        plain = (c.row for c in self.trials.candidates if c.ran and not c.file.lossy and c.route == candidate.route)
-        return bool(ran_in) and any(row and set(row.placement.kernels) == ran_in for row in plain)
+        plain = (c for c in self.trials.candidates if c.ran and not c.file.lossy and c.route == candidate.route)
+        return bool(candidate.kernels) and any(each.kernels == candidate.kernels for each in plain)
 
     @property
     def passing(self) -> list[Candidate]:
@@ -61,7 +60,7 @@ class Search:
         return candidate.ran and all(candidate.cost(self.goal) < margin * c.cost(self.goal) for c in self.passing[:1])
 
     def file(self, recipe: Recipe) -> File | None:
-        if recipe not in self._files and self._affordable([None], 1):
+        if recipe not in self._files and self._affordable(1):
             try:
                 made = self.maker.make(recipe, self.left)
                 self._files[recipe] = File(made.path, size_of(made.path, self.maker.model.format), recipe, made.words)
@@ -71,10 +70,10 @@ class Search:
                     self.notes.append(Note("variant-not-made", f"{recipe.label} could not be made. {reason}"))
         return self._files.get(recipe)
 
-    def screen(self, files: Iterable[File | None], routes: Sequence[Route], at_least: int = 0) -> None:
-        """Times them on one sample."""
+    def screen(self, files: Iterable[File | None], routes: Sequence[Route], count: int | None = None) -> None:
+        """Times them on one sample: the first `count`, or else as many as there is time for."""
         new = [c for file in files if file for route in routes if not (c := self.trials.candidate(file, route)).row]
-        if chosen := new[: max(at_least, self._affordable(new, 1))]:
+        if chosen := new[: count or self._affordable(len(new))]:
             self.trials.try_out(chosen, self.shares.one, judging=self.shares.size(self.shares.search) == 1)
 
     def settle(self) -> None:
@@ -94,7 +93,7 @@ class Search:
             mended.add(candidate)
             checks = {name for name, check in candidate.row.checks.made.items() if check.verdict != "pass"}
             if "runtime" in checks:
-                self._mend_runtime(candidate, "int8" in candidate.row.placement.kernels)
+                self._mend_runtime(candidate, "int8" in candidate.kernels)
             elif candidate.file.lossy and candidate.file not in mended:
                 mended.add(candidate.file)
                 self._keep_in_float(candidate)
@@ -114,20 +113,21 @@ class Search:
             best = {each.route.runtime: each for each in reversed(self.passing)}
             new: list[Candidate] = []
             for each in self.ranked(best.values())[:2]:
-                options = settings.other_options(each.route)
+                options = settings.other_options(each.route, each.kernels)
                 others = options if step == "options" else settings.other_counts(each.route, threads, cores, self.goal)
                 new += (c for route in others if not (c := self.trials.candidate(each.file, route)).row)
-            if chosen := new[: self._affordable(new, 1)]:
+            if chosen := new[: self._affordable(len(new))]:
                 self.trials.try_out([*self.passing[:1], *chosen], self.shares.one, judging=False)
             self.settle()
 
-    def _affordable(self, candidates: Sequence[object], samples: int) -> int:
-        count = sum(self.trials.seconds(k + 1, samples) <= self.left for k in range(len(candidates)))
-        self.cut |= count < len(candidates)
+    def _affordable(self, candidates: int, samples: int = 1) -> int:
+        """How many of them a trial has time for."""
+        count = sum(self.trials.seconds(k + 1, samples) <= self.left for k in range(candidates))
+        self.cut |= count < candidates
         return count
 
     def _judge(self, candidates: Sequence[Candidate]) -> list[Candidate]:
-        chosen = list(candidates[: self._affordable(candidates, self.shares.size(self.shares.search))])
+        chosen = list(candidates[: self._affordable(len(candidates), self.shares.size(self.shares.search))])
         if chosen:
             self.trials.try_out(chosen, self.shares.search, judging=True)
         return chosen
@@ -139,7 +139,7 @@ class Search:
 
     def _most_sensitive(self, recipe: Recipe) -> list[str]:
         plain = replace(recipe, in_float=())
-        if plain not in self._rankings and self.maker.calibration and self._affordable([None] * 3, 1) == 3:
+        if plain not in self._rankings and self.maker.calibration and self._affordable(3) == 3:
             try:
                 self._rankings[plain] = self.maker.most_sensitive(plain, min(self.left / 5, 20))
             except NotMade as reason:

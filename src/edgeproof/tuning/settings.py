@@ -1,11 +1,14 @@
-"""The routes and settings that a search tries."""
+"""The precisions, options and threads that a search tries."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from edgeproof import routes
+from edgeproof.models.description import Model
 from edgeproof.plan import Route
+from edgeproof.variants.recipe import Recipe
 
 # Beside each route's defaults. ONNX Runtime's last level reorders channels, which can cost more than it gains.
 OPTIONS = {
@@ -15,6 +18,15 @@ OPTIONS = {
     "openvino:cpu": [("precision", "f32"), ("precision", "bf16")],
 }
 EXACT_OPTIONS = [("safe_int8", "1"), ("precision", "f32")]
+KERNELS = {"f32": "fp32", "bf16": "bf16"}
+
+
+def default_recipes(model: Model, goal: str) -> list[Recipe]:
+    """In ONNX, int8-dynamic makes convolutions several times slower, so it pays only beside matrix products."""
+    counts = Counter({each.type: each.count for each in model.operators})
+    convolutional = counts["Conv"] > 4 * sum(counts[kind] for kind in ("MatMul", "Gemm", "LSTM", "Attention"))
+    slower = model.format == "onnx" and convolutional and goal != "size"
+    return [Recipe(name) for name in ("int8", "int8-dynamic", "fp16") if not (slower and name == "int8-dynamic")]
 
 
 def thread_counts(cores: int) -> tuple[int, ...]:
@@ -25,9 +37,11 @@ def _with(route: Route, key: str, value: str) -> Route:
     return replace(route, options={**route.options, key: value})
 
 
-def other_options(route: Route) -> Iterator[Route]:
+def other_options(route: Route, kernels: set[str]) -> Iterator[Route]:
+    """A precision is left out where it would change none of the `kernels` that the route has run."""
     for key, value in OPTIONS.get(f"{route.runtime}:{route.device}", ()):
-        if key not in route.options:
+        idle = key == "precision" and kernels and kernels <= {"int8", KERNELS[value]}
+        if key not in route.options and not idle:
             yield _with(route, key, value)
 
 

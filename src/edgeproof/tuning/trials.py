@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from edgeproof import store
 from edgeproof.analysis.analyze import analyze
 from edgeproof.analysis.tuning import is_right
-from edgeproof.errors import Refusal
+from edgeproof.errors import Refusal, listing
 from edgeproof.plan import GroupPlan, Plan, Portion, Route
+from edgeproof.progress import Progress, no_progress
 from edgeproof.result.run import Result, Row
 from edgeproof.result.tuning import Tried
 from edgeproof.variants.recipe import Recipe
@@ -30,6 +31,10 @@ class File:
     bytes: int
     recipe: Recipe | None = None
     words: str = ""
+
+    @property
+    def label(self) -> str:
+        return self.recipe.label if self.recipe else "original"
 
     @property
     def lossy(self) -> bool:
@@ -59,6 +64,11 @@ class Candidate:
         return bool(self.judged and self.row and is_right(self.row))
 
     @property
+    def kernels(self) -> set[str]:
+        """The precisions that it really ran in."""
+        return set(self.row.placement.kernels) if self.row else set()
+
+    @property
     def margin_db(self) -> float:
         """How far its file's values are from failing. 0 where only a task's own figures tell."""
         errors = self.row.checks.precision.errors if self.row and self.row.checks.precision else []
@@ -74,27 +84,35 @@ class Candidate:
         return slowness * CHANGE_HANDICAP**changes * (LOSSY_HANDICAP if self.file.lossy else 1)
 
     def summary(self, leads: bool) -> Tried:
-        assert self.row is not None
-        row, label = self.row, self.file.recipe.label if self.file.recipe else "original"
+        row = self.row
+        assert row is not None
         unjudged = "not reached" if leads else "dropped"
         outcome, detail = (row.verdict if self.judged else unjudged) if row.status == "ok" else row.status, ""
         if row.status != "ok":
             detail = next((note.message[:120] for note in row.notes), "")
         elif self.judged and row.verdict != "pass":
             detail = next((f"{n}: {c.summary}" for n, c in row.checks.made.items() if c.verdict == row.verdict), "")
-        return Tried(label, str(self.route), self.file.bytes, self.speedup, outcome, detail)
+        return Tried(self.file.label, str(self.route), self.file.bytes, self.speedup, outcome, detail)
 
 
-Execute = Callable[[Plan, Path], tuple[Path, bool]]
+Execute = Callable[[Plan, Path, Progress], tuple[Path, bool]]
+
+
+class OutOfTime(BaseException):
+    """Ends a trial that runs into the confirmation's time. Like Ctrl-C, it is no candidate's fault."""
 
 
 class Trials:
     """Every trial has the default as its first row, which makes their speeds comparable."""
 
-    def __init__(self, plan: GroupPlan, default: Candidate, scratch: Path, execute: Execute) -> None:
+    def __init__(
+        self, plan: GroupPlan, default: Candidate, scratch: Path, execute: Execute, progress: Progress = no_progress
+    ) -> None:
         self.plan, self.default, self._scratch, self._execute = plan, default, scratch, execute
         self.candidates = [default]
-        self._count = 0
+        # On the monotonic clock.
+        self.cut_off = math.inf
+        self.doing, self._progress, self._count = "", progress, 0
         # What a candidate costs a trial: in all on one sample, and for each further sample.
         self.fixed_seconds, self.sample_seconds = 1.0, 0.02
 
@@ -107,7 +125,7 @@ class Trials:
         return (candidates + 1) * (self.fixed_seconds + (samples - 1) * self.sample_seconds)
 
     def run(self, candidates: Sequence[Candidate], portion: Portion | None, budget: float) -> Result:
-        """Raises KeyboardInterrupt on Ctrl-C."""
+        """Raises KeyboardInterrupt on Ctrl-C, and OutOfTime."""
         files = list(dict.fromkeys([self.default.file, *(each.file for each in candidates)]))
         group = replace(
             self.plan,
@@ -118,7 +136,7 @@ class Trials:
             timing=replace(self.plan.timing, budget=budget),
         )
         self._count += 1
-        folder, interrupted = self._execute(Plan((group,)), self._scratch / str(self._count))
+        folder, interrupted = self._execute(Plan((group,)), self._scratch / str(self._count), self._report)
         if interrupted:
             raise KeyboardInterrupt
         result = analyze(store.read_record(folder))
@@ -127,8 +145,16 @@ class Trials:
             raise Refusal(next(lost, "A trial did not end."), "See whether the board is up, and try again.")
         return result
 
+    def _report(self, step: str, share: float) -> None:
+        """The steps of a short run would only repeat themselves, so the search's own step is shown."""
+        if time.monotonic() > self.cut_off:
+            raise OutOfTime
+        self._progress(self.doing, share)
+
     def try_out(self, candidates: Sequence[Candidate], portion: Portion | None, judging: bool) -> Result:
         everyone, started = list(dict.fromkeys([self.default, *candidates])), time.monotonic()
+        labels = listing(dict.fromkeys(each.file.label for each in everyone[1:] or everyone))
+        self.doing = f"Searching, {'checking' if judging else 'timing'} {labels}"
         result = self.run(everyone, portion, TRIAL_SECONDS * len(everyone))
         each, samples = (time.monotonic() - started) / len(everyone), result.groups[0].samples
         if samples == 1:
