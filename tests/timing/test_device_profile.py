@@ -10,6 +10,7 @@ from msgspec.structs import replace
 import edgeproof
 from edgeproof import example
 from edgeproof.cli.main import dispatch
+from edgeproof.microbench.api import micro_fit
 from edgeproof.result.device_profile import DeviceProfile
 from edgeproof.result.placement import Placement
 from edgeproof.result.run import Note
@@ -99,7 +100,7 @@ def test_a_table_reads_the_same_from_a_european_spreadsheet():
     text = "net,npu_int8_median_ms\n" + "".join(f"{n},{planted_ms(NETWORKS[n], 'int8'):.3f}\n" for n in NETWORKS)
     Path("plain.csv").write_text(text)
     Path("<b>.csv").write_text("My times\n" + text.replace(",", ";").replace(".", ","), "utf-16", newline="\r\n")
-    plain, european = edgeproof.fit_device("plain.csv"), edgeproof.fit_device("<b>.csv")
+    plain, european = micro_fit("plain.csv"), micro_fit("<b>.csv")
     assert european.devices == plain.devices
     assert plain.devices[0].transfer_mb_s == pytest.approx(1000, rel=0.02)
     assert "&lt;b&gt;.csv" in Path(european.folder, "report.html").read_text()
@@ -117,7 +118,7 @@ def test_a_table_reads_the_same_from_a_european_spreadsheet():
 )
 def test_a_bad_table_is_refused(text, words):
     Path("bad.csv").write_text(text)
-    assert words in refusal(edgeproof.fit_device, "bad.csv")
+    assert words in refusal(micro_fit, "bad.csv")
 
 
 def test_an_estimate_prices_each_layer_and_names_what_it_cannot_count(capsys):
@@ -144,6 +145,15 @@ def test_both_formats_of_one_network_get_the_same_estimate():
     tflite, onnx = (edgeproof.inspect(file, device=profile).estimates[0] for file in (example.TFLITE, example.ONNX))
     assert tflite.ms == pytest.approx(onnx.ms, rel=0.02)
     assert tflite.low_ms < tflite.ms < tflite.high_ms
+
+
+def test_kernels_that_no_network_ran_leave_no_upper_bound(corpus):
+    profile = saved_profile(planted(noise=0.05), planted(noise=0.05, precision="int8"))
+    files = "tflite/vww_int8.tflite", "tflite/mobilenet_v1_0.25_128_quant.tflite", "onnx/ultraface_slim320.onnx"
+    int8, uint8, unfolded = (edgeproof.inspect(corpus / file, device=profile).estimates[0] for file in files)
+    assert int8.low_ms < int8.ms < int8.high_ms and not int8.notes
+    for estimate, words in ((uint8, "uint8"), (unfolded, "listed as inputs")):
+        assert estimate.low_ms < estimate.ms and estimate.high_ms is None and words in estimate.notes[0]
 
 
 def test_a_kind_of_layer_that_was_never_measured_is_not_counted():

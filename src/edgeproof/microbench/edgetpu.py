@@ -10,6 +10,7 @@ from edgeproof import store
 from edgeproof.errors import Refusal
 from edgeproof.models.read import read_model
 from edgeproof.targets import twins
+from edgeproof.worker import missing
 
 COMPILER = "edgetpu_compiler"
 # Its own limit is 180 s.
@@ -27,6 +28,9 @@ exit $status
 ELSEWHERE = (
     f"Write the networks with `edgeproof micro --export DIR`, run DIR/{SCRIPT_NAME} on x86-64 Linux with "
     f"{COMPILER}, and give that folder to --compiled."
+)
+NO_COMPILER = (
+    f"{ELSEWHERE} Coral's apt repository has the compiler. {missing.advice('sudo apt install edgetpu-compiler')}"
 )
 
 

@@ -13,7 +13,7 @@ from edgeproof.models.description import Model, Tensor
 from edgeproof.models.diagnosis import FORMAT_NAMES
 from edgeproof.result.device_profile import DISTURBED, Device, DeviceProfile, Estimate
 from edgeproof.roofline.bound import parts_ms
-from edgeproof.roofline.work import Work, running_layers, terms_of, work_of
+from edgeproof.roofline.work import MOVING, Work, running_layers, terms_of, work_of
 from edgeproof.targets.dpu.layer import Network
 from edgeproof.targets.dpu.predict import read_network
 
@@ -36,13 +36,10 @@ def with_estimates(model: Model, profile: DeviceProfile, shapes: Mapping[str, tu
     transfer = sum(_bytes(tensor, network) for tensor in (*model.inputs, *model.outputs))
     layers = [(layer.type, work_of(layer)) for layer in running_layers(network)]
     notes = [f"It is {model.precision}, and is priced as {arithmetic} throughout."] * (model.precision != arithmetic)
-    if model.format == "tflite" and not all(d.accelerator for d in devices) and _computes_in_uint8(model):
-        notes.append("It computes in uint8, whose kernels can be far slower than the int8 ones that were measured.")
-    if any(note.code == "weights-as-inputs" for note in model.notes):
-        notes.append("Its weights are listed as inputs, which can make it far slower than this.")
     if DISTURBED in profile.notes:
         notes.append(profile.notes[DISTURBED])
-    return replace(model, estimates=[_estimate(device, layers, transfer, notes) for device in devices])
+    estimates = [_estimate(device, layers, transfer, notes, _unmeasured(model, device)) for device in devices]
+    return replace(model, estimates=estimates)
 
 
 def _require_layers(model: Model) -> None:
@@ -53,6 +50,16 @@ def _require_layers(model: Model) -> None:
         raise Refusal(f"There is no estimate for {FORMAT_NAMES[model.format]}.", "Give the TFLite or ONNX file.")
     if model.format == "tflite" and any(None in (tensor.shape or ())[1:] for tensor in model.inputs):
         raise Refusal(f"{model.path} has open sizes, and an estimate needs fixed ones.", "Convert it with fixed sizes.")
+
+
+def _unmeasured(model: Model, device: Device) -> list[str]:
+    """What slows the model in ways that none of the profile's networks shows, and so leaves it no upper bound."""
+    found = []
+    if model.format == "tflite" and not device.accelerator and _computes_in_uint8(model):
+        found.append("It computes in uint8, whose kernels were not measured, and can take several times as long.")
+    if any(note.code == "weights-as-inputs" for note in model.notes):
+        found.append("Its weights are listed as inputs, which can make it several times as slow.")
+    return found
 
 
 def _computes_in_uint8(model: Model) -> bool:
@@ -70,17 +77,17 @@ def _bytes(tensor: Tensor, network: Network) -> int:
     return values * (np.dtype(tensor.dtype).itemsize if tensor.dtype in np.sctypeDict else 1)
 
 
-def _estimate(device: Device, layers: list[tuple[str, Work | None]], transfer: int, caveats: list[str]) -> Estimate:
+def _estimate(
+    device: Device, layers: list[tuple[str, Work | None]], transfer: int, caveats: list[str], unmeasured: list[str]
+) -> Estimate:
     asked = terms_of((work for _, work in layers if work), device.precision, transfer)
-    priced = {
-        "",
-        *(k for k, rate in device.gops.items() if rate or asked.get(k, 0) <= REACH * device.largest.get(k, 0)),
-    }
+    within_reach = {kind for kind in device.gops if asked.get(kind, 0) <= REACH * device.largest.get(kind, 0)}
+    priced = {MOVING, *within_reach, *(kind for kind, rate in device.gops.items() if rate)}
     counted = [work for _, work in layers if work and work.kind in priced]
     uncounted = Counter(name for name, work in layers if not (work and work.kind in priced))
     parts = parts_ms(device.costs, terms_of(counted, device.precision, transfer))
     ms = sum(parts.values()) if counted or not layers else None
-    notes = list(caveats)
+    notes = [*unmeasured, *caveats]
     if unpriced := sorted({work.kind for _, work in layers if work} - priced):
         notes.append(f"The profile has no rate for these layers: {', '.join(unpriced)}.")
     if device.accelerator:
@@ -91,7 +98,7 @@ def _estimate(device: Device, layers: list[tuple[str, Work | None]], transfer: i
         precision=device.precision,
         ms=ms,
         low_ms=ms / band if ms and band else None,
-        high_ms=ms * band if ms and band and not uncounted else None,
+        high_ms=ms * band if ms and band and not (uncounted or unmeasured) else None,
         parts_ms={str(name): value for name, value in parts.items()},
         uncounted=dict(uncounted.most_common()),
         notes=notes,

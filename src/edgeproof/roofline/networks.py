@@ -1,4 +1,4 @@
-"""The networks of the suite, as plain facts that need no file."""
+"""The networks of `micro`, as plain facts: microbench/ writes their files, and a fit counts their work."""
 
 from dataclasses import dataclass
 from math import prod
@@ -42,10 +42,6 @@ class Layer:
         batch, *sides, channels = self.input_shape
         reach = (self.design.window - 1) * self.design.dilation + 1
         return batch, *((side - reach) // self.design.stride + 1 for side in sides), self.design.width or channels
-
-    @property
-    def input_elements(self) -> int:
-        return prod(self.input_shape)
 
     @property
     def output_elements(self) -> int:

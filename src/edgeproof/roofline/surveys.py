@@ -11,7 +11,8 @@ from edgeproof.roofline.work import bytes_per_value, terms_of, work_of
 from edgeproof.targets.dpu.layer import Kind, Layer, Map
 
 DISTURBANCES = ("machine-busy", "throttled")
-KINDS: dict[str, Kind] = {
+# Those that the lowering does not call a convolution.
+LOWERED_KINDS: dict[str, Kind] = {
     "activation": "activation",
     "elementwise": "scale",
     "pooling": "pool",
@@ -34,7 +35,7 @@ def profile_of(result: Result) -> DeviceProfile:
         elif row.latency_ms.p50:
             network = NETWORKS[group.name]
             # The int8 ONNX files take and give floats.
-            transfer = edge_bytes(network, "fp32" if variant.format == "onnx" else variant.precision)
+            transfer = _edge_bytes(network, "fp32" if variant.format == "onnx" else variant.precision)
             survey.samples.append(sample_of(network, variant.precision, row.latency_ms.p50, transfer))
     noted = [group.notes for group in result.groups] + [row.notes for row in result.rows]
     notes = {}
@@ -60,13 +61,13 @@ def _why_left_out(row: Row) -> str:
     return "" if row.latency_ms.p50 else "not timed"
 
 
-def edge_bytes(network: Network, precision: str) -> int:
+def _edge_bytes(network: Network, precision: str) -> int:
     return (math.prod(network.input_shape) + math.prod(network.output_shape)) * bytes_per_value(precision)
 
 
 def sample_of(network: Network, precision: str, ms: float, transfer_bytes: float | None = None) -> Sample:
     if transfer_bytes is None:
-        transfer_bytes = edge_bytes(network, precision)
+        transfer_bytes = _edge_bytes(network, precision)
     work = filter(None, map(work_of, _layers(network)))
     return Sample(network.name, network.family, terms_of(work, precision, transfer_bytes), ms)
 
@@ -81,7 +82,7 @@ def _layers(network: Network) -> Iterator[Layer]:
             network.name,
             inputs=(str(index),),
             outputs=(str(index + 1),),
-            kind=KINDS.get(design.kind, "conv"),
+            kind=LOWERED_KINDS.get(design.kind, "conv"),
             source=source,
             result=Map.of(layer.output_shape),
             function=design.operation,

@@ -9,6 +9,8 @@ from edgeproof.result.device_profile import Bound
 from edgeproof.targets.dpu.layer import Kind, Layer, Network
 
 KINDS = ("conv", "narrow conv", "pointwise", "depthwise", "dense", "pool", "elementwise", "activation")
+# The kind of a layer that only moves values.
+MOVING = ""
 OVERHEADS: tuple[Bound, ...] = ("call", "transfer", "layers", "memory")
 # Below this many channels on either side, a convolution cannot fill a vector unit.
 NARROW = 16
@@ -25,7 +27,7 @@ OTHERS: dict[str, Kind] = {
 
 @dataclass(frozen=True)
 class Work:
-    """One layer. `kind` is empty if it only moves values. A MAC is two `ops`; `values` are those read and written."""
+    """One layer. A MAC is two `ops`; `values` are those read and written."""
 
     kind: str
     ops: int
@@ -33,7 +35,7 @@ class Work:
 
     def terms(self, value_bytes: int) -> Counter[str]:
         found = Counter(layers=1, memory=self.values * value_bytes)
-        return found + Counter({self.kind: self.ops} if self.kind else {})
+        return found + Counter({} if self.kind == MOVING else {self.kind: self.ops})
 
 
 def bytes_per_value(precision: str) -> int:
@@ -67,7 +69,7 @@ def work_of(layer: Layer) -> Work | None:
         return Work("activation", written, 2 * written)
     if layer.kind in ("activation", "scale", "eltwise", "resize"):
         return Work("elementwise", written, read * (len(layer.inputs) if layer.kind == "eltwise" else 1) + written)
-    return Work("", 0, 2 * written * max(len(layer.outputs), 1))
+    return Work(MOVING, 0, 2 * written * max(len(layer.outputs), 1))
 
 
 def running_layers(network: Network) -> Iterator[Layer]:

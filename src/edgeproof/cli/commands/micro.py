@@ -6,7 +6,6 @@ from typing import Any
 
 from rich.text import Text
 
-from edgeproof.api.run import fit_device
 from edgeproof.cli import output
 from edgeproof.cli.commands.measuring import measure
 from edgeproof.errors import Refusal
@@ -37,22 +36,25 @@ def micro(flags: Namespace) -> int:
     filters, settings = ({key: getattr(flags, key) for key in keys} for keys in (FILTERS, MEASURING))
     if flags.measured is not None:
         given = filters | settings | {"list": flags.list, "export": flags.export, "strict": flags.strict, "out": None}
-        if idle := [key for key, value in given.items() if value]:
-            raise Refusal(f"--measured does not go with --{idle[0]}.", "Leave one of them out.")
-        output.show(fit_device(flags.measured, out=flags.out), profile_lines, flags.json)
+        _refuse_beside("measured", given)
+        output.show(api.micro_fit(flags.measured, out=flags.out), profile_lines, flags.json)
         return 0
     if not flags.list and flags.export is None:
         return measure(lambda progress: api.micro(**filters, **settings, progress=progress), flags.json, flags.strict)
-    idle = [key for key, value in settings.items() if value] + ["export"] * (flags.list and flags.export is not None)
-    if idle:
-        raise Refusal(f"--{'list' if flags.list else 'export'} does not go with --{idle[0]}.", "Leave one of them out.")
     if flags.list:
+        _refuse_beside("list", settings | {"export": flags.export is not None})
         networks = list(map(_facts, select(flags.only, flags.skip, flags.depth)))
         document = {"schema": "edgeproof.micro-networks/1", "networks": networks}
         output.show(document, lambda _: _list_lines(networks), flags.json)
     else:
+        _refuse_beside("export", settings)
         output.show(api.micro_export(flags.export, **filters), _export_lines, flags.json)
     return 0
+
+
+def _refuse_beside(flag: str, others: dict[str, Any]) -> None:
+    if given := [key.replace("_", "-") for key, value in others.items() if value]:
+        raise Refusal(f"--{flag} does not go with --{given[0]}.", "Leave one of them out.")
 
 
 def _facts(network: Network) -> dict[str, Any]:

@@ -21,7 +21,7 @@ def micro(parser: ArgumentParser) -> None:
     add("--list", action="store_true", help="print the networks, and measure nothing")
     add("--export", metavar="DIR", help="write the networks' files, and measure nothing")
     add("--compiled", metavar="DIR", help="an exported folder, after edgetpu_compiler has run on it elsewhere")
-    add("--measured", metavar="CSV", help="fit a device profile to times from elsewhere, and measure nothing")
+    add("--measured", metavar="FILE.csv", help="fit a device profile to times from elsewhere, and measure nothing")
     add = parser.add_argument_group("timing").add_argument
     add("--thorough", action="store_true", help="the full method of `run` in place of a survey; far slower")
     shared.threads(add)
