@@ -13,7 +13,6 @@ import sys
 import tarfile
 import tempfile
 import time
-import tomllib
 import urllib.request
 import zipfile
 from pathlib import Path
@@ -54,11 +53,10 @@ def build(clone):
     return wheel
 
 
-def constraints(versions, clone):
+def constraints(versions, clone, python):
     if versions == "lowest":
-        project = tomllib.loads((clone / "pyproject.toml").read_text("utf-8"))["project"]
-        bounds = itertools.chain(project["dependencies"], *project["optional-dependencies"].values())
-        (clone / "lowest.txt").write_text("\n".join(each.replace(">=", "==") for each in bounds if ">=" in each))
+        lowest = ["--extra", "all", "--resolution", "lowest-direct", "--only-binary", ":all:", "-o", "lowest.txt"]
+        run(*UV, "pip", "compile", "pyproject.toml", "--python", python, *lowest, folder=clone)
     return [] if versions == "newest" else ["-c", clone / ("lowest.txt" if versions == "lowest" else "constraints.txt")]
 
 
@@ -144,7 +142,7 @@ def main():
             with tempfile.TemporaryDirectory(dir=clone.parent) as home:
                 # Empty, so that each installation builds from its own files.
                 os.environ["EDGEPROOF_CACHE"] = str(Path(home, "cache"))
-                words = [requirement, *constraints(given.versions, clone)]
+                words = [requirement, *constraints(given.versions, clone, python)]
                 use(Installation(Path(home), python, given.installer, words), extras, given.thorough)
             print(f"{python}, from {source}, {extras or 'core'}: works ({time.monotonic() - began:.0f} s)", flush=True)
 

@@ -12,14 +12,13 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from edgeproof.errors import Refusal, suggest
-from edgeproof.plan import Format, Route
+from edgeproof.plan import PATH_OPTIONS, Format, Route
 from edgeproof.worker.runtimes.base import Device, Span, Streams
 
 BUILT_IN = ("litert", "ort", "openvino", "web", "accel", "vart")
 OTHER_NAMES = {"tflite": "litert", "xnnpack": "litert", "onnx": "ort", "onnxruntime": "ort", "ov": "openvino"}
 OTHER_DEVICE_NAMES = {"webgpu": "gpu", "vulkan": "gpu", "trt": "tensorrt"}
 NOT_SLIPS = ("nvtensorrtrtx",)
-PATH_OPTIONS = ("python", "library", "compiler", "dispatch", "runtime", "tarball", "rtl")
 MAX_THREADS = 1024
 MAX_STREAMS = 64
 
@@ -95,11 +94,11 @@ def parse_route(text: str, threads: Sequence[int] = (1,)) -> list[Route]:
     head, *settings = _parts(text)
     name, _, device = (part.strip() for part in head.lower().partition(":"))
     device = _known_device(head, name, device)
-    declared = device_of(Route(name, device))
+    declared, has_streams = device_of(Route(name, device)), takes_streams(Route(name, device))
+    valid = ["threads", "python", *["streams"] * has_streams, *declared.options]
     options: dict[str, str] = {}
     for setting in filter(None, settings):
         key, _, value = (part.strip() for part in setting.partition("="))
-        valid = ["threads", "python", *["streams"] * takes_streams(Route(name, device)), *declared.options]
         if key not in valid and not declared.passes_options:
             raise Refusal(f"The route {head} has no option {key!r}.", suggest(key, valid))
         if not value or key in options:
@@ -116,7 +115,7 @@ def parse_route(text: str, threads: Sequence[int] = (1,)) -> list[Route]:
     python = options.pop("python", None)
     counts = parse_threads([options.pop("threads")] if "threads" in options else threads)
     streams = options.pop("streams", "1")
-    if fix := _what_is_wanted(streams, Span(1, MAX_STREAMS if takes_streams(Route(name, device)) else 1)):
+    if fix := _what_is_wanted(streams, Span(1, MAX_STREAMS if has_streams else 1)):
         raise Refusal(f"In the route {head}, streams cannot be {streams!r}.", fix)
     return [Route(name, device, count, python, options, int(streams)) for count in counts]
 

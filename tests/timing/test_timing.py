@@ -19,7 +19,7 @@ from edgeproof.execute.timing import Schedule
 from edgeproof.plan import Timing
 from edgeproof.record import Conditions, Loaded
 from edgeproof.result.machine import Machine
-from edgeproof.worker import machine, system, timing
+from edgeproof.worker import disturbance, machine, system, timing
 
 MACHINE = Machine("Linux", "x86_64", "a CPU", [], 2, 1000, None, "3.11")
 
@@ -176,11 +176,11 @@ def test_other_programs_and_throttling_are_noticed(tmp_path, monkeypatch):
     (tmp_path / "0/cpufreq").mkdir(parents=True)
     (tmp_path / "0/cpufreq/scaling_max_freq").write_text("600000\n")
     (tmp_path / "0/cpufreq/cpuinfo_max_freq").write_text("1500000\n")
-    before = machine.Snapshot(0, 0, {0: (0, 0), 1: (0, 0)}, 0, 0)
-    after = machine.Snapshot(1, 0.1, {0: (100, 0), 1: (90, 0)}, 1, 0)
+    before = disturbance.Snapshot(0, 0, {0: (0, 0), 1: (0, 0)}, 0, 0)
+    after = disturbance.Snapshot(1, 0.1, {0: (100, 0), 1: (90, 0)}, 1, 0)
     found = {
         n.code: n.message
-        for n in caveats.on_conditions([Conditions(0, **machine.conditions(before, after, 0.9, [0]))], MACHINE)
+        for n in caveats.on_conditions([Conditions(0, **disturbance.conditions(before, after, 0.9, [0]))], MACHINE)
     }
     assert "0.9 of its 2 cores" in found["machine-busy"]
     assert "overheated" in found["throttled"]

@@ -6,11 +6,11 @@ import math
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
+from .lanes import side_by_side
 from .protocol import Message
 
 # Times are counted in bins, each this much longer than the last.
@@ -63,11 +63,7 @@ def saturate(lanes: Sequence[Callable[[], None]], seconds: float, clock: Clock =
             tally.add(ended - started)
         return began, ended
 
-    if len(lanes) == 1:
-        spans = [work(lanes[0], tallies[0])]
-    else:
-        with ThreadPoolExecutor(len(lanes)) as pool:
-            spans = list(pool.map(work, lanes, tallies))
+    spans = side_by_side(work, lanes, tallies)
     # The mean of the spans, since the lanes' last calls end at different times.
     return report(tallies, sum(ended - began for began, ended in spans) / len(spans))
 

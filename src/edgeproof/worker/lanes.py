@@ -5,9 +5,17 @@ from __future__ import annotations
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Callable, Sequence
+from typing import Any, Callable, Sequence
 
 from .protocol import Message
+
+
+def side_by_side(work: Callable[..., Any], lanes: Sequence[Callable[[], None]], own: Sequence[Any]) -> list[Any]:
+    """`work(lane, its own)` in a thread for each lane. A single lane stays in this one."""
+    if len(lanes) == 1:
+        return [work(lanes[0], own[0])]
+    with ThreadPoolExecutor(len(lanes)) as pool:
+        return list(pool.map(work, lanes, own))
 
 
 def time_lanes(
@@ -31,11 +39,7 @@ def time_lanes(
             enough.set()
 
     awake = time.process_time_ns()
-    if len(lanes) == 1:
-        work(lanes[0], stamps[0])
-    else:
-        with ThreadPoolExecutor(len(lanes)) as pool:
-            list(pool.map(work, lanes, stamps))
+    side_by_side(work, lanes, stamps)
     spent = time.process_time_ns() - awake
     in_turn = [stamps[k % len(lanes)][skipped + k : skipped + k + 2] for k in range(calls)]
     return {

@@ -6,11 +6,11 @@ import ctypes
 import glob
 import os
 import re
-import sys
 import threading
 import time
 from typing import Callable, NamedTuple
 
+from .devices.cuda import NVML
 from .system import read_text
 
 POLL_SECONDS = 0.05
@@ -70,7 +70,7 @@ def sensors() -> tuple[list[Sensor], list[str]]:
 def _nvidia() -> list[Sensor]:
     count = ctypes.c_uint()
     try:
-        nvml = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+        nvml = ctypes.CDLL(NVML)
         if nvml.nvmlInit_v2() or nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)):
             return []
     except (OSError, AttributeError):

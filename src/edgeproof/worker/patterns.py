@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from typing import Iterator
 
-from . import machine, meters
+from . import disturbance, meters
 from .process import Failure, WorkerProcess
 from .protocol import Message
 
@@ -57,10 +57,10 @@ def _sustain(worker: WorkerProcess, seconds: float, cores: list[int]) -> Iterato
     """A reply for each window, so that an interruption keeps those before it."""
     window, began = max(seconds / MOST_WINDOWS, min(1, seconds / 10)), time.monotonic()
     while time.monotonic() - began < seconds - window / 2:
-        before = machine.snapshot(cores)
+        before = disturbance.snapshot(cores)
         found = _busy(worker, window)
         sensed = {"mhz": meters.megahertz(cores), "celsius": meters.celsius()}
-        throttled = machine.conditions(before, machine.snapshot(cores), 0, cores)["throttled"]
+        throttled = disturbance.conditions(before, disturbance.snapshot(cores), 0, cores)["throttled"]
         yield dict(found, throttled=throttled, **sensed)
 
 

@@ -6,7 +6,7 @@ import contextlib
 import threading
 from typing import Iterator
 
-from . import machine, system
+from . import disturbance, system
 from .process import Failure, WorkerProcess
 from .protocol import Message
 from .timing import MAX_BLOCK_CALLS, warm_up
@@ -75,14 +75,14 @@ def _time(worker: WorkerProcess, job: Message, cores: list[int], calls: int | No
     own = cores[: job["threads"]] if job["pinned"] else []
     loaded = worker.ask("load", spec=job["spec"], inputs=job["inputs"], cores=own or system.usable_cores())
     (first_ns,) = block(1)["times_ns"]
-    before, blocks, warm_calls, call_ns = machine.snapshot(cores), [], 0, first_ns
+    before, blocks, warm_calls, call_ns = disturbance.snapshot(cores), [], 0, first_ns
     if calls is None:
         # A slow first call may have been compiling, so it takes a second one to tell that the model is slow.
         blocks = [block(1)]
         (call_ns,) = blocks[0]["times_ns"]
         if call_ns < SLOW_NS or job["warm_ms"]:
             made, call_ns = warm_up(lambda count: block(count)["times_ns"], call_ns, None, job["warm_ms"] * 1e6)
-            before, blocks, warm_calls = machine.snapshot(cores), [], made + 1
+            before, blocks, warm_calls = disturbance.snapshot(cores), [], made + 1
         calls = min(max(round(AIM_NS / max(call_ns, 1)), FEWEST_CALLS), MOST_CALLS) - len(blocks)
     blocks += [block(min(calls - done, MAX_BLOCK_CALLS), call_ns) for done in range(0, calls, MAX_BLOCK_CALLS)]
     worked = sum(each.pop("awake_cpu_ns") for each in blocks) / 1e9
@@ -91,5 +91,5 @@ def _time(worker: WorkerProcess, job: Message, cores: list[int], calls: int | No
     return [
         dict(loaded, event="loaded", key=job["key"]),
         *(dict(each, event="block", key=job["key"], round=number) for number, each in enumerate(blocks)),
-        dict(machine.conditions(before, machine.snapshot(cores), worked, cores), event="conditions"),
+        dict(disturbance.conditions(before, disturbance.snapshot(cores), worked, cores), event="conditions"),
     ]

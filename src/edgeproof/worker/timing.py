@@ -8,7 +8,7 @@ import time
 from statistics import median
 from typing import Callable, Iterator
 
-from . import machine, system, yardstick
+from . import disturbance, system, yardstick
 from .process import Failure, WorkerProcess
 from .protocol import Message
 
@@ -166,7 +166,7 @@ def _run_rounds(
     deadline: float,
     events: list[Message],
 ) -> Iterator[Message]:
-    before = machine.snapshot(cores)
+    before = disturbance.snapshot(cores)
     reported = time.monotonic()
     for number, order in enumerate(mirrored_orders(len(contenders), len(blocks[0]), rng)):
         yardstick_ns = yardstick.measure(cores)
@@ -179,6 +179,6 @@ def _run_rounds(
             events.clear()
             reported = time.monotonic()
     worked = sum(contender.awake_cpu_ns for contender in contenders) / 1e9
-    events.append(dict(machine.conditions(before, machine.snapshot(cores), worked, cores), event="conditions"))
+    events.append(dict(disturbance.conditions(before, disturbance.snapshot(cores), worked, cores), event="conditions"))
     for contender in contenders:
         contender.finish()

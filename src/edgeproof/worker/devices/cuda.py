@@ -7,12 +7,12 @@ import sys
 from ctypes import byref, c_int, c_void_p
 from typing import Any
 
-WINDOWS = sys.platform == "win32"
+DRIVER, NVML = ("nvcuda.dll", "nvml.dll") if sys.platform == "win32" else ("libcuda.so.1", "libnvidia-ml.so.1")
 
 
 def _open(index: int) -> tuple[ctypes.CDLL, c_int] | None:
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if WINDOWS else "libcuda.so.1")
+        driver = ctypes.CDLL(DRIVER)
     except OSError:
         return None
     device = c_int()
@@ -34,7 +34,7 @@ def memory_in_use(index: int) -> dict[str, int]:
     """Of all processes. NVML needs no context, which would itself take hundreds of megabytes."""
     found, facts = _open(index), describe(index)
     try:
-        nvml = ctypes.CDLL("nvml.dll" if WINDOWS else "libnvidia-ml.so.1")
+        nvml = ctypes.CDLL(NVML)
     except OSError:
         return {}
     bus, handle, total_free_used = ctypes.create_string_buffer(64), c_void_p(), (ctypes.c_ulonglong * 3)()
