@@ -6,7 +6,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from edgeproof.worker.runtimes.web.hub import HEADERS, LOOPBACK
+from edgeproof.worker.runtimes.web.hub import HEADERS, is_from_own_page
 
 POLICY = (
     "default-src 'self'; img-src 'self' data:; frame-src http://127.0.0.1:* http://localhost:*; frame-ancestors 'none'"
@@ -22,9 +22,8 @@ class Guard:
         if scope["type"] != "http":
             return
         headers = Headers(scope=scope)
-        host, token = headers.get("host", ""), scope["path"][1:].partition("/")[0]
-        # A foreign name that resolves to this machine has another Host; a foreign page has another Origin.
-        ours = LOOPBACK.fullmatch(host) and headers.get("origin", f"http://{host}") == f"http://{host}"
+        token = scope["path"][1:].partition("/")[0]
+        ours = is_from_own_page(headers.get("host", ""), headers.get("origin"))
         if not ours or not secrets.compare_digest(token.encode("utf-8", "replace"), self._token):
             await PlainTextResponse("Open the link that `edgeproof serve` printed.", 403)(scope, receive, send)
             return

@@ -19,7 +19,6 @@ def serve(
     *files: str | os.PathLike[str],
     port: int = 0,
     out: str | os.PathLike[str] = store.RUNS,
-    runs: str | os.PathLike[str] | None = None,
     max_upload_mb: int = 2000,
     on_link: Callable[[str], None] = print,
 ) -> None:
@@ -27,7 +26,7 @@ def serve(
     uvicorn, _ = (require_extra(module, "app", "The local app") for module in ("uvicorn", "starlette"))
     from edgeproof.web.app import App
 
-    library, past, token = Library(), Runs(Path(runs or out)), secrets.token_urlsafe(16)
+    library, past, token = Library(), Runs(Path(out)), secrets.token_urlsafe(16)
     for source in (os.fspath(file) for file in files):
         # A folder may well hold a file or two that are of no use.
         if (problems := library.add_all([source])) and not os.path.isdir(source):

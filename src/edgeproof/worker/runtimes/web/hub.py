@@ -42,6 +42,11 @@ MOST_REPLY_BYTES = 1 << 30
 POLL_SECONDS = 20
 
 
+def is_from_own_page(host: str, origin: str | None) -> bool:
+    """A foreign name that resolves to this machine has another Host; a foreign page has another Origin."""
+    return bool(LOOPBACK.fullmatch(host)) and origin in (None, f"http://{host}")
+
+
 class PageGone(Exception):
     """The tab was closed, or the browser died."""
 
@@ -119,9 +124,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _admitted(self) -> str | None:
         """The path after the token."""
-        host = self.headers.get("Host", "")
         token, slash, path = self.path.partition("?")[0][1:].partition("/")
-        local = LOOPBACK.fullmatch(host) and self.headers.get("Origin", f"http://{host}") == f"http://{host}"
+        local = is_from_own_page(self.headers.get("Host", ""), self.headers.get("Origin"))
         if local and slash and secrets.compare_digest(token.encode(), self.server.hub.token.encode()):
             return unquote(path)
         self.send_error(403)

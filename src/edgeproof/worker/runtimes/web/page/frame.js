@@ -5,7 +5,6 @@ import * as log from "./log.js";
 import { Unavailable } from "./wire.js";
 
 let engine, spec, timedInputs;
-
 let turn = Promise.resolve();
 
 /** A model takes one call at a time, so calls queue for it. LiteRT.js can read one back while the next runs. */
@@ -69,13 +68,13 @@ const requests = {
   async block({ inputs, calls, rewarm }) {
     if (inputs) timedInputs = engine.prepare(inputs);
     const times = [], submits = [];
-    for (let call = rewarm ? -1 : 0; call < calls; call++) {
+    for (let done = rewarm ? -1 : 0; done < calls; done++) {
       const started = performance.now();
       const results = await engine.submit(timedInputs);
       const submitted = engine.readsBack ? performance.now() : 0;
       if (!engine.endsOnHost) await engine.read(results);
       const ended = performance.now();
-      if (call < 0) continue;
+      if (done < 0) continue;
       times.push(ended - started);
       if (engine.readsBack) submits.push(submitted - started);
     }

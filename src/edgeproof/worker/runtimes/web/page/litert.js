@@ -2,7 +2,7 @@
 
 import * as gpu from "./gpu.js";
 import * as log from "./log.js";
-import { Unavailable, Unsupported, bytesOf } from "./wire.js";
+import { Unavailable, Unsupported, bytesOf, download } from "./wire.js";
 
 const HOLDERS = { "<f4": Float32Array, "<i4": Int32Array, "|u1": Uint8Array };
 const DTYPES = { float32: "<f4", int32: "<i4", uint8: "|u1" };
@@ -32,7 +32,7 @@ export class Engine {
     if (this.threads > 1) self.Module = { mainScriptUrlOrBlob: folder + "litert_wasm_threaded_internal.js" };
     await this.litert.loadLiteRt(folder, { jspi, threads: this.threads > 1 });
     if (this.onGpu && !this.litert.getWebGpuDevice()) throw new Unavailable("LiteRT.js could not open the GPU.");
-    this.bytes = new Uint8Array(await (await fetch("model/main")).arrayBuffer());
+    this.bytes = await download("model/main");
   }
 
   async load() {

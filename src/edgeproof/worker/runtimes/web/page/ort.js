@@ -2,7 +2,7 @@
 
 import * as gpu from "./gpu.js";
 import * as log from "./log.js";
-import { Unsupported, bytesOf } from "./wire.js";
+import { Unsupported, bytesOf, download } from "./wire.js";
 
 // By NumPy's name: the runtime's name, and the array that holds it.
 const TYPES = {
@@ -21,8 +21,6 @@ const TYPES = {
 };
 const DTYPES = Object.fromEntries(Object.entries(TYPES).map(([dtype, [type]]) => [type, dtype]));
 const CALLS_BEFORE_REPLAY = 2;
-
-const download = async (name) => new Uint8Array(await (await fetch(name)).arrayBuffer());
 
 export class Engine {
   constructor(spec) {

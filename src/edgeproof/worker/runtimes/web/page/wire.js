@@ -35,6 +35,7 @@ export function encode(message) {
   return whole;
 }
 
+export const download = async (name) => new Uint8Array(await (await fetch(name)).arrayBuffer());
 export const bytesOf = (view) => new Uint8Array(view.buffer, view.byteOffset, view.byteLength);
 
 export class Unavailable extends Error {
