@@ -1,0 +1,127 @@
+"""Damaged files end in a result or in a refusal with a fix: never in a traceback, a hang or a full memory."""
+
+import json
+import resource
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import builders
+import flatbuffers
+import mutants
+import pytest
+from ai_edge_litert import schema_py_generated as schema
+from helpers import refusal
+from msgspec.structs import replace
+from originals import STORED
+
+import edgeproof
+from edgeproof import store
+from edgeproof.plan import Inputs
+from edgeproof.planning.settings import group_plan, read_settings, require_readable
+
+COUNTS = {"tflite": 150, "edgetpu": 60, "onnx": 170, "ir": 80, "xmodel": 80, "workers": 5}
+COUNTS |= {"plan": 150, "record": 160, "resume": 45, "result": 100}
+
+
+def test_a_thousand_mutants():
+    found = mutants.outcomes("mutants", [f"{kind}:{seed}" for kind, count in COUNTS.items() for seed in range(count)])
+    assert len(found) == 1000
+    assert not "\n".join(f"{name}: {outcome}" for name, outcome in found.items() if isinstance(outcome, str))
+    for kind, count in COUNTS.items():  # Mutants that all stop at the parser would test little.
+        accepted = sum(codes[0] != 2 for name, codes in found.items() if name.startswith(kind))
+        assert count < 10 or 0.25 * count < accepted < count, kind
+
+
+def test_a_record_that_ends_at_any_line_opens_as_cut_short():
+    lines = Path(shutil.copytree(STORED / "run", "run"), "events.jsonl").read_text().splitlines(keepends=True)
+    for end, line in enumerate(lines):
+        Path("run/events.jsonl").write_text("".join(lines[:end]) + line[:20])
+        assert not edgeproof.report("run").complete
+
+
+@pytest.mark.parametrize("copies", [0, 2])
+def test_a_lost_or_doubled_line_of_the_times_or_the_checks_is_noticed(copies):
+    lines = Path(shutil.copytree(STORED / "run", "run"), "events.jsonl").read_text().splitlines(keepends=True)
+    tried = 0
+    for k, event in enumerate(map(json.loads, lines)):
+        if event["event"] in ("opened", "checked", "loaded", "block", "setended") or event.get("kind") == "runtime":
+            Path("run/events.jsonl").write_text("".join([*lines[:k], *[lines[k]] * copies, *lines[k + 1 :]]))
+            assert "is damaged" in refusal(edgeproof.report, "run"), event
+            tried += 1
+    assert tried > 40
+
+
+@pytest.mark.parametrize(
+    ("sound", "damaged", "words"),
+    [
+        ('"times_ns":[', '"times_ns":[-5,', "times_ns cannot be -5"),
+        ('"event":"opened","row":0', '"event":"opened","row":-1', "row cannot be -1"),
+        ('"event":"loaded","row":0', '"event":"loaded","row":9', "no row 9"),
+        ('"noise":[', '"noise":[0,', "differences are missing"),
+        ('"task":"classification"', '"task":"other"', "no task 'other'"),
+        ('"top1":', '"other":', "observations of the task classification"),
+    ],
+)
+def test_an_impossible_value_is_named(sound, damaged, words):
+    events = Path(shutil.copytree(STORED / "run", "run"), "events.jsonl")
+    events.write_text(events.read_text().replace(sound, damaged))
+    assert words in refusal(edgeproof.report, "run")
+
+
+def test_a_result_whose_figures_disagree_is_not_compared():
+    result = json.loads(store.to_json(edgeproof.report(STORED / "run")))
+    result["rows"][0]["fps"] *= 2
+    Path("new.json").write_text(json.dumps(result))
+    assert "fps and p50 disagree" in refusal(edgeproof.compare, STORED / "run", "new.json")
+
+
+def one_list_for_all_operators(name):
+    model, builder = (
+        schema.ModelT.InitFromPackedBuf(Path(builders.split_by_cumsum()).read_bytes()),
+        flatbuffers.Builder(),
+    )
+    operator = model.subgraphs[0].operators[0]
+    operator.inputs = [0] * 20_000
+    place = operator.Pack(builder)
+    operator.Pack, model.subgraphs[0].operators = lambda _: place, [operator] * 20_000
+    builder.Finish(model.Pack(builder), b"TFL3")
+    Path(name).write_bytes(builder.Output())
+    return name
+
+
+def test_small_files_that_would_take_for_ever():
+    """Chance does not make these."""
+    texts = {
+        "comments.xml": "<!-- a -->\n" * 60 + "<annotation/>",
+        "key.toml": "a" + ".a" * 100_000 + " = 1",
+        "number.toml": "seed = 0x" + "9" * 5000 + '\n[[model]]\nvariants = "m.onnx"',
+        "spaces.log": "Count\nADD 1 a" + " " * 10**6 + "\n" * 10**6 + "b",
+    }
+    for name, text in texts.items():
+        Path(name).write_text(text)
+    joins = " ".join(f"a{k + 1} = Concat<axis = 0>(a{k}, a{k})" for k in range(40))
+    builders.onnx_model("joins.onnx", f"(float[1] x) => (int64[n] a40) {{ a0 = Shape(x) {joins} }}")
+    files = [*texts, "joins.onnx", one_list_for_all_operators("shared.tflite")]
+    program = """if True:
+        import sys
+        from edgeproof.cli.main import dispatch
+        print([dispatch(["run" if file.endswith("toml") else "inspect", file]) for file in sys.argv[1:]])"""
+
+    def capped():
+        resource.setrlimit(resource.RLIMIT_DATA, (mutants.MOST_BYTES,) * 2)
+        resource.setrlimit(resource.RLIMIT_CPU, (mutants.MOST_CPU_SECONDS,) * 2)
+
+    words = [sys.executable, "-c", program, *files]
+    ended = subprocess.run(words, capture_output=True, text=True, check=True, preexec_fn=capped)
+    assert ended.stdout.splitlines()[-1] == "[2, 2, 2, 0, 0, 2]"
+
+
+def test_a_stored_plan_is_read_as_strictly_as_its_flags():
+    plan = store.read_record(STORED / "run").header.plan
+    given = {"shapes": ["x=1x3"], "roi": "1,2,30,40", "samples": "2-3/4", "frames": "20%", "joints": ["hips=1-2"]}
+    given |= {"mean": "1,2,3", "std": 2, "columns": "y,x", "task": "keypoints", "limits": ["score=0.3"], "rate": 2.5}
+    require_readable(replace(plan, groups=(*plan.groups, group_plan(["m"], read_settings(given)))), "run")
+    damaged = replace(plan, groups=(replace(plan.groups[0], inputs=Inputs(resize="x")),))
+    assert "resize cannot be 'x'" in refusal(require_readable, damaged, "run")
