@@ -21,6 +21,8 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $$(git ls-files '*.c' '*.h' '*.cpp')
 	$(BIN)/mypy
+# The forker runs only on Linux, and the lock only on a board.
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 --follow-imports silent --exclude 'worker/(forker|tenancy)' src
 	$(BIN)/lint-imports --no-logo
 
 test: lint
