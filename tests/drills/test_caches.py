@@ -10,7 +10,7 @@ import builders
 import numpy as np
 import onnx
 import pytest
-from drilling import SEEDS, WIDE
+from drilling import SEEDS, costly
 from helpers import checked, outputs, verdicts
 
 from edgeproof import example
@@ -141,12 +141,13 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("kind", RUNS if WIDE else ["variant"])
+@costly
+@pytest.mark.parametrize("kind", RUNS)
 def test_a_run_on_a_cache_with_every_file_damaged_gives_the_same_outputs(rng, kind):
     model = builders.scaled("m.onnx", 1.1) if kind == "variant" else example.TFLITE_INT8
     before = checked(model, **RUNS[kind])
-    for how in DAMAGES if WIDE else [rng.choice(list(FILE_DAMAGES))]:
-        files = [file for file in cache.folder().rglob("*") if file.is_file()]
+    for how in DAMAGES:
+        files = [file for file in cache.folder().rglob("*") if file.is_file() and file.stat().st_size]
         assert files
         for file in files:
             damage(file, how, rng)

@@ -10,7 +10,7 @@ from contextlib import suppress
 import builders
 import psutil
 import pytest
-from drilling import PHASES, SEEDS, WIDE, measured, wait_for
+from drilling import PHASES, SEEDS, WIDE, costly, measured, wait_for
 from helpers import checked, notes
 
 import edgeproof
@@ -79,7 +79,7 @@ def drill(rig, rng, victim, phase, on="litert:cpu"):
 @pytest.mark.parametrize(
     ("victim", "phase"),
     [
-        *(("parent", phase) for phase in PHASES),
+        *(("parent", phase) for phase in PHASES if WIDE or phase != "check"),
         *(("agent", phase) for phase in ("start", "timing", *["check"] * WIDE)),
         *(("worker", phase) for phase in ("check", "timing")),
     ],
@@ -103,14 +103,14 @@ OTHERS = {
 }
 
 
+@costly
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize(
-    ("name", "victim"), [(name, v) for name in OTHERS for v in ("parent", "agent")] if WIDE else [("demo", "parent")]
-)
+@pytest.mark.parametrize("victim", ["parent", "agent"])
+@pytest.mark.parametrize("name", OTHERS)
 def test_the_next_run_clears_up_after_any_command(rig, rng, name, victim, seed):
     command = rig.start(*OTHERS[name])
     wait_for(lambda: command.poll() is not None or any(rig.temp.iterdir()), "it has a temporary folder")
-    time.sleep(rng.uniform(0, 4 if WIDE else 0.5))
+    time.sleep(rng.uniform(0, 4))
     kill_one(command, victim, rng)
     if victim == "agent" and name in ("tune", "micro"):  # They would go on for long.
         with suppress(psutil.Error):

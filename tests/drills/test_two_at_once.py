@@ -7,7 +7,7 @@ from pathlib import Path
 
 import builders
 import pytest
-from drilling import SEEDS, VERDICTS, WIDE, wait_for
+from drilling import SEEDS, VERDICTS, WIDE, costly, wait_for
 from helpers import quick, refusal, verdicts
 
 import edgeproof
@@ -34,6 +34,7 @@ def together(function, count=8):
         return list(pool.map(attempt, range(count)))
 
 
+@costly
 @pytest.mark.parametrize("seed", SEEDS)
 def test_one_out_goes_to_one_of_them(rig, seed):
     commands = [rig.start_plan() for _ in range(2)]

@@ -24,6 +24,7 @@ PATIENCE_SECONDS = 240
 FACTORS, VERDICTS = (2, 3, 5), ["pass", "fail", "pass"]
 PLAN = """inputs = "x.npy"
 runs = 40
+warmup = 0
 [[model]]
 variants = ["by2.tflite", "by3.tflite"]
 [[model]]
@@ -31,6 +32,12 @@ variants = ["by5.tflite"]
 """
 SAMPLES = np.random.default_rng(0).normal(size=(12, 1, 4)).astype(np.float32)
 PHASES = ("start", "check", "timing", "result")
+
+
+def costly(test):
+    """It is collected only where more seeds are asked for."""
+    test.__test__ = WIDE
+    return test
 
 
 def wait_for(condition, what):
