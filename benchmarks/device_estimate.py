@@ -51,7 +51,8 @@ def main() -> None:
                 print(f"| {name} | {estimate.route} | {row['status']} |")
                 continue
             error, inside = estimate.ms / measured - 1, (estimate.low_ms or 0) <= measured <= (estimate.high_ms or 0)
-            for key in (f"{estimate.route} {estimate.precision}", "all"):
+            band = "with a band" if estimate.high_ms else "with no upper bound"
+            for key in (f"{estimate.route} {estimate.precision}, {band}", f"all, {band}", "all"):
                 errors.setdefault(key, []).append((abs(error), inside))
             cells = [name, estimate.route, f"{measured:.3g}", f"{estimate.ms:.3g}", f"{error:+.0%}"]
             print("|", " | ".join([*cells, "yes" if inside else "no", str(sum(estimate.uncounted.values()))]), "|")

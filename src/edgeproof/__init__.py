@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from edgeproof.api.concluding import Interrupted
     from edgeproof.api.inspect import inspect, inspect_log
     from edgeproof.api.report import export, report
-    from edgeproof.api.run import demo, doctor, fit_device, run
+    from edgeproof.api.run import demo, doctor, run
     from edgeproof.dpu.api import dpu_check, dpu_config, dpu_fingerprint, dpu_load, dpu_package
     from edgeproof.dpu.planner.api import dpu_calibrate, dpu_plan
-    from edgeproof.microbench.api import micro, micro_export
+    from edgeproof.microbench.api import micro, micro_export, micro_fit
     from edgeproof.models.description import Model
     from edgeproof.result.health import Health
     from edgeproof.result.run import Result, Row
@@ -48,11 +48,11 @@ __all__ = [
     "dpu_package",
     "dpu_plan",
     "export",
-    "fit_device",
     "inspect",
     "inspect_log",
     "micro",
     "micro_export",
+    "micro_fit",
     "report",
     "run",
     "serve",
@@ -66,10 +66,10 @@ _HOMES = {
     "api.concluding": ("Interrupted",),
     "api.inspect": ("inspect", "inspect_log"),
     "api.report": ("export", "report"),
-    "api.run": ("demo", "doctor", "fit_device", "run"),
+    "api.run": ("demo", "doctor", "run"),
     "dpu.api": ("dpu_check", "dpu_config", "dpu_fingerprint", "dpu_load", "dpu_package"),
     "dpu.planner.api": ("dpu_calibrate", "dpu_plan"),
-    "microbench.api": ("micro", "micro_export"),
+    "microbench.api": ("micro", "micro_export", "micro_fit"),
     "models.description": ("Model",),
     "result.health": ("Health",),
     "result.run": ("Result", "Row"),
@@ -80,7 +80,6 @@ _HOMES = {
 if not TYPE_CHECKING:
     # Imported on first use, so that `edgeproof --help` does not wait for NumPy.
     def __getattr__(name: str) -> object:
-        name = {"export_comparison": "export", "read_compiler_log": "inspect_log"}.get(name, name)  # interim
         for home, names in _HOMES.items():
             if name in names:
                 return getattr(import_module(f"edgeproof.{home}"), name)

@@ -13,6 +13,11 @@ class Refusal(Exception):
         self.fix = fix
 
 
+def in_one_line(refusal: Refusal) -> str:
+    """For a row or a note, where the run goes on."""
+    return f"{refusal.problem} {refusal.fix}".strip()
+
+
 def suggest(word: str, choices: Iterable[str], limit: int = 24, cutoff: float = 0.55) -> str:
     """Name the likely slip, if there is one, and then the valid words."""
     valid = list(choices)

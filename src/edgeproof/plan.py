@@ -97,7 +97,7 @@ class Inputs(Struct, frozen=True):
     sample_rate: int | None = None
     tokenizer: str | None = None
     preprocess: str | None = None
-    samples: Portion | None = None
+    portion: Portion | None = None
 
 
 class Making(Struct, frozen=True):

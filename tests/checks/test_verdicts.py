@@ -121,6 +121,9 @@ def at(*snrs):
         (at(2), "int", 26, "fail"),
         (at(*[0] * 10), "int", 5, "unchecked"),
         (at(*[25] * 10), "int", None, "unchecked"),
+        (at(*[24.8] * 10), "bf16", None, "unchecked"),
+        (at(*[22] * 10), "bf16", None, "fail"),
+        (at(*[59] * 10), "fp32", None, "fail"),
     ],
 )
 def test_the_limit_follows_the_models_own_rounding_noise(difference, precision, rounding, verdict):

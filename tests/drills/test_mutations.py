@@ -120,7 +120,7 @@ def test_small_files_that_would_take_for_ever():
 
 def test_a_stored_plan_is_read_as_strictly_as_its_flags():
     plan = store.read_record(STORED / "run").header.plan
-    given = {"shapes": ["x=1x3"], "roi": "1,2,30,40", "samples": "2-3/4", "frames": "20%", "joints": ["hips=1-2"]}
+    given = {"shapes": ["x=1x3"], "roi": "1,2,30,40", "portion": "2-3/4", "frames": "20%", "joints": ["hips=1-2"]}
     given |= {"mean": "1,2,3", "std": 2, "columns": "y,x", "task": "keypoints", "limits": ["score=0.3"], "rate": 2.5}
     require_readable(replace(plan, groups=(*plan.groups, group_plan(["m"], read_settings(given)))), "run")
     damaged = replace(plan, groups=(replace(plan.groups[0], inputs=Inputs(resize="x")),))

@@ -31,7 +31,7 @@ inputs = "samples.npy"
 labels = "labels.txt"
 task = "classification"
 limits = { top1 = 0.9, snr_db = 20 }
-samples = "1-2/2"
+portion = "1-2/2"
 runs = 0
 streams = [2]
 rate = 30.0

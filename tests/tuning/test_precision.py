@@ -75,7 +75,7 @@ def test_a_repair_passes_on_one_sample(corpus):
         (example.ONNX, {"precision": "in8"}, "Did you mean int8"),
         (example.ONNX, {"precision": "fp16:neck"}, "No operator"),
         (example.TFLITE_INT8, {"precision": "fp16"}, "int8 already"),
-        (example.ONNX, {"samples": "3/2"}, "1/4"),
+        (example.ONNX, {"portion": "3/2"}, "1/4"),
     ],
 )
 def test_refusals(model, given, words):
@@ -96,7 +96,7 @@ def test_folders_name_the_classes_also_where_a_portion_lacks_one():
     for k in range(8):
         Path(f"all/class{k}").mkdir(parents=True)
         saved(f"all/class{k}/x.npy", np.eye(8, dtype=np.float32)[k : k + 1])
-    row = checked(scaled("m.onnx", 2), on="ort:cpu", inputs="all", labels="folders", samples="2/2").rows[0]
+    row = checked(scaled("m.onnx", 2), on="ort:cpu", inputs="all", labels="folders", portion="2/2").rows[0]
     assert (row.accuracy.samples, row.accuracy.top1) == (4, 1)
 
 
@@ -114,7 +114,7 @@ def test_portions_share_the_samples_out_evenly_and_follow_no_pattern():
 def test_expected_outputs_follow_their_samples():
     values = np.arange(80, dtype=np.float32).reshape(10, 8)
     given = {"inputs": saved("x.npy", values), "expected": saved("y.npy", 2 * values), "on": "ort:cpu"}
-    result = checked(scaled("double.onnx", 2), **given, samples="2/2")
+    result = checked(scaled("double.onnx", 2), **given, portion="2/2")
     assert verdicts(result) == ["pass"]
     assert np.array_equal(next(iter(outputs(result).values()))[:, 0], 2 * values[Portion(2, 2, 2).indices(10)])
 

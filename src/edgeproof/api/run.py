@@ -4,28 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from edgeproof import example, store
-from edgeproof.api.concluding import Interrupted as Interrupted  # interim
-from edgeproof.api.concluding import conclude as conclude  # interim
-from edgeproof.api.report import ExportFormat as ExportFormat  # interim
+from edgeproof.api.concluding import conclude
 from edgeproof.api.report import export as export
 from edgeproof.api.report import report as report
-from edgeproof.api.settings import PathLike as PathLike  # interim
-from edgeproof.api.settings import Paths, texts
+from edgeproof.api.settings import PathLike, Paths, texts
 from edgeproof.errors import Refusal
 from edgeproof.execute.browsers import print_link
 from edgeproof.execute.doctor import examine
 from edgeproof.execute.lab.fanout import Fanout
 from edgeproof.planning.build import build_plan
 from edgeproof.planning.hosts import one_place
-from edgeproof.planning.settings import READERS, read_arguments, read_settings
+from edgeproof.planning.settings import READERS, read_arguments, read_settings, require_readable
 from edgeproof.progress import Progress, no_progress
-from edgeproof.result.device_profile import PROFILE_FILE, DeviceProfile
 from edgeproof.result.health import Health
 from edgeproof.result.run import Result
-from edgeproof.roofline.measured import measured_profile
 
 DEMO_PICTURES = 64
 
@@ -55,7 +48,7 @@ def run(
     sample_rate: int | None = None,
     tokenizer: PathLike | None = None,
     preprocess: str | Callable[[Any], Any] | None = None,
-    samples: str | None = None,
+    portion: str | None = None,
     save_inputs: PathLike | None = None,
     precision: str | Sequence[str] | None = None,
     calibration: Paths | None = None,
@@ -106,6 +99,7 @@ def run(
         return conclude(*fanout.run(plan, None if out is None else Path(out)), anonymous)
     if words or out or catalog or settings.keys() - {"preprocess", "metric"}:
         raise Refusal("--resume finishes a run as it was planned.", "Leave out the models, --out and the settings.")
+    require_readable(store.read_record(Path(resume)).header.plan, resume)
     return conclude(*fanout.resume(Path(resume)), anonymous)
 
 
@@ -132,12 +126,3 @@ def doctor(
     """Compute on every route, or on those named, and say how to get the ones that are missing."""
     place = one_place(read_settings({"host": host, "host_python": host_python}), "doctor")
     return examine(texts(on), place, progress or no_progress)
-
-
-def fit_device(measured: PathLike, *, out: PathLike | None = None) -> DeviceProfile:
-    """Fit a device profile to a CSV of the `micro` networks' times, and save it with a report."""
-    from edgeproof.render.html.report import profile_html
-
-    profile = measured_profile(Path(measured))
-    files = {PROFILE_FILE: store.to_json(profile), store.REPORT: profile_html(profile).encode()}
-    return replace(profile, folder=str(store.write_folder(None if out is None else Path(out), "device", files)))

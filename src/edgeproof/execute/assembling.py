@@ -47,9 +47,9 @@ class Assembly:
         feed.sample(0)
         self._require_fitting(feed, models, given[0])
         labels = self._truth(feed, models)
-        if portion := plan.inputs.samples:
+        if portion := plan.inputs.portion:
             if not (places := feed.dealt(portion)):
-                raise Refusal(f"--samples {portion} leaves none of the {feed.count} samples.", "Use fewer portions.")
+                raise Refusal(f"--portion {portion} leaves none of the {feed.count} samples.", "Use fewer portions.")
             labels.kept = places
             feed.keep(places)
         group = PreparedGroup(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-from edgeproof.errors import Refusal
+from edgeproof.errors import Refusal, in_one_line
 from edgeproof.models.description import Model
 from edgeproof.models.read import side_files
 from edgeproof.plan import Route
@@ -44,7 +44,7 @@ class Browsers(ExitStack):
                 self._runtimes[key] = {"version": found.version, "entry": found.entry, "files": found.files}
                 self._runtimes[key] |= self._link(route.options.get("port", "0")) if is_linked(route) else {}
             except Refusal as refusal:
-                self._runtimes[key] = {"problem": f"{refusal.problem} {refusal.fix}"}
+                self._runtimes[key] = {"problem": in_one_line(refusal)}
         return self._runtimes[key] | {"side_files": side_files(Path(model.path), model.format)}
 
     def _link(self, port: str) -> Message:

@@ -32,9 +32,9 @@ def make_variants(
     words = dict(plan.recipes)
     with Maker(model, feed, only_repairs, progress) as maker:
         if any(recipe.calibrated for recipe in recipes):
-            portion = plan.inputs.samples or (None if plan.making.calibration else JUDGING)
+            portion = plan.inputs.portion or (None if plan.making.calibration else JUDGING)
             maker.calibration = calibration_feed(plan, feed, feed_of, portion)
-            plan = replace(plan, inputs=replace(plan.inputs, samples=portion))
+            plan = replace(plan, inputs=replace(plan.inputs, portion=portion))
             count = maker.calibration.count
             kind = "generated sample" if maker.calibration.generated else "sample"
             message = f"int8 was calibrated on {count} {kind}{'s' * (count > 1)}, which no check used."

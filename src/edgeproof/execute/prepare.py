@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from edgeproof import routes
-from edgeproof.errors import Refusal
+from edgeproof.errors import Refusal, in_one_line
 from edgeproof.execute import choosing
 from edgeproof.execute.assembling import Assembly
 from edgeproof.execute.browsers import Browsers
@@ -120,7 +120,7 @@ class Preparation:
     def _excuse(self, refusal: Refusal) -> str:
         if not self.plan.skips:
             raise refusal
-        return f"{refusal.problem} {refusal.fix}"
+        return in_one_line(refusal)
 
     def _open(self, plan: GroupPlan, source: str, named: list[Route]) -> tuple[Fetched, Model] | str:
         """The model, or why it is skipped."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from edgeproof import store
 from edgeproof.analysis.ledger import Ledger
-from edgeproof.errors import Refusal
+from edgeproof.errors import Refusal, in_one_line
 from edgeproof.execute.browsers import Browsers
 from edgeproof.execute.checks.checking import CheckPass
 from edgeproof.execute.checks.diagnosing import Diagnosis
@@ -82,5 +82,5 @@ def _measure(context: Context) -> None:
         if not group.among_others or isinstance(refusal, store.CannotWrite):
             raise
         for row in context.alive:
-            context.fail(row, "failed", f"{refusal.problem} {refusal.fix}")
+            context.fail(row, "failed", in_one_line(refusal))
     context.writer.add(GroupEnded(group.number))

@@ -72,8 +72,7 @@ def micro(
     precisions = selection.chosen_words("--precision", precision, PRECISIONS)
     given = read_settings({"on": on, "threads": threads, "runs": runs, "timeout": timeout})
     timing = timing_of(given.get("runs"), rounds, Timing(timeout=given.get("timeout", 120.0), survey=not thorough))
-    if out is not None:
-        store.require_unused(Path(out))
+    store.require_unused(None if out is None else Path(out))
     counts, taken_back = given.get("threads", (1,)), None if compiled is None else Path(compiled).absolute()
     named = [route for text in given.get("on", ()) for route in routes.parse_route(text, counts)]
     chosen, place = named, one_place(read_settings({"host": host, "host_python": host_python}), "micro")

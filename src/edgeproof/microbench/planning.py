@@ -69,7 +69,7 @@ def group_of(network: Network, pairs: list[tuple[Form, Route]], timing: Timing, 
     return GroupPlan(
         tuple(map(str, filter(None, [*files, found.path]))),
         name=network.name,
-        inputs=Inputs(samples=samples if timing.survey else None),
+        inputs=Inputs(portion=samples if timing.survey else None),
         checking=CHECKING,
         timing=replace(timing, profile=needs_profile(network)),
         candidates=tuple(rows),

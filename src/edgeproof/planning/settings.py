@@ -38,7 +38,7 @@ READERS: dict[str, Callable[[Any], object]] = {
     "sample_rate": values.whole(1000, 10**6),
     "tokenizer": values.text,
     "preprocess": values.text,
-    "samples": values.portion,
+    "portion": values.portion,
     "save_inputs": values.text,
     "precision": lambda value: tuple(dict.fromkeys(str(read_recipe(word)) for word in values.words(value))),
     "calibration": values.texts,

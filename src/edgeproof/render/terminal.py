@@ -48,7 +48,8 @@ def result_lines(result: Result) -> Iterator[Text]:
     if result.tuning:
         yield from _tuning_lines(result, result.tuning)
     if not result.complete:
-        finish = f" To finish it: edgeproof run --resume {shown_folder(result)}" * (not result.anonymous)
+        resumable = not (result.anonymous or result.micro or result.tuning)
+        finish = f" To finish it: edgeproof run --resume {shown_folder(result)}" * resumable
         yield from paragraph(f"This run was cut short; what it had measured is kept.{finish}", "yellow")
     yield Text(f"Saved in {cells.printable(shown_folder(result))}, with {REPORT}", "dim")
 

@@ -61,7 +61,7 @@ class Device(Struct, frozen=True, kw_only=True):
 class DeviceProfile(Struct, frozen=True, kw_only=True):
     schema: str = PROFILE_SCHEMA
     source: str
-    # Where `fit_device` saved it.
+    # Where `micro_fit` saved it.
     folder: str | None = None
     devices: list[Device]
     # By their codes.

@@ -97,5 +97,5 @@ def with_what_is_kept(refusal: CannotWrite, folder: Path) -> CannotWrite:
     return CannotWrite(
         refusal.problem,
         f"What was measured is kept, and `edgeproof report {folder}` shows it. "
-        f"Once there is space, `edgeproof run --resume {folder}` finishes the run.",
+        f"Once there is space, repeat the command or, if it was `run`, finish it: edgeproof run --resume {folder}",
     )

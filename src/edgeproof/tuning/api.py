@@ -39,7 +39,7 @@ from edgeproof.variants.recipe import read_recipe
 from edgeproof.worker import scratch
 
 GOALS = ("latency", "throughput", "size")
-ONLY_FOR_RUN = ("runs", "warmup", "profile", "locate", "samples", "save_inputs", *Loads.__struct_fields__)
+ONLY_FOR_RUN = ("runs", "warmup", "profile", "locate", "portion", "save_inputs", *Loads.__struct_fields__)
 # Three shares of the samples are needed, so a video gives more than it does to `run`.
 FRAMES = 60
 

@@ -39,7 +39,7 @@ def hand_over(trial: Path, events: list[Event], folder: Path, original: Model, f
             if winner.variant:  # The cache may be emptied, and this copy stays.
                 variants[winner.variant] = replace(variants[winner.variant], path=str(file))
             record = replace(record, header=replace(header, groups=[replace(group, variants=variants)]))
-            first = feed.dealt(header.plan.groups[0].inputs.samples)[0]
+            first = feed.dealt(header.plan.groups[0].inputs.portion)[0]
             model = read_model(file, original.signature)
             store.write_arrays(
                 folder / SAMPLE, dict(zip((t.name for t in model.inputs), feed.sample(first)[0], strict=True))
@@ -63,7 +63,7 @@ def _plan(record: Record, best: int, file: str, settings: Settings) -> str:
     kept = {key: value for key, value in settings.items() if key not in ONLY_FOR_THE_SEARCH}
     functions = [kept.pop(key) for key in ("preprocess", "metric") if str(kept.get(key)).startswith("the ")]
     kept = rebased(kept, here, PATH_KEYS)
-    kept |= {key: value for key in ("frames", "samples") if (value := getattr(plan.inputs, key))}
+    kept |= {key: value for key in ("frames", "portion") if (value := getattr(plan.inputs, key))}
     kept["on"] = list(dict.fromkeys(str(each.route) for each in candidates))
     variants = [
         rebased({"variants": plan.variants[0]}, here, ["variants"])["variants"],

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from edgeproof.analysis import speed
 from edgeproof.analysis.agreement import closeness
-from edgeproof.errors import Refusal
+from edgeproof.errors import Refusal, in_one_line
 from edgeproof.execute.making import FeedOf, calibration_feed
 from edgeproof.inputs.feed import Feed
 from edgeproof.plan import GroupPlan, Route
@@ -57,7 +57,7 @@ class Session:
             try:
                 self.maker.tool.install()
             except Refusal as refusal:
-                self.search.notes.append(Note("variant-not-made", f"{refusal.problem} {refusal.fix}"))
+                self.search.notes.append(Note("variant-not-made", in_one_line(refusal)))
                 self.recipes, self.maker.may_repair = [], False
         self.started = started + time.monotonic() - before
         self.search.deadline = self.started + 0.6 * self.budget

@@ -132,7 +132,7 @@ class Trials:
             variants=tuple(file.path for file in files),
             recipes={file.path: file.words for file in files if file.words},
             candidates=tuple((files.index(each.file), each.route) for each in candidates),
-            inputs=replace(self.plan.inputs, samples=portion),
+            inputs=replace(self.plan.inputs, portion=portion),
             timing=replace(self.plan.timing, budget=budget),
         )
         self._count += 1

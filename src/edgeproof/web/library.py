@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from edgeproof.errors import Refusal
+from edgeproof.errors import Refusal, in_one_line
 from edgeproof.inputs import gather, pictures, video
 from edgeproof.inputs.files import files_in
 from edgeproof.models.diagnosis import SUFFIXES
@@ -73,7 +73,7 @@ class Library:
                     with self._lock:
                         self._add(each, confined=Path(source) if uploaded else None, named=uploaded or not inside)
                 except Refusal as refusal:
-                    problems.append(f"{refusal.problem} {refusal.fix}".replace(source + os.sep, "", -1 * uploaded))
+                    problems.append(in_one_line(refusal).replace(source + os.sep, "", -1 * uploaded))
         return problems
 
     def _add(self, source: str, confined: Path | None, named: bool) -> None:

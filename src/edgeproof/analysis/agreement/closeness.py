@@ -18,6 +18,8 @@ ROUNDING_MARGIN_DB = 8.0
 LOWEST_LIMIT_DB = 6.0
 GROSS_DB = 3.0
 FAR_BELOW_DB = 12.0
+# Sound fp16 and bf16 kernels move by this much from one set of samples to another.
+NEAR_MISS_DB = 2.0
 # A miss is no accident when most samples have this many times their own rounding noise.
 MOST, NOISIER = 0.6, 3
 FEW_SAMPLES = 8
@@ -74,7 +76,7 @@ def judge_same_file(difference: Difference, precision: str, rounding: list[float
         return "pass", shown
     if precision == "fp32" or snr < limit - FAR_BELOW_DB:
         return "fail", shown
-    if precision == "int" and rounding is None:
+    if rounding is None and (precision == "int" or snr >= limit - NEAR_MISS_DB):
         return "unchecked", shown
     noisier = sum(noise > NOISIER * own for noise, own in zip(difference.noise, rounding or (), strict=False))
     throughout = snr < limit and count >= FEW_SAMPLES and noisier >= MOST * count

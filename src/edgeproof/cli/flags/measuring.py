@@ -24,7 +24,7 @@ def run(parser: ArgumentParser) -> None:
     shared.hosts(add := parser.add_argument_group("hosts").add_argument, many=True)
     add("--scheduler", metavar="ADDRESS", help="hand the hosts' jobs to this Dask cluster")
     shared.inputs(add := parser.add_argument_group("inputs").add_argument)
-    add("--samples", metavar="PORTION", help="use only some of the samples: 1/4 is the first of four portions")
+    add("--portion", metavar="K/N", help="use only some of the samples: 1/4 is the first of four portions")
     add("--save-inputs", metavar="PATH", help="write the prepared tensors: to a .npz file, or raw into a folder")
     add = parser.add_argument_group("making variants of the baseline").add_argument
     shared.precision(add, "such as fp16,int8,int8-dynamic,int8-7bit or repaired; int8:backbone converts a part")

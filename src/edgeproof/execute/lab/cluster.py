@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from edgeproof.errors import Refusal, listing
+from edgeproof.errors import Refusal, in_one_line, listing
 from edgeproof.execute.lab import scheduler
 from edgeproof.execute.lab.arrival import take_in
 from edgeproof.execute.lab.packing import Contents, Finder, Packing, read_parcel
@@ -73,7 +73,7 @@ def _pack(parts: list[Part], progress: Progress) -> list[tuple[Part, Packing]]:
         try:
             packed.append((part, Packing(part.plan, finder)))
         except Refusal as refusal:
-            part.fail(f"{refusal.problem} {refusal.fix}")
+            part.fail(in_one_line(refusal))
     parcels = {contents for _, packing in packed for contents in packing.parcels}
     if (size := sum(os.path.getsize(file) for contents in parcels for _, file in contents)) > MOST_BYTES:
         raise Refusal(
@@ -116,7 +116,7 @@ def _submit(
             for contents in (each for each in packing.parcels if each not in parcels):
                 parcels[contents] = client.submit(bytes, read_parcel(contents), key=f"files-{run}{len(parcels):x}")
         except Refusal as refusal:
-            part.fail(f"{refusal.problem} {refusal.fix}")
+            part.fail(in_one_line(refusal))
             continue
         task = client.submit(
             run_job,

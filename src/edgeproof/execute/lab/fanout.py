@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edgeproof import store
-from edgeproof.errors import Refusal
+from edgeproof.errors import Refusal, in_one_line
 from edgeproof.execute.lab import parts
 from edgeproof.execute.lab.cluster import require_cluster, run_on_cluster
 from edgeproof.execute.lab.parts import Part
@@ -94,7 +94,7 @@ class Fanout:
         except store.CannotWrite:
             raise
         except Refusal as refusal:
-            part.fail(f"{refusal.problem} {refusal.fix}")
+            part.fail(in_one_line(refusal))
             return False
 
     def _side_by_side(self, boards: Sequence[Part]) -> None:

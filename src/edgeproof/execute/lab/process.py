@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from edgeproof.errors import Refusal
+from edgeproof.errors import Refusal, in_one_line
 from edgeproof.execute.lab import task
 from edgeproof.execute.run import execute
 from edgeproof.plan import Plan
@@ -26,7 +26,7 @@ def main(home: Path) -> int:
     try:
         return 130 * execute(plan, home / task.RUN, functions, no_progress, print)[1]
     except Refusal as refusal:
-        (home / task.PROBLEM).write_text(f"{refusal.problem} {refusal.fix}", "utf-8", "replace")
+        (home / task.PROBLEM).write_text(in_one_line(refusal), "utf-8", "replace")
         return 2
 
 

@@ -1,0 +1,61 @@
+"""surface.txt lists what has been promised. Names may be added to it, and never taken out."""
+
+import inspect
+from pathlib import Path
+
+import pytest
+from surface import arguments, surface
+
+import edgeproof
+from edgeproof.api.settings import TuneSettings
+from edgeproof.cli.parser import COMMANDS, parser_of
+
+LINES = Path(__file__).with_name("surface.txt").read_text("utf-8").splitlines()
+PROMISED = {subject: names.split() for subject, _, names in (line.partition(": ") for line in LINES)}
+# They only choose what is printed, the exit code, or which function is called.
+ONLY_FLAGS = {"help", "json", "strict", "format", "header", "list", "export", "measured"}
+# Samples or a DPU's constants; one format or a list; a folder or a file.
+TWO_KINDS = {"--calibration", "--format", "--out"}
+
+
+def lacking(wanted, found):
+    return [
+        f"{subject}: {name}" for subject in wanted for name in wanted[subject] if name not in found.get(subject, ())
+    ]
+
+
+def test_all_that_was_promised_is_still_there():
+    assert not lacking(PROMISED, surface())
+
+
+def test_nothing_is_public_by_accident():
+    assert not lacking(surface(), PROMISED), "Make these private, or add them to surface.txt for good."
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_is_a_function_with_an_argument_for_each_flag(command):
+    function = getattr(edgeproof, command.replace(" ", "_"))
+    named = {word.rpartition(":")[2].rstrip("!") for word in arguments(function)}
+    flags = {action.dest for action in parser_of(command)._actions if action.option_strings}
+    assert flags - ONLY_FLAGS <= named
+    assert named - flags <= {
+        "*",
+        "model",
+        "progress",
+        "on_link",
+        *(action.dest for action in parser_of(command)._actions),
+    }
+    assert function.__doc__
+
+
+def test_a_flag_takes_the_same_kind_of_value_in_every_command():
+    kinds = {}
+    for command in COMMANDS:
+        for action in parser_of(command)._actions:
+            kinds.setdefault(next(iter(action.option_strings), None), set()).add((action.dest, action.metavar))
+    assert {flag for flag, kind in kinds.items() if flag and len(kind) > 1} == TWO_KINDS
+
+
+def test_shared_arguments_have_the_types_that_run_gives_them():
+    of_run = inspect.signature(edgeproof.run).parameters
+    assert TuneSettings.__annotations__ == {name: of_run[name].annotation for name in TuneSettings.__annotations__}
