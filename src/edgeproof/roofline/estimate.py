@@ -30,7 +30,9 @@ def with_estimates(model: Model, profile: DeviceProfile, shapes: Mapping[str, tu
         has = [f"{d.route} ({'/'.join(d.formats)}, {d.precision})" for d in profile.devices if d.costs]
         raise Refusal(
             f"The profile has no route for {model.path}, which is {FORMAT_NAMES[model.format]} in {precision}.",
-            f"It has {listing(has, 8)}." if has else "It has no fit at all: run `edgeproof micro` with more networks.",
+            f"It has {listing(has, 8)}. Run `edgeproof micro` on a route and at a precision that suit this file."
+            if has
+            else "It has no fit at all: run `edgeproof micro` with more networks.",
         )
     network = read_network(Path(model.path), shapes, model.signature, strict_names=False)
     transfer = sum(_bytes(tensor, network) for tensor in (*model.inputs, *model.outputs))
