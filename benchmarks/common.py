@@ -18,6 +18,8 @@ MODELS = {
     "tf2_mobilenet_v2_1.0_224_ptq": (CORPUS / "tflite/tf2_mobilenet_v2_1.0_224_ptq.tflite", "litert:cpu"),
     "mnist-8": (CORPUS / "onnx/mnist-8.onnx", "ort:cpu"),
 }
+MINILM = "hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+SENTENCES = Path(__file__).with_name("sentences.txt")
 
 
 def program(name: str) -> str:

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from helpers import cli
 
+import edgeproof
 from edgeproof import example, extras
 from edgeproof.worker import arrive, missing
 
@@ -48,7 +49,11 @@ def test_a_route_names_what_it_lacks(bare):
         assert reason.endswith(ending)
 
 
-def test_the_simulation_names_its_tools(delegate, bare):
+def test_the_simulation_names_its_tools(delegate, request, tmp_path, monkeypatch):
+    # The shared cache may hold a simulator, which then needs no tools.
+    monkeypatch.setenv("EDGEPROOF_CACHE", str(tmp_path / "only-the-delegate"))
+    edgeproof.accel_library()
+    request.getfixturevalue("bare")
     assert reasons("accel:rtl")[0].endswith(missing.programs("verilator", "make", "g++"))
 
 
