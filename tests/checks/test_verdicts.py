@@ -121,6 +121,8 @@ def at(*snrs):
         (at(2), "int", 26, "fail"),
         (at(*[0] * 10), "int", 5, "unchecked"),
         (at(*[25] * 10), "int", None, "unchecked"),
+        (at(*[17] * 10), "int", None, "unchecked"),
+        (at(*[11] * 10), "int", None, "fail"),
         (at(*[24.8] * 10), "bf16", None, "unchecked"),
         (at(*[22] * 10), "bf16", None, "fail"),
         (at(*[59] * 10), "fp32", None, "fail"),

@@ -6,6 +6,7 @@ import pytest
 from helpers import outputs, quick, saved, verdicts
 
 from edgeproof import routes
+from edgeproof.worker.runtimes.openvino import Node, kernel_precisions
 
 # Our own delegate takes no float model, and has tests of its own.
 ON_VULKAN = ("litert:gpu", "ort:gpu")
@@ -41,3 +42,11 @@ def test_outputs_placement_and_times(model_format, batch, lavapipe):
         assert (row.placement.evidence, row.placement.software) == ("observed", ":gpu" in row.route)
         assert 0 < row.placement.ops_on_device <= row.placement.ops
         assert min(row.load_ms, row.first_ms, row.latency_ms.p50, row.memory_mb) > 0
+
+
+def test_openvino_tells_the_precision_of_fused_attention():
+    dense = Node("FullyConnected", "brgemm_avx512_f32", "query")
+    attention = Node("Subgraph", "jit_avx512_bf16", "scores,softmax,mixing")
+    gelu = Node("Subgraph", "jit_avx512_bf16", "erf,mul")
+    assert kernel_precisions([dense, attention, gelu], lambda: {"query", "scores", "mixing"}) == ["fp32", "bf16"]
+    assert kernel_precisions([dense, gelu], lambda: {"query"}) == ["fp32"]

@@ -18,6 +18,8 @@ ROUNDING_MARGIN_DB = 8.0
 LOWEST_LIMIT_DB = 6.0
 GROSS_DB = 3.0
 FAR_BELOW_DB = 12.0
+# For models whose rounding noise cannot be measured, such as those that take tokens.
+NOISIEST_SOUND_INT_DB = 12.0
 # Sound fp16 and bf16 kernels move by this much from one set of samples to another.
 NEAR_MISS_DB = 2.0
 # A miss is no accident when most samples have this many times their own rounding noise.
@@ -74,9 +76,11 @@ def judge_same_file(difference: Difference, precision: str, rounding: list[float
     snr, shown, count = snr_db(difference), max(limit, LOWEST_LIMIT_DB), len(difference.noise)
     if all(difference.close) or snr >= shown:
         return "pass", shown
+    if rounding is None and precision == "int":
+        return ("fail" if snr < NOISIEST_SOUND_INT_DB else "unchecked"), shown
     if precision == "fp32" or snr < limit - FAR_BELOW_DB:
         return "fail", shown
-    if rounding is None and (precision == "int" or snr >= limit - NEAR_MISS_DB):
+    if rounding is None and snr >= limit - NEAR_MISS_DB:
         return "unchecked", shown
     noisier = sum(noise > NOISIER * own for noise, own in zip(difference.noise, rounding or (), strict=False))
     throughout = snr < limit and count >= FEW_SAMPLES and noisier >= MOST * count

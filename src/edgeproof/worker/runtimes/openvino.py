@@ -8,7 +8,7 @@ import shutil
 import sys
 import tempfile
 from functools import lru_cache
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
@@ -25,10 +25,20 @@ DEVICES = {
 LIBRARY = "openvino"
 INSTALL = missing.pip_command("openvino")
 
-HEAVY = ("convolution", "deconvolution", "fullyconnected", "matmul", "gemm", "rnnseq", "rnncell")
+HEAVY = (
+    "convolution",
+    "deconvolution",
+    "fullyconnected",
+    "matmul",
+    "gemm",
+    "rnnseq",
+    "rnncell",
+    "scaleddotproductattention",
+)
 # Without a heavy kernel, these tell the precision.
 LIGHT = ("MaxPool", "AvgPool", "Eltwise")
 NOT_WORK = ("Const", "Input", "Output", "Result", "Parameter", "input_layout", "data")
+NODE_KEYS = ("layerType", "primitiveType", "originalLayersNames")
 DRIVERS = {"GPU": "Intel's OpenCL runtime (intel-opencl-icd)", "NPU": "Intel's NPU driver"}
 APIS = {"GPU": "OpenVINO on OpenCL", "NPU": "OpenVINO on Level Zero"}
 PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8"}
@@ -124,6 +134,29 @@ def _positions(ports: list[Any], tensors: list[dict[str, Any]]) -> list[int]:
     return list(range(len(ports)))
 
 
+class Node(NamedTuple):
+    kind: str
+    code: str
+    originals: str
+
+    @property
+    def precision(self) -> str:
+        """The kernel's name ends in the type that it computes in; runtimePrecision is only its input's type."""
+        return PRECISIONS.get(self.code.rsplit("_", 1)[-1].lower(), "")
+
+
+def kernel_precisions(nodes: list[Node], matrix_products: Callable[[], set[str]]) -> list[str]:
+    """Attention is fused into a Subgraph, which can be in bf16 while all other products stay in fp32."""
+    heavy = [node for node in nodes if node.kind.lower().replace("_", "") in HEAVY]
+    known = {node.precision for node in heavy}
+    fused = [node for node in nodes if node.kind == "Subgraph" and node.precision not in known]
+    if fused:
+        products = matrix_products()
+        heavy += [node for node in fused if products.intersection(node.originals.split(","))]
+    heavy = heavy or [node for node in nodes if node.kind in LIGHT]
+    return [node.precision for node in heavy if node.precision]
+
+
 class OpenVinoSession(Session):
     def __init__(self, spec: dict[str, Any], **properties: Any) -> None:
         import openvino
@@ -212,13 +245,13 @@ class OpenVinoSession(Session):
         if self.name.startswith("NPU"):  # Its compiled graph is opaque.
             return dict(observed([step("PARTITION", 0 if there else None)], filter(None, [hint])), merged=True)
         infos = [node.get_rt_info() for node in self.compiled.get_runtime_model().get_ordered_ops()]
-        nodes = [(info["layerType"].astype(str), info["primitiveType"].astype(str)) for info in infos]
-        nodes = [node for node in nodes if node[0] not in NOT_WORK]
-        heavy = [node for node in nodes if node[0].lower().replace("_", "") in HEAVY]
-        heavy = heavy or [node for node in nodes if node[0] in LIGHT]
-        # The kernel's name ends in the type that it computes in; runtimePrecision is only its input's type.
-        kernels = list(filter(None, (PRECISIONS.get(code.rsplit("_", 1)[-1].lower()) for _, code in heavy)))
-        return observed([step(kind, 0 if there else None) for kind, _ in nodes], filter(None, kernels or [hint]))
+        nodes = [Node(*(info[key].astype(str) for key in NODE_KEYS)) for info in infos]
+        nodes = [node for node in nodes if node.kind not in NOT_WORK]
+        kernels = kernel_precisions(nodes, self._matrix_products)
+        return observed([step(node.kind, 0 if there else None) for node in nodes], filter(None, kernels or [hint]))
+
+    def _matrix_products(self) -> set[str]:
+        return {op.get_friendly_name() for op in _read(_core(), self.spec).get_ops() if op.get_type_name() == "MatMul"}
 
     def profile(self, inputs: list[Array], calls: int) -> list[list[Fields]]:
         """Its counters hold each kernel's mean over all calls, so enough calls have to outweigh the cold one."""
