@@ -1,4 +1,7 @@
-"""accel:exact against LiteRT's three kernel sets, in one run a model; and the time of the first build."""
+"""accel:exact against LiteRT's three kernel sets, in one run a model; and the time of the first build.
+
+With `rest=xnnpack`, the operators that the delegate leaves are no longer on the slow reference kernels.
+"""
 
 import os
 import subprocess
@@ -7,7 +10,7 @@ import time
 
 from common import CORPUS, program, run_edgeproof
 
-OTHERS = ("litert:reference", "litert:builtin", "litert:cpu")
+OTHERS = ("litert:reference", "litert:builtin", "litert:cpu", "accel:exact,rest=xnnpack")
 
 with tempfile.TemporaryDirectory() as cache:
     started = time.perf_counter()

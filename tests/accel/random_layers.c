@@ -40,10 +40,11 @@ static int try_layer(Engine *engine, int number, char *error) {
   if (l.kind == EP_FULLY_CONNECTED) l.in_h = l.in_w = l.out_h = l.out_w = 1;
   l.in_c = one_in(3) ? 8 * between(1, 5) : between(1, l.kind == EP_FULLY_CONNECTED ? 900 : 35);
   l.depth_multiplier = l.kind == EP_DEPTHWISE && one_in(3) ? between(2, 4) : 1;
-  l.out_c = l.kind == EP_DEPTHWISE ? l.in_c * l.depth_multiplier : between(1, 40);
+  l.out_c = l.kind == EP_DEPTHWISE ? l.in_c * l.depth_multiplier : between(1, one_in(4) ? 130 : 40);
   l.rounding = one_in(2) ? EP_ROUND_REFERENCE : between(0, 4);
   int32_t low = l.is_unsigned ? 0 : -128, *levels[] = {&l.input_zero, &l.filter_zero, &l.output_zero};
   for (int k = 0; k < 3; k++) *levels[k] = low + (one_in(3) ? 255 * between(0, 1) : between(0, 255));
+  if (one_in(2)) l.filter_zero = low + 128; /* Only these go to kernels that multiply bytes. */
   l.act_min = low + (one_in(3) ? between(0, 120) : 0), l.act_max = low + (one_in(3) ? between(120, 255) : 255);
 
   size_t taps = (size_t)l.kernel_h * l.kernel_w * (l.kind == EP_DEPTHWISE ? 1 : l.in_c);

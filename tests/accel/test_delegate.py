@@ -52,7 +52,7 @@ def sanitized_objects(accel_cache, tmp_path_factory):
 
 def test_the_fast_kernels_equal_the_specification_under_sanitizers(sanitized_objects):
     run("cc", *STRICT, *SANITIZED, "-o", "layers", HERE / "random_layers.c", *sanitized_objects, *build.LIBRARIES)
-    assert re.fullmatch("2500 layers equal on (AVX2|NEON)", run("./layers", 1, 2500))
+    assert re.fullmatch("2500 layers equal on (AVX2|AVX-512 VNNI|NEON)", run("./layers", 1, 2500))
 
 
 def test_random_models_equal_the_reference_kernels_under_sanitizers(sanitized_objects):
@@ -151,7 +151,7 @@ def test_errors_reach_python_as_text(delegate):
 
 def test_it_keeps_no_state_of_its_own_and_imports_nothing_from_the_runtime(delegate):
     symbols = [line.split()[-2:] for line in run("nm", delegate).splitlines()]
-    writable = [name for kind, name in symbols if kind in "bBdD" and not re.match(r"_|completed\.|avx2\.|neon\.", name)]
+    writable = [name for kind, name in symbols if kind in "bBdD" and not re.match(r"_|completed\.|ep_\w+_kernels", name)]
     assert writable == [] and not [name for _, name in symbols if "TfLite" in name or "LiteRt" in name]
 
 

@@ -4,7 +4,7 @@
 #include <string.h>
 
 /* A band should stay in the cache while every tile passes over it. */
-enum { BAND_BYTES = 96 << 10, LARGEST_BAND_BYTES = 256 << 20, CHUNK_PIXELS = 16 * TILE_PIXELS };
+enum { BAND_BYTES = 96 << 10, LARGEST_BAND_BYTES = 256 << 20 };
 /* Below this many multiplications, waking a thread costs more than it saves. */
 enum { WORTH_SHARING = 400000 };
 
@@ -17,13 +17,33 @@ static void *zeroed(size_t bytes) {
   return memory ? memset(memory, 0, bytes) : NULL;
 }
 
+/* What stands in the band for an input at its zero point. */
+static uint8_t padding(const Packed *p) {
+  return p->kernels->value_bytes == 1 ? (uint8_t)(p->layer.input_zero + ep_flip(&p->layer)) : 0;
+}
+
+/* Three taps of a depthwise layer are a column of the usual kernel, which neighbouring windows share. */
+static size_t taken_a_step(const Packed *p) {
+  return p->kernels->value_bytes == 2 ? 2 : p->layer.kind == EP_DEPTHWISE ? 3 : 4;
+}
+
+/* A depthwise layer's runs go column by column. */
+static size_t tap_of(const EpLayer *l, size_t run) { return run % l->kernel_h * l->kernel_w + run / l->kernel_h; }
+
+static void put(void *values, size_t value_bytes, size_t place, int32_t value) {
+  if (value_bytes == 1)
+    ((uint8_t *)values)[place] = (uint8_t)value;
+  else
+    ((int16_t *)values)[place] = (int16_t)value;
+}
+
 static bool plan_bands(Packed *p) {
   const EpLayer *l = &p->layer;
   size_t window_h = span(l->kernel_h, l->dilation_h);
   p->band_w = (size_t)(l->out_w - 1) * l->stride_w + span(l->kernel_w, l->dilation_w);
   p->band_c = l->kind == EP_DEPTHWISE ? l->out_c : l->in_c;
   if (2.0 * p->band_w * p->band_c * (window_h + 2.0 * TILE_PIXELS * l->stride_h) > LARGEST_BAND_BYTES) return false;
-  size_t row_bytes = 2 * p->band_w * p->band_c, fitting = BAND_BYTES / row_bytes;
+  size_t row_bytes = p->kernels->value_bytes * p->band_w * p->band_c, fitting = BAND_BYTES / row_bytes;
   /* Rows that two bands share are widened twice, so a band is never very low. */
   size_t rows = fitting > window_h ? (fitting - window_h) / l->stride_h + 1 : 1;
   p->band_rows = least(divide_up(rows, TILE_PIXELS) * TILE_PIXELS, l->out_h);
@@ -36,9 +56,10 @@ static void pack_channel(Packed *p, size_t channel, size_t run_taps) {
   const EpLayer *l = &p->layer;
   size_t taps = (size_t)l->kernel_h * l->kernel_w, tile = channel / TILE;
   int within = channel % TILE, lane = p->kernels->lane(within), shift = l->shift[channel];
-  const int places[2] = {p->kernels->weight_place(within, 0), p->kernels->weight_place(within, 1)};
+  size_t size = p->kernels->value_bytes, in_step = taken_a_step(p);
+  int places[STEP_BYTES];
+  for (size_t k = 0; k < in_step; k++) places[k] = p->kernels->weight_place(within, (int)k);
   Channels *channels = &p->channels[tile];
-  channels->bias[lane] = l->bias[channel];
   channels->multiplier[lane] = l->multiplier[channel];
   channels->left[lane] = shift > 0 ? shift : 0;
   channels->right[lane] = shift < 0 ? -shift : 0;
@@ -46,35 +67,41 @@ static void pack_channel(Packed *p, size_t channel, size_t run_taps) {
 
   bool depthwise = l->kind == EP_DEPTHWISE;
   size_t runs = depthwise ? 1 : p->runs, length = depthwise ? taps : run_taps * l->in_c;
+  uint8_t *step = p->weights + tile * p->tile_bytes;
+  uint32_t total = 0;
   for (size_t run = 0; run < runs; run++) {
-    int16_t *weights = p->weights + tile * p->tile_weights + run * p->pairs * 2 * TILE;
-    for (size_t k = 0; k < length; k++) {
-      size_t place = depthwise ? k * l->out_c + channel : (channel * runs + run) * length + k;
-      weights[k / 2 * 2 * TILE + places[k % 2]] = (int16_t)(ep_value(l, l->filter, place) - l->filter_zero);
+    for (size_t k = 0; k < length; step += STEP_BYTES * TILE) {
+      for (size_t nth = 0; nth < in_step && k < length; nth++, k++) {
+        size_t place = depthwise ? tap_of(l, k) * l->out_c + channel : (channel * runs + run) * length + k;
+        int32_t weight = ep_value(l, l->filter, place) - l->filter_zero;
+        put(step, size, places[nth], weight);
+        total += (uint32_t)weight;
+      }
     }
   }
+  channels->bias[lane] = (int32_t)((uint32_t)l->bias[channel] - total * padding(p));
 }
 
 Packed *ep_pack(const Kernels *kernels, const EpLayer *layer) {
   Packed *p = calloc(1, sizeof *p);
   if (!p) return NULL;
+  if (kernels->wider && layer->filter_zero + ep_flip(layer) != 128) kernels = kernels->wider;
   *p = (Packed){.kernels = kernels, .given = layer, .layer = ep_flattened(*layer)};
   const EpLayer *l = &p->layer;
   bool depthwise = l->kind == EP_DEPTHWISE;
   /* Without dilation, the taps of a kernel's row lie side by side. */
   size_t run_taps = !depthwise && l->dilation_w == 1 ? l->kernel_w : 1;
   p->runs = (size_t)l->kernel_h * l->kernel_w / run_taps;
-  p->pairs = divide_up(depthwise ? p->runs : run_taps * l->in_c, 2);
+  p->steps = divide_up(depthwise ? p->runs : run_taps * l->in_c, taken_a_step(p));
   p->tiles = divide_up(l->out_c, TILE);
-  p->tile_weights = (depthwise ? 1 : p->runs) * p->pairs * 2 * TILE;
-  if (!plan_bands(p) || !(p->offsets = calloc(p->runs + 1, sizeof *p->offsets)) ||
-      !(p->weights = zeroed(p->tiles * p->tile_weights * sizeof *p->weights)) ||
-      !(p->channels = zeroed(p->tiles * sizeof *p->channels))) {
+  p->tile_bytes = (depthwise ? 1 : p->runs) * p->steps * STEP_BYTES * TILE;
+  if (!plan_bands(p) || !(p->offsets = calloc(p->runs + STEP_BYTES, sizeof *p->offsets)) ||
+      !(p->weights = zeroed(p->tiles * p->tile_bytes)) || !(p->channels = zeroed(p->tiles * sizeof *p->channels))) {
     ep_unpack(p);
     return NULL;
   }
   for (size_t run = 0; run < p->runs; run++) {
-    size_t ky = run * run_taps / l->kernel_w, kx = run * run_taps % l->kernel_w;
+    size_t tap = depthwise ? tap_of(l, run) : run * run_taps, ky = tap / l->kernel_w, kx = tap % l->kernel_w;
     p->offsets[run] = (ky * l->dilation_h * p->band_w + kx * l->dilation_w) * p->band_c;
   }
   for (int32_t channel = 0; channel < l->out_c; channel++) pack_channel(p, channel, run_taps);
@@ -94,23 +121,23 @@ void ep_finish_slowly(const Packed *p, size_t tile, const int32_t *sums, uint8_t
     output[k] = (uint8_t)ep_requantize(p->given, (int32_t)(tile * TILE + k), sums[p->kernels->lane((int)k)]);
 }
 
-static void fill_band(const Packed *p, const uint8_t *picture, size_t first_row, size_t rows, int16_t *band) {
+static void fill_band(const Packed *p, const uint8_t *picture, size_t first_row, size_t rows, uint8_t *band) {
   const EpLayer *l = &p->layer;
   size_t height = (rows - 1) * l->stride_h + span(l->kernel_h, l->dilation_h), row_size = p->band_w * p->band_c;
   size_t left = least(l->pad_left, p->band_w), inside = least(l->in_w, p->band_w - left);
-  size_t copies = p->band_c / l->in_c, in_row = (size_t)l->in_w * l->in_c;
+  size_t copies = p->band_c / l->in_c, in_row = (size_t)l->in_w * l->in_c, size = p->kernels->value_bytes;
   int64_t top = (int64_t)first_row * l->stride_h - l->pad_top;
   if (row_size == in_row && !left && copies == 1 && top >= 0 && top + (int64_t)height <= l->in_h) {
-    p->kernels->widen(band, picture + top * in_row, height * in_row, l);
+    p->kernels->copy(band, picture + top * in_row, height * in_row, l);
     return;
   }
-  for (int64_t y = top; y < top + (int64_t)height; y++, band += row_size) {
+  for (int64_t y = top; y < top + (int64_t)height; y++, band += row_size * size) {
     size_t start = left * p->band_c, count = y >= 0 && y < l->in_h ? inside * p->band_c : 0;
-    memset(band, 0, start * sizeof *band);
-    if (count && copies == 1) p->kernels->widen(band + start, picture + y * in_row, count, l);
+    memset(band, padding(p), start * size);
+    if (count && copies == 1) p->kernels->copy(band + start * size, picture + y * in_row, count, l);
     for (size_t k = 0; copies > 1 && k < count; k++)
-      band[start + k] = (int16_t)(ep_value(l, picture, y * in_row + k / copies) - l->input_zero);
-    memset(band + start + count, 0, (row_size - start - count) * sizeof *band);
+      put(band, size, start + k, ep_value(l, picture, y * in_row + k / copies) - l->input_zero + padding(p));
+    memset(band + (start + count) * size, padding(p), (row_size - start - count) * size);
   }
 }
 
@@ -130,31 +157,40 @@ static void run_task(const void *argument, size_t task, void *scratch) {
   fill_band(p, work->input + picture * l->in_h * l->in_w * l->in_c, first_row, rows, scratch);
 
   uint8_t *output = work->output + (picture * l->out_h + first_row) * l->out_w * l->out_c;
-  const int16_t *corners[CHUNK_PIXELS + TILE_PIXELS];
+  Kernel *kernel = l->kind == EP_DEPTHWISE ? p->kernels->depthwise : p->kernels->convolve;
+  size_t pixel_bytes = p->band_c * p->kernels->value_bytes, end = p->tiles * (share + 1) / work->shares;
+  const void *corners[CHUNK_PIXELS + TILE_PIXELS];
   for (size_t done = 0, pixels = rows * l->out_w, y = 0, x = 0; done < pixels; done += CHUNK_PIXELS) {
     size_t count = least(CHUNK_PIXELS, pixels - done);
     for (size_t k = 0; k < count; k++) {
-      corners[k] = (const int16_t *)scratch + (y * l->stride_h * p->band_w + x * l->stride_w) * p->band_c;
+      corners[k] = (const uint8_t *)scratch + (y * l->stride_h * p->band_w + x * l->stride_w) * pixel_bytes;
       if (++x == (size_t)l->out_w) x = 0, y++;
     }
     /* A last group of pixels that is not full computes these too, and drops them. */
     for (size_t k = 0; k < TILE_PIXELS; k++) corners[count + k] = scratch;
-    for (size_t tile = p->tiles * share / work->shares; tile < p->tiles * (share + 1) / work->shares; tile++)
-      (l->kind == EP_DEPTHWISE ? p->kernels->depthwise : p->kernels->convolve)(p, tile, corners, count,
-                                                                               output + done * l->out_c + tile * TILE);
+    for (size_t tile = p->tiles * share / work->shares; tile < end;)
+      tile += kernel(p, tile, end, corners, count, output + done * l->out_c + tile * TILE);
   }
 }
 
 void ep_run_fast(const Packed *p, Pool *pool, const void *input, void *output) {
   const EpLayer *l = &p->layer;
   size_t bands = divide_up(l->out_h, p->band_rows), all_bands = bands * l->batch;
-  bool shared = (double)ep_output_size(l) * (double)p->tile_weights / TILE >= WORTH_SHARING;
+  bool shared = (double)ep_output_size(l) * (double)p->tile_bytes / (2 * TILE) >= WORTH_SHARING;
   size_t threads = shared ? ep_pool_size(pool) : 1;
   /* With few bands, the threads share each band's tiles. */
   Work work = {p, input, output, bands, all_bands >= 4 * threads ? 1 : least(threads, p->tiles)};
   ep_pool_run(pool, run_task, &work, all_bands * work.shares, shared);
 }
 
-#if !defined(__x86_64__) && !defined(__aarch64__)
-const Kernels *ep_kernels(void) { return NULL; }
+const Kernels *ep_kernels(void) {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
+    return &ep_vnni_kernels;
+  return __builtin_cpu_supports("avx2") ? &ep_avx2_kernels : NULL;
+#elif defined(__aarch64__)
+  return &ep_neon_kernels;
+#else
+  return NULL;
 #endif
+}

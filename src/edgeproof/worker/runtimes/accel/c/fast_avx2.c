@@ -1,4 +1,4 @@
-/* The kernels for x86-64. They multiply 16-bit values, because the 8-bit instruction saturates. */
+/* The kernels for x86-64 with AVX2. They multiply 16-bit values, because the 8-bit instruction saturates. */
 #include "fast.h"
 
 #ifdef __x86_64__
@@ -11,11 +11,11 @@
 
 /* Unpacking and packing work within halves of a register. In this order, they leave the channels in theirs. */
 static int lane(int channel) { return (channel & 3) | (channel & 8) >> 1 | (channel & 4) << 1; }
-static int weight_place(int channel, int second) { return 2 * lane(channel) + second; }
+static int weight_place(int channel, int nth) { return 2 * lane(channel) + nth; }
 
-KERNEL void widen(int16_t *to, const uint8_t *from, size_t count, const EpLayer *layer) {
-  /* Flipping the top bit makes an int8 a uint8 that is 128 higher. */
-  int flip = layer->is_unsigned ? 0 : 128;
+KERNEL void widen(void *band, const uint8_t *from, size_t count, const EpLayer *layer) {
+  int16_t *to = band;
+  int flip = ep_flip(layer);
   __m128i flips = _mm_set1_epi8((char)flip);
   __m256i zero = _mm256_set1_epi16((short)(layer->input_zero + flip));
   size_t k = 0;
@@ -89,20 +89,19 @@ INLINE void finish(const Ending *e, __m256i first, __m256i second, uint8_t *outp
     __asm__("" : "+x"(sums));                                          \
   } while (0)
 
-INLINE void sum_pixels(const Packed *p, size_t tile, const int16_t *const *corners, const int pixels,
-                       __m256i sums[][2]) {
-  const int16_t *weights = p->weights + tile * p->tile_weights;
+INLINE void sum_pixels(const Packed *p, size_t tile, const void *const *corners, const int pixels, __m256i sums[][2]) {
+  const int16_t *weights = ep_tile_weights(p, tile);
   __m256i first[TILE_PIXELS], second[TILE_PIXELS];
 #pragma GCC unroll 6
   for (int k = 0; k < pixels; k++)
     first[k] = LOAD(p->channels[tile].bias), second[k] = LOAD(p->channels[tile].bias + 8);
   for (size_t run = 0; run < p->runs; run++) {
-    for (size_t at = p->offsets[run], end = at + 2 * p->pairs; at < end; at += 2, weights += 2 * TILE) {
+    for (size_t at = p->offsets[run], end = at + 2 * p->steps; at < end; at += 2, weights += 2 * TILE) {
       __m256i low = LOAD(weights), high = LOAD(weights + TILE);
 #pragma GCC unroll 6
       for (int k = 0; k < pixels; k++) {
         int32_t pair;
-        memcpy(&pair, corners[k] + at, sizeof pair);
+        memcpy(&pair, (const int16_t *)corners[k] + at, sizeof pair);
         __m256i values = _mm256_set1_epi32(pair);
         ADD_PRODUCTS(first[k], values, low);
         ADD_PRODUCTS(second[k], values, high);
@@ -113,7 +112,9 @@ INLINE void sum_pixels(const Packed *p, size_t tile, const int16_t *const *corne
   for (int k = 0; k < pixels; k++) sums[k][0] = first[k], sums[k][1] = second[k];
 }
 
-KERNEL void convolve(const Packed *p, size_t tile, const int16_t *const *corners, size_t count, uint8_t *output) {
+KERNEL size_t convolve(const Packed *p, size_t tile, size_t end, const void *const *corners, size_t count,
+                       uint8_t *output) {
+  (void)end;
   const Ending ending = ending_of(p, tile);
   const size_t step = p->layer.out_c;
   for (size_t done = 0; done < count;) {
@@ -125,15 +126,16 @@ KERNEL void convolve(const Packed *p, size_t tile, const int16_t *const *corners
       sum_pixels(p, tile, corners + done, TILE_PIXELS, sums);
     for (size_t k = 0; k < pixels; k++) finish(&ending, sums[k][0], sums[k][1], output + done++ * step);
   }
+  return 1;
 }
 
-INLINE void depthwise_pixels(const Packed *p, size_t tile, const int16_t *const *corners, size_t count, uint8_t *output,
+INLINE void depthwise_pixels(const Packed *p, size_t tile, const void *const *corners, size_t count, uint8_t *output,
                              const size_t pairs) {
   const Ending ending = ending_of(p, tile);
-  const int16_t *const weights = p->weights + tile * p->tile_weights;
+  const int16_t *const weights = ep_tile_weights(p, tile);
   const size_t *const offsets = p->offsets, step = p->layer.out_c;
   for (size_t k = 0; k < count; k++) {
-    const int16_t *corner = corners[k] + tile * TILE;
+    const int16_t *corner = (const int16_t *)corners[k] + tile * TILE;
     __m256i first = LOAD(ending.channels->bias), second = LOAD(ending.channels->bias + 8);
 #pragma GCC unroll 5
     for (size_t pair = 0; pair < pairs; pair++) {
@@ -145,15 +147,15 @@ INLINE void depthwise_pixels(const Packed *p, size_t tile, const int16_t *const 
   }
 }
 
-KERNEL void depthwise(const Packed *p, size_t tile, const int16_t *const *corners, size_t count, uint8_t *output) {
-  if (p->pairs == 5) /* 3x3, unrolled */
+KERNEL size_t depthwise(const Packed *p, size_t tile, size_t end, const void *const *corners, size_t count,
+                        uint8_t *output) {
+  (void)end;
+  if (p->steps == 5) /* 3x3, unrolled */
     depthwise_pixels(p, tile, corners, count, output, 5);
   else
-    depthwise_pixels(p, tile, corners, count, output, p->pairs);
+    depthwise_pixels(p, tile, corners, count, output, p->steps);
+  return 1;
 }
 
-const Kernels *ep_kernels(void) {
-  static const Kernels avx2 = {"AVX2", lane, weight_place, widen, convolve, depthwise};
-  return __builtin_cpu_supports("avx2") ? &avx2 : NULL;
-}
+const Kernels ep_avx2_kernels = {"AVX2", 2, NULL, lane, weight_place, widen, convolve, depthwise};
 #endif

@@ -12,11 +12,11 @@ typedef struct {
 } Sums;
 
 static int lane(int channel) { return channel; }
-static int weight_place(int channel, int second) { return second * TILE + channel; }
+static int weight_place(int channel, int nth) { return nth * TILE + channel; }
 
-static void widen(int16_t *to, const uint8_t *from, size_t count, const EpLayer *layer) {
-  /* Flipping the top bit makes an int8 a uint8 that is 128 higher. */
-  uint8_t flip = layer->is_unsigned ? 0 : 128;
+static void widen(void *band, const uint8_t *from, size_t count, const EpLayer *layer) {
+  int16_t *to = band;
+  uint8_t flip = ep_flip(layer);
   uint8x8_t flips = vdup_n_u8(flip), zero = vdup_n_u8((uint8_t)(layer->input_zero + flip));
   size_t k = 0;
   for (; k + 8 <= count; k += 8)
@@ -67,16 +67,16 @@ INLINE void finish(const Packed *p, size_t tile, Sums sums, uint8_t *output) {
     memcpy(output, bytes, ep_tile_width(p, tile));
 }
 
-INLINE void sum_pixels(const Packed *p, size_t tile, const int16_t *const *corners, const int pixels, Sums *results) {
-  const int16_t *weights = p->weights + tile * p->tile_weights;
+INLINE void sum_pixels(const Packed *p, size_t tile, const void *const *corners, const int pixels, Sums *results) {
+  const int16_t *weights = ep_tile_weights(p, tile);
   Sums sums[TILE_PIXELS];
 #pragma GCC unroll 6
   for (int k = 0; k < pixels; k++) sums[k] = biases(&p->channels[tile]);
   for (size_t run = 0; run < p->runs; run++) {
-    for (size_t at = p->offsets[run], end = at + 2 * p->pairs; at < end; at++, weights += TILE) {
+    for (size_t at = p->offsets[run], end = at + 2 * p->steps; at < end; at++, weights += TILE) {
 #pragma GCC unroll 6
       for (int k = 0; k < pixels; k++) {
-        int16x8_t value = vld1q_dup_s16(corners[k] + at);
+        int16x8_t value = vld1q_dup_s16((const int16_t *)corners[k] + at);
         sums[k] = add_products(sums[k], value, value, weights);
       }
     }
@@ -85,7 +85,9 @@ INLINE void sum_pixels(const Packed *p, size_t tile, const int16_t *const *corne
   for (int k = 0; k < pixels; k++) results[k] = sums[k];
 }
 
-static void convolve(const Packed *p, size_t tile, const int16_t *const *corners, size_t count, uint8_t *output) {
+static size_t convolve(const Packed *p, size_t tile, size_t end, const void *const *corners, size_t count,
+                       uint8_t *output) {
+  (void)end;
   for (size_t done = 0; done < count;) {
     Sums sums[TILE_PIXELS];
     size_t pixels = count - done < TILE_PIXELS ? 1 : TILE_PIXELS;
@@ -95,22 +97,23 @@ static void convolve(const Packed *p, size_t tile, const int16_t *const *corners
       sum_pixels(p, tile, corners + done, TILE_PIXELS, sums);
     for (size_t k = 0; k < pixels; k++) finish(p, tile, sums[k], output + done++ * p->layer.out_c);
   }
+  return 1;
 }
 
-static void depthwise(const Packed *p, size_t tile, const int16_t *const *corners, size_t count, uint8_t *output) {
-  const int16_t *weights = p->weights + tile * p->tile_weights;
+static size_t depthwise(const Packed *p, size_t tile, size_t end, const void *const *corners, size_t count,
+                        uint8_t *output) {
+  (void)end;
+  const int16_t *weights = ep_tile_weights(p, tile);
   for (size_t k = 0; k < count; k++) {
     Sums sums = biases(&p->channels[tile]);
     for (size_t tap = 0; tap < p->runs; tap++) {
-      const int16_t *values = corners[k] + tile * TILE + p->offsets[tap];
+      const int16_t *values = (const int16_t *)corners[k] + tile * TILE + p->offsets[tap];
       sums = add_products(sums, vld1q_s16(values), vld1q_s16(values + 8), weights + tap * TILE);
     }
     finish(p, tile, sums, output + k * p->layer.out_c);
   }
+  return 1;
 }
 
-const Kernels *ep_kernels(void) {
-  static const Kernels neon = {"NEON", lane, weight_place, widen, convolve, depthwise};
-  return &neon;
-}
+const Kernels ep_neon_kernels = {"NEON", 2, NULL, lane, weight_place, widen, convolve, depthwise};
 #endif

@@ -12,8 +12,13 @@ bool ep_kernels_are_sound(const Kernels *kernels) {
     bias[k] = 99 * k - 900, multiplier[k] = (1 << 30) + k * 55555555, shift[k] = -8 - k % 3;
   Pool *pool = ep_pool_open(1);
   bool sound = pool != NULL;
-  for (int kind = EP_CONV; sound && kind <= EP_DEPTHWISE; kind++) {
-    EpLayer layer = {.kind = kind, .batch = 1, .input_zero = -5, .act_min = -128, .act_max = 127};
+  for (int k = 0; sound && k < 4; k++) { /* A filter's zero point sends a layer to the wider kernels. */
+    EpLayer layer = {.kind = k % 2 ? EP_DEPTHWISE : EP_CONV,
+                     .filter_zero = k / 2,
+                     .batch = 1,
+                     .input_zero = -5,
+                     .act_min = -128,
+                     .act_max = 127};
     layer.in_h = layer.in_w = layer.out_h = layer.out_w = layer.kernel_h = layer.kernel_w = SIDE;
     layer.in_c = layer.out_c = CHANNELS;
     layer.stride_h = layer.stride_w = layer.dilation_h = layer.dilation_w = layer.depth_multiplier = 1;
