@@ -13,6 +13,7 @@ from queue import Queue
 from common import CORPUS
 
 from edgeproof.execute.browsers import Browsers
+from edgeproof.execute.choosing import Survey
 from edgeproof.execute.prepare import Preparation
 from edgeproof.execute.timing import SET_SECONDS
 from edgeproof.plan import GroupPlan, Plan, Route
@@ -91,7 +92,7 @@ def one_set(job: dict, bare: BareLoop) -> tuple[float, float]:
 for name in MODELS:
     with Browsers(print) as browsers:
         plan = Plan((GroupPlan((str(CORPUS / name),)),))
-        (group,) = Preparation(plan, {}, lambda *_: None, lambda _: {}, browsers).groups
+        (group,) = Preparation(plan, {}, lambda *_: None, Survey(None), browsers).groups
         job = group.job("0", 0, Route("web", "wasm")) | {"inputs": group.feed.sample(0)[0]}
     bare = BareLoop(job)
     bare.median_ms(5000)
