@@ -151,7 +151,8 @@ def test_errors_reach_python_as_text(delegate):
 
 def test_it_keeps_no_state_of_its_own_and_imports_nothing_from_the_runtime(delegate):
     symbols = [line.split()[-2:] for line in run("nm", delegate).splitlines()]
-    writable = [name for kind, name in symbols if kind in "bBdD" and not re.match(r"_|completed\.|ep_\w+_kernels", name)]
+    harmless = re.compile(r"_|completed\.|ep_\w+_kernels")
+    writable = [name for kind, name in symbols if kind in "bBdD" and not harmless.match(name)]
     assert writable == [] and not [name for _, name in symbols if "TfLite" in name or "LiteRt" in name]
 
 
