@@ -194,7 +194,6 @@ SCENES = {
     "dpu-run": [vart],
     "edgetpu": [edge_tpu],
     "engine": [delegate, fpga],
-    "figures": [hub],
     "guide-dpu": [kria],
     "guide-pose": [browser, blocks_apart, using(walk_mp4=files.shared("corpus/video/one-by-one-person-detection.mp4"))],
     "lab": [edge_tpu, board, cluster],
