@@ -162,8 +162,8 @@ def catalog(shown, folder):
 PLAN = text('on = "litert:cpu"\n[[model]]\nvariants = ["model.tflite"]\n')
 FLOAT_TFLITE = ("model.tflite", "model_fp32.tflite", "old/model.tflite", "new/model.tflite", "vww_fp32.tflite")
 FILES = {
-    **dict.fromkeys((*FLOAT_TFLITE, "resnet_fp32.tflite", "../base/model.tflite"), copy_of(example.TFLITE)),
-    **dict.fromkeys(("model_int8.tflite", "vww_int8.tflite", "resnet_int8.tflite"), copy_of(example.TFLITE_INT8)),
+    **dict.fromkeys((*FLOAT_TFLITE, "mobilenet.tflite", "../base/model.tflite"), copy_of(example.TFLITE)),
+    **dict.fromkeys(("model_int8.tflite", "vww_int8.tflite"), copy_of(example.TFLITE_INT8)),
     **dict.fromkeys(("model.onnx", "resnet50.onnx"), copy_of(example.ONNX)),
     **dict.fromkeys(("pose_fp32.onnx", "pose_fp16.onnx", "pose_int8_backbone.onnx"), pose),
     **dict.fromkeys(("arm_fp32.onnx", "arm_fp16.onnx"), arm),
