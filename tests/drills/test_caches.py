@@ -144,7 +144,8 @@ RUNS = {
 @costly
 @pytest.mark.parametrize("kind", RUNS)
 def test_a_run_on_a_cache_with_every_file_damaged_gives_the_same_outputs(rng, kind):
-    model = builders.scaled("m.onnx", 1.1) if kind == "variant" else example.TFLITE_INT8
+    bundled = example.TFLITE if kind == "web" else example.TFLITE_INT8  # LiteRT.js takes no int8 input.
+    model = builders.scaled("m.onnx", 1.1) if kind == "variant" else bundled
     before = checked(model, **RUNS[kind])
     for how in DAMAGES:
         files = [file for file in cache.folder().rglob("*") if file.is_file() and file.stat().st_size]

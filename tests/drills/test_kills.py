@@ -124,6 +124,14 @@ def test_the_next_run_clears_up_after_any_command(rig, rng, name, victim, seed):
     assert not list(rig.temp.iterdir())
 
 
+def test_resuming_clears_up_after_a_kill_that_left_nothing_to_measure(rig):
+    checked(example.TFLITE, on="litert:cpu", out=rig.out)
+    (rig.temp / "edgeproof-run-killed").mkdir()
+    (rig.temp / "edgeproof-run-killed.held").touch()
+    assert edgeproof.run(resume=rig.out).complete
+    rig.assert_tidy()
+
+
 def test_an_agent_killed_under_load_leaves_the_rows_their_times(rig):
     def kill_it(doing, share):
         if "under load" in doing and not killed:

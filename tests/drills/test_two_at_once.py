@@ -47,7 +47,7 @@ def test_one_out_goes_to_one_of_them(rig, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("flags", ["--on litert:cpu", *["--on accel:exact", "--on web:wasm"] * WIDE])
 def test_one_working_folder_and_one_cold_cache(rig, site, flags, seed):
-    Path("site/m.tflite").write_bytes(example.TFLITE_INT8.read_bytes())
+    Path("site/m.tflite").write_bytes((example.TFLITE_INT8 if "accel" in flags else example.TFLITE).read_bytes())
     commands = [rig.start("run", f"{site}/m.tflite", *flags.split(), "--runs", 0, "--json") for _ in range(2)]
     folders = {json.loads(rig.finish(command)[1])["folder"] for command in commands}
     assert [verdicts(edgeproof.report(folder)) for folder in folders] == [["pass"]] * 2

@@ -20,6 +20,7 @@ from edgeproof.hosts.base import Host
 from edgeproof.plan import GroupPlan, Plan
 from edgeproof.progress import Progress
 from edgeproof.record import Header
+from edgeproof.worker import scratch
 
 MOST_AT_ONCE = 16
 
@@ -48,6 +49,8 @@ class Fanout:
             header, left = record.header, parts.unfinished(record)
             if left:
                 self._require_resumable(run, header)
+            else:
+                scratch.sweep()  # Nothing is measured, which would do it, and the kill may have come at the very end.
             there = header.directory if header.directory and Path(header.directory).is_dir() else Path.cwd()
             with contextlib.chdir(there):
                 plan = replace(header.plan, groups=tuple(map(_saving_once, header.plan.groups)))
