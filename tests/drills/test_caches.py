@@ -106,7 +106,8 @@ def test_a_web_runtime(rng, chromium, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_quantizers_environment(rng, monkeypatch, seed):
     """With a real virtual environment, into which a small wheel is unpacked in place of the download."""
-    name, source = "ai_edge_quantizer", "def answer():\n    return 42\n"
+    # Long enough that garbage of its size is never one comment, which would import.
+    name, source = "ai_edge_quantizer", "def answer():\n    return 42\n" * 200
 
     def install(home, *_):
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", home], check=True)

@@ -4,8 +4,11 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import builders
 import psutil
@@ -129,6 +132,25 @@ def test_resuming_clears_up_after_a_kill_that_left_nothing_to_measure(rig):
     (rig.temp / "edgeproof-run-killed").mkdir()
     (rig.temp / "edgeproof-run-killed.held").touch()
     assert edgeproof.run(resume=rig.out).complete
+    rig.assert_tidy()
+
+
+LEAVING = """
+import os, threading
+from edgeproof.worker import process
+worker = process.WorkerProcess({"python": "./silent", "timeout": 60, "module": "", "spec": {"device": ""}})
+(waiting := threading.Thread(target=worker.ready)).start()
+process.kill_all_for_good()
+waiting.join(0.5)
+os._exit(not waiting.is_alive())
+"""
+
+
+def test_an_agent_that_leaves_says_nothing_of_the_workers_that_it_kills(rig):
+    Path("silent").write_text("#!/bin/sh\nexec sleep 60\n")
+    Path("silent").chmod(0o755)
+    done = subprocess.run([sys.executable, "-c", LEAVING], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (0, "")
     rig.assert_tidy()
 
 

@@ -156,8 +156,9 @@ class WorkerProcess:
             code = self.process.wait(5)
         except subprocess.TimeoutExpired:
             return Failure("crashed", f"The worker stopped answering while {doing}.")
-        self.log.seek(max(0, self.log.seek(0, os.SEEK_END) - 20_000))
-        lines = self.log.read().decode("utf-8", "replace").splitlines()
+        with _spawning:  # Never given back by an agent that is leaving: its own kills are no crash to report.
+            self.log.seek(max(0, self.log.seek(0, os.SEEK_END) - 20_000))
+            lines = self.log.read().decode("utf-8", "replace").splitlines()
         said = " ".join(word for line in lines if not CHATTER.match(line) for word in line.split())[-300:]
         if request == "start" and code >= 0:
             return Failure("unavailable", f"{self.python} cannot run the worker: {said or f'exit code {code}'}")
