@@ -124,7 +124,7 @@ def test_the_next_run_clears_up_after_any_command(rig, rng, name, victim, seed):
     for header in rig.home.glob(f"{store.RUNS}/*/{store.HEADER}"):
         assert edgeproof.report(header.parent).rows
     checked(example.TFLITE, on="litert:builtin")
-    assert not list(rig.temp.iterdir())
+    assert not rig.temporary_files()
 
 
 def test_resuming_clears_up_after_a_kill_that_left_nothing_to_measure(rig):

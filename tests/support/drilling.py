@@ -142,9 +142,17 @@ class Rig:
             assert time.monotonic() < deadline, [each.as_dict(["status", "cmdline"]) for each in left]
             time.sleep(0.05)
 
+    def temporary_files(self):
+        """Less the four bytes with which Python tries the folder, and which a kill at that instant leaves."""
+
+        def pythons_trial(path):
+            return re.fullmatch(r"\w{8}", path.name) and path.is_file() and path.read_bytes() in (b"", b"blat")
+
+        return [path for path in self.temp.iterdir() if not pythons_trial(path)]
+
     def assert_tidy(self):
         self.assert_no_process()
-        assert not list(self.temp.iterdir())
+        assert not self.temporary_files()
         drafts = [path for pattern in (".*.draft", ".partial-*", ".revision-*") for path in self.home.rglob(pattern)]
         assert not drafts
 
