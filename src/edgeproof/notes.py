@@ -43,12 +43,19 @@ BY_SUBJECT: dict[str, dict[str, Code]] = {
             "act", "Some or all of the data was generated, which can hide faults that real data shows.", "meaning"
         ),
         "normalization-guessed": Code("act", "The model does not say which pixel values it expects.", "message"),
+        "preprocessing-likelier": Code(
+            "act", "Another preprocessing than the one used suits the model better.", "message"
+        ),
+        "config-unused": Code("act", "A file beside the model does not fit it, or asks for a step that was not done."),
+        "inputs-cut": Code("act", "Some samples were longer than the input, and were cut short."),
         "inputs-clipped": Code(
             "act", "Some input values lie outside what the model can hold, and were clipped.", "meaning"
         ),
         "flags-unused": Code("act", "Some flags had no effect on these inputs.", "message"),
         "size-from-data": Code("info", "A dynamic dimension was taken from the first sample."),
         "sound": Code("info", "The sample rate and the window with which audio was read."),
+        "text": Code("info", "Which columns of a table were read as text."),
+        "function-python": Code("info", "The interpreter in which the user's functions ran."),
         "raw-data": Code("info", "The type with which raw files were read."),
         "encoding": Code("info", "A text file is not Unicode, and was read in another encoding."),
         "files-skipped": Code("info", "Some files in a folder are not inputs."),

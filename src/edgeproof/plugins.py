@@ -100,7 +100,7 @@ def is_from_python(name: object) -> bool:
     return str(name).startswith(FROM_PYTHON)
 
 
-def load_function(name: str | None, given: Mapping[str, Function]) -> UserFunction | None:
+def load_function(name: str | None, given: Mapping[str, Function], python: str | None = None) -> UserFunction | None:
     """Load the user's function that `name` refers to.
 
     `given` has the functions that came through the API, by the names that stand for them in the plan.

@@ -1,12 +1,10 @@
 """Fetch, read and validate all that a plan names, so that a refusal comes before any work."""
 
 import copy
-import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -17,12 +15,13 @@ from edgeproof.execute.group import Browsers, PreparedGroup, unprepared
 from edgeproof.execute.task_selection import require_limits_of
 from edgeproof.formats.compiled import Compiled, Target, target_of, target_on, targets
 from edgeproof.formats.description import Model
-from edgeproof.formats.downloads.cache import Absent, Unreachable, beside
-from edgeproof.formats.downloads.download import Fetched, fetch, fetch_model
+from edgeproof.formats.downloads.download import Fetched, fetch_model
 from edgeproof.formats.read import read_model, require_signature
-from edgeproof.inputs.feed import Feed, destinations
+from edgeproof.inputs.feed import Feed
 from edgeproof.inputs.labels import Labels, read_labels
 from edgeproof.inputs.labels.names import embedded_class_names
+from edgeproof.inputs.saving import destinations
+from edgeproof.inputs.shipped import Shipped
 from edgeproof.inputs.slots import batch_axes
 from edgeproof.notes import Note
 from edgeproof.planning import routes
@@ -192,11 +191,14 @@ class Preparation:
 
     def _prepare(self, number: int, plan: GroupPlan) -> None:
         preprocess, metric = (
-            load_function(name, self.functions) for name in (plan.inputs.preprocess, plan.checking.metric)
+            load_function(name, self.functions, plan.inputs.function_python)
+            for name in (plan.inputs.preprocess, plan.checking.metric)
         )
 
-        def feed(baseline: Fetched, models: list[Model], inputs: Inputs) -> Feed:
-            return Feed(models, inputs, plan.seed, preprocess, partial(find_tokenizer, plan, baseline, self.progress))
+        def feed(sources: list[Fetched], models: list[Model], inputs: Inputs) -> Feed:
+            return Feed(
+                models, inputs, plan.seed, preprocess, [Shipped(each.source, self.progress) for each in sources]
+            )
 
         named = route_selection.named_routes(plan)
         given, opened = list(plan.variants), [self._open(plan, source, named) for source in plan.variants]
@@ -204,7 +206,7 @@ class Preparation:
         if plan.making.precision and isinstance(opened[0], tuple):
             fetched, original = opened[0]
             try:
-                plan, made, notes = make_variants(plan, original, partial(feed, fetched, [original]), self.progress)
+                plan, made, notes = make_variants(plan, original, partial(feed, [fetched], [original]), self.progress)
                 given += made
                 opened += [reason or self._open(plan, source, named) for source, reason in made.items()]
             except Refusal as refusal:
@@ -216,7 +218,8 @@ class Preparation:
         if isinstance(opened[0], tuple):
             try:
                 sources = [(source, fetched) for source, (fetched, _) in usable]
-                models, feed_for = [model for _, (_, model) in usable], partial(feed, opened[0][0], inputs=plan.inputs)
+                models = [model for _, (_, model) in usable]
+                feed_for = partial(feed, [fetched for _, fetched in sources], inputs=plan.inputs)
                 assembly = Assembly(number, plan, metric, self.plan.skips, self.browsers, self.progress)
                 group = assembly.group(sources, models, feed_for)
                 group.notes += notes
@@ -286,18 +289,3 @@ class Preparation:
         except Refusal as refusal:
             return self._excuse(refusal)
         return fetched, model
-
-
-def find_tokenizer(plan: GroupPlan, baseline: Fetched, progress: Progress) -> Path:
-    """Return the tokenizer that was named, or the one that exporters leave beside the model or a folder above it."""
-    if named := plan.inputs.tokenizer:
-        return fetch(os.path.join(named, "tokenizer.json") if os.path.isdir(named) else named, progress).path
-    for place in ("tokenizer.json", "../tokenizer.json"):
-        try:
-            if (file := fetch(beside(baseline.source, place), progress).path).is_file():
-                return file
-        except (Absent, Unreachable):
-            continue
-    raise Refusal(
-        f"Text needs a tokenizer, and none lies beside {baseline.source}.", "Give --tokenizer tokenizer.json."
-    )

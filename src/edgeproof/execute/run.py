@@ -16,7 +16,7 @@ from edgeproof.execute.route_selection import HostInventory, all_named_routes
 from edgeproof.execute.timing import profile_group, time_group
 from edgeproof.hosts.base import HostLost, LinkLost, LocalHost
 from edgeproof.hosts.opening import open_host, refusing_if_lost
-from edgeproof.inputs.feed import save_inputs
+from edgeproof.inputs.saving import save_inputs
 from edgeproof.notes import Note
 from edgeproof.plugins import Function
 from edgeproof.progress import Progress

@@ -11,11 +11,34 @@ from pathlib import Path
 import numpy as np
 
 from edgeproof.errors import Refusal, listing
-from edgeproof.inputs.slots import Array, Slot, squeezed
+from edgeproof.inputs.slots import Array, Slot, shape_text, squeezed
+from edgeproof.notes import Note
+from edgeproof.schema.plan import Inputs
 
+SUFFIXES = {".wav"}
 MAX_BYTES = 2**30
 SHORTEST_WINDOW = 64
 SPEECH_RATE = 16000
+
+
+def taker(file: str, slots: Sequence[Slot]) -> Slot | None:
+    """Return the input that takes audio."""
+    return next(filter(takes_waveform, slots), None)
+
+
+def add_recordings(
+    files: Sequence[str], slot: Slot, slots: Sequence[Slot], inputs: Inputs, streamed: bool
+) -> list[Note]:
+    """Add a source for each file to the slot. A `streamed` model carries state from each window to the next."""
+    # Voice activity detectors have a scalar input that the graph compares with a sample rate.
+    stated = [r[0] for s in slots if (r := s.baseline.tensor.valid_range) and r[0] == r[1] >= 4000]
+    rate, at = common_rate(files, inputs.sample_rate or next(iter(stated), None))
+    for file in files:
+        slot.column.add(AudioFile(file, slot, rate))
+    length = f"{shape_text(slot.baseline.sizes)} values" + (
+        " (--shape changes that)" if None in (slot.baseline.tensor.shape or (None,))[-1:] else ""
+    )
+    return [Note("sound", f"The sound is mono, at {at}, in windows of {length}.")]
 
 
 def takes_waveform(slot: Slot) -> bool:
@@ -88,6 +111,9 @@ class AudioFile:
     def name(self, index: int) -> str:
         seconds = index * self._length / self._rate
         return self.path if self.count == 1 else f"{self.path}@{seconds:.2f}s"
+
+    def seconds(self, index: int) -> float:
+        return self._length / self._rate
 
     def read(self, index: int) -> Array:
         window = self._waveform()[index * self._length : (index + 1) * self._length]

@@ -1,16 +1,12 @@
-"""Feeds a group's samples to its variants, and saves them for --save-inputs.
+"""Feeds a group's samples to its variants.
 
 Each sample is read on demand, once, and adapted to every variant.
 """
 
-import json
-import re
-import zipfile
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 from PIL import Image
 
 from edgeproof.errors import Refusal, listing, plural
@@ -19,14 +15,14 @@ from edgeproof.inputs import image_to_tensor, normalization
 from edgeproof.inputs.arrays import Expected
 from edgeproof.inputs.files import content_of
 from edgeproof.inputs.gather import Gatherer
-from edgeproof.inputs.generated import SAMPLES, STATE, Generated
+from edgeproof.inputs.generated import SAMPLES, Generated
 from edgeproof.inputs.image_to_tensor import Adapter
-from edgeproof.inputs.slots import UNRELATED, Array, Column, Slot, make_slots, require_sizes
+from edgeproof.inputs.shipped import Shipped
+from edgeproof.inputs.slots import UNRELATED, Array, Column, Port, Slot, make_slots, require_sizes
 from edgeproof.notes import Note
 from edgeproof.plugins import UserFunction
 from edgeproof.schema.plan import Inputs
 from edgeproof.schema.values import Portion
-from edgeproof.worker import scratch
 
 NOTABLE_CLIPPING = 0.001
 
@@ -38,23 +34,15 @@ class Feed:
         inputs: Inputs,
         seed: int,
         preprocess: UserFunction | None = None,
-        tokenizer: Callable[[], Path] | None = None,
+        shipped: Sequence[Shipped] = (),
     ) -> None:
-        """Find the samples, and fix the inputs' shapes. `tokenizer` finds the tokenizer's file if there is text."""
+        """Find the samples, and fix the inputs' shapes. `shipped` has the side files of each model."""
         self._inputs, flags = inputs, normalization.from_flags(inputs)
-        self.slots, self.expected = make_slots(models, inputs.shapes), Expected(models[0])
-        gatherer = Gatherer(self.slots, inputs, self.expected, tokenizer or (lambda: Path(inputs.tokenizer or "")))
+        self.slots, self.expected = make_slots(models, inputs.shapes, shipped), Expected(models[0])
+        gatherer = Gatherer(self.slots, inputs, self.expected)
         self.notes = gatherer.gather(preprocess)
+        self.stream = gatherer.stream
         self.has_video = "video" in gatherer.kinds
-        for slot in self.slots:
-            # With real data, a state input's only dynamic dimension must be the batch.
-            if (
-                inputs.paths
-                and STATE.search(slot.name)
-                and "past" not in slot.name
-                and (slot.baseline.shape or ()).count(None) == 1
-            ):
-                slot.settle(1)
         require_sizes(self.slots)
         self._given = [slot for slot in self.slots if slot.column.count]
         self.generated = not self._given
@@ -137,14 +125,26 @@ class Feed:
 
     def sample(self, index: int) -> list[list[Array]]:
         """Return a sample's input tensors for each variant."""
-        values, index = [], self.kept[index]
+        return self.tensors(self.kept[index])
+
+    def tensors(self, index: int) -> list[list[Array]]:
+        """Return the same by the sample's index among all that were given, whether it is in use or not."""
+        values = []
         for k, slot in enumerate(self.slots):
             source, position = (self._generators[k], index) if k in self._generators else slot.column.locate(index)
             values.append((source.read(position), source.name(position)))
         return [[adapter(*values[k]) for k, adapter in adapters] for adapters in self._adapters]
 
+    def ports(self, variant: int) -> list[Port]:
+        return [adapter.port for _, adapter in self._adapters[variant]]
+
     def shapes(self, variant: int) -> list[tuple[int, ...]]:
-        return [adapter.port.sizes for _, adapter in self._adapters[variant]]
+        """Return the inputs' shapes. Where samples differ in shape, these are one sample's."""
+        return [port.sizes for port in self.ports(variant)]
+
+    @property
+    def shapes_vary(self) -> bool:
+        return any(slot.baseline.varying for slot in self.slots)
 
     def describe_inputs(self, variant: int) -> list[str]:
         return [
@@ -227,73 +227,3 @@ def _require_same_size(slot: Slot) -> None:
                 f"and {Path(port.model.path).name} takes {port.tensor.shape_text}.",
                 UNRELATED,
             )
-
-
-# Saving the prepared tensors for other tools: one .npz file per variant, or a folder of raw little-endian files.
-
-
-def destinations(place: str, labels: Sequence[str]) -> list[Path]:
-    """Return where to save each variant's inputs. The baseline's .npz has exactly the name that was given."""
-    path, safe = Path(place), [_safe(label) for label in labels]
-    if path.suffix.lower() == ".npz":
-        found = [path, *(path.with_stem(f"{path.stem}-{label}") for label in safe[1:])]
-    else:
-        found = [path / label for label in safe] if len(labels) > 1 else [path]
-    for each in found:
-        if each.exists() and (not each.is_dir() or any(each.iterdir())):
-            raise Refusal(f"{each} exists, and --save-inputs never overwrites.", "Choose another name.")
-    return found
-
-
-def save_inputs(feed: Feed, models: Sequence[Model], places: Sequence[Path]) -> None:
-    try:
-        for variant, (model, place) in enumerate(zip(models, places, strict=True)):
-            place.parent.mkdir(parents=True, exist_ok=True)
-            (_save_npz if place.suffix.lower() == ".npz" else _save_raw)(feed, variant, model, place)
-    except OSError as error:
-        raise Refusal(
-            f"Cannot write to {places[0]}: {error.strerror}.", "Free some space, or choose another place."
-        ) from None
-
-
-def _safe(name: str) -> str:
-    return re.sub(r"[^\w.-]+", "_", name).lstrip(".")
-
-
-def _save_npz(feed: Feed, variant: int, model: Model, place: Path) -> None:
-    """Save each input with the sample as a new first axis. Temporary files keep the memory use bounded."""
-    with scratch.folder(place.parent, ".partial-") as folder:
-        files = [Path(folder, f"{number}.npy") for number in range(len(model.inputs))]
-        texts: list[list[object]] = [[] for _ in files]
-        for sample in range(feed.count):
-            for file, text, value in zip(files, texts, feed.sample(sample)[variant], strict=True):
-                if value.dtype.kind in "SU":
-                    text.append(value)
-                    continue
-                with file.open("ab") as stream:
-                    if sample == 0:
-                        header = {"descr": value.dtype.str, "fortran_order": False, "shape": (feed.count, *value.shape)}
-                        np.lib.format.write_array_header_1_0(stream, header)
-                    stream.write(value.tobytes())
-        with zipfile.ZipFile(Path(folder, "all.npz"), "w") as archive:
-            for file, text, tensor in zip(files, texts, model.inputs, strict=True):
-                if text:
-                    np.save(file, np.array(text))
-                archive.write(file, tensor.name + ".npy")
-        Path(folder, "all.npz").replace(place)
-
-
-def _save_raw(feed: Feed, variant: int, model: Model, place: Path) -> None:
-    if any(tensor.dtype == "string" for tensor in model.inputs):
-        raise Refusal("Strings have no raw form.", "Give --save-inputs a name that ends in .npz.")
-    place.mkdir(exist_ok=True)
-    for sample in range(feed.count):
-        for tensor, value in zip(model.inputs, feed.sample(sample)[variant], strict=True):
-            value.astype(value.dtype.newbyteorder("<")).tofile(place / f"{sample:06}_{_safe(tensor.name)}.bin")
-    inputs = [
-        {"name": t.name, "dtype": t.dtype, "shape": shape, "scale": t.scale, "zero_point": t.zero_point}
-        for t, shape in zip(model.inputs, feed.shapes(variant), strict=True)
-    ]
-    names = list(map(feed.name, range(feed.count)))
-    index = {"schema": "edgeproof.inputs/1", "inputs": inputs, "samples": names}
-    (place / "inputs.json").write_text(json.dumps(index, indent=2), encoding="utf-8")

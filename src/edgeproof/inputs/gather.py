@@ -2,17 +2,19 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 from edgeproof.errors import Refusal, listing, suggest
 from edgeproof.inputs import arrays, audio, images, text, video
 from edgeproof.inputs.arrays import ArraySource, Division, Expected, StoredArray, divide, list_arrays
 from edgeproof.inputs.files import files_in
-from edgeproof.inputs.normalization import size_from_image
+from edgeproof.inputs.generated import STATE
+from edgeproof.inputs.normalization import size_from_images
 from edgeproof.inputs.preprocessed import AnyFile, Preprocessor
 from edgeproof.inputs.slots import Column, Slot, find_slot, shape_text
+from edgeproof.inputs.streams import Stream
 from edgeproof.notes import Note
 from edgeproof.plugins import UserFunction
 from edgeproof.schema.plan import Inputs
@@ -21,22 +23,27 @@ SUFFIXES = {
     **dict.fromkeys(images.SUFFIXES | video.SUFFIXES, "picture"),
     **dict.fromkeys([".npy", ".npz", ".pb"], "array"),
     **dict.fromkeys(arrays.RAW_SUFFIXES, "raw"),
-    ".wav": "sound",
-    ".txt": "text",
+    **dict.fromkeys(audio.SUFFIXES, "sound"),
+    **dict.fromkeys(text.SUFFIXES, "text"),
 }
-READABLE = "Inputs can be pictures, videos, .npy, .npz, .pb, .bin, .f32, .wav or .txt files, or folders of them."
+READABLE = (
+    "Inputs can be images, videos, audio, text (.txt, .csv, .jsonl), arrays (.npy, .npz, .pb, .bin, .f32), or folders "
+    "of them."
+)
 
 
 class Gatherer:
     """Fills the slots' columns, and fixes the dynamic dimensions that the data decides."""
 
-    def __init__(self, slots: list[Slot], inputs: Inputs, expected: Expected, tokenizer: Callable[[], Path]) -> None:
-        self.slots, self.inputs, self.expected, self.tokenizer = slots, inputs, expected, tokenizer
+    def __init__(self, slots: list[Slot], inputs: Inputs, expected: Expected) -> None:
+        self.slots, self.inputs, self.expected = slots, inputs, expected
+        self.stream: Stream | None = None
         self.notes: dict[str, Note] = {}
         self.kinds: set[str] = set()
         self._skipped: list[str] = []
         self._texts: list[str] = []
-        self._audio_files: list[str] = []
+        self._images: dict[str, list[images.ImageFile | video.VideoFile]] = defaultdict(list)
+        self._audio: dict[str, list[str]] = defaultdict(list)
 
     def gather(self, preprocess: UserFunction | None) -> list[Note]:
         if self.inputs.paths and not self.slots:
@@ -56,7 +63,6 @@ class Gatherer:
             for named, place in map(self._target, self.inputs.paths)
             for file, kind in self._files(place, anything=preprocess is not None)
         ]
-        self._audio_files = [file for _, file, kind in found if kind == "sound"]
         for named, file, kind in found:
             if preprocess is None:
                 adders[kind](file, [named] if named else self.slots)
@@ -65,7 +71,17 @@ class Gatherer:
         if preprocess:
             Preprocessor(preprocess, raw, self.slots).attach()
         if self._texts:
-            self._note(*text.add_sentences(self._texts, self.slots, self.tokenizer))
+            self._note(*text.add_sentences(self._texts, self.slots, self.inputs))
+        for slot in self.slots:
+            if slot.name in self._images and slot.baseline.open:
+                self._note(*size_from_images(slot, self._images[slot.name], self.inputs))
+            if slot.name in self._audio:
+                streamed = False
+                self._note(*audio.add_recordings(self._audio[slot.name], slot, self.slots, self.inputs, streamed))
+        for slot in self.slots if self.inputs.paths else ():
+            # With real data, a state input's only dynamic dimension must be the batch.
+            if STATE.search(slot.name) and "past" not in slot.name and (slot.baseline.shape or ()).count(None) == 1:
+                slot.settle(1)
         if self._skipped:
             self._note(Note("files-skipped", f"Left out, as they are not inputs: {listing(self._skipped)}."))
         return list(self.notes.values())
@@ -138,26 +154,14 @@ class Gatherer:
             raise self._takes_none(file, "a picture", choices)
         slot, source = max(takers, key=lambda slot: len(slot.baseline.shape or ())), self._image(file)
         slot.column.add(source)
-        if slot.baseline.open:
-            self._note(size_from_image(slot, source.read(0).size, self.inputs.roi))
-
-    @cached_property
-    def _sample_rate(self) -> tuple[int, str]:
-        # Voice activity detectors have a scalar input that the graph compares with a sample rate.
-        stated = [r[0] for s in self.slots if (r := s.baseline.tensor.valid_range) and r[0] == r[1] >= 4000]
-        return audio.common_rate(self._audio_files, self.inputs.sample_rate or next(iter(stated), None))
+        self._images[slot.name].append(source)
 
     def _add_audio(self, file: str, choices: list[Slot]) -> None:
-        slot = next(filter(audio.takes_waveform, choices), None)
+        slot = audio.taker(file, choices)
         if slot is None:
             raise self._takes_none(file, "a waveform", choices)
-        rate, at = self._sample_rate
-        slot.column.add(audio.AudioFile(file, slot, rate))
+        self._audio[slot.name].append(file)
         self.kinds.add("sound")
-        length = f"{shape_text(slot.baseline.sizes)} values" + (
-            " (--shape changes that)" if None in (slot.baseline.tensor.shape or (None,))[-1:] else ""
-        )
-        self._note(Note("sound", f"The sound is mono, at {at}, in windows of {length}."))
 
     def _add_text(self, file: str, choices: list[Slot]) -> None:
         if not text.takes_text(self.slots):
@@ -216,11 +220,10 @@ class Gatherer:
             raise Refusal(f"{array} is empty: its shape is {shape_text(array.shape)}.", "Save at least one sample.")
         division = _division(array, slot)
         if division is None:
-            settled = " One run times one shape, so all samples need the same." if slot.column.count else ""
-            wanted = shape_text(port.shape or ())
+            wanted = shape_text(slot.wanted or ())
             raise Refusal(
                 f"{array} is {shape_text(array.shape)}, which does not fit the input {slot.name} of {port.model.path}.",
-                f"Save it as {wanted}, or as Nx{wanted} for N samples.{settled}",
+                f"Save it as {wanted}, or as Nx{wanted} for N samples.",
             )
         slot.take_shape(division.shape, str(array))
         slot.column.add(ArraySource(array, division))
@@ -233,5 +236,5 @@ def _described(slots: Sequence[Slot]) -> str:
 def _division(array: StoredArray, slot: Slot) -> Division | None:
     # An input whose only axis is dynamic is a sequence, not a batch of scalars.
     tensor = slot.baseline.tensor
-    lone_axis = tensor.shape == (None,) and slot.baseline.shape == (1,) and "batch" not in str(tensor.axis_names)
-    return divide(array.shape, (None,) if lone_axis and not slot.column.count else slot.baseline.shape)
+    lone_axis = tensor.shape == (None,) and slot.wanted == (1,) and "batch" not in str(tensor.axis_names)
+    return divide(array.shape, (None,) if lone_axis else slot.wanted)

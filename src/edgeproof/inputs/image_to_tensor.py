@@ -6,7 +6,7 @@ from PIL import Image, ImageOps
 from edgeproof.errors import Refusal
 from edgeproof.formats.description import Normalization, Tensor
 from edgeproof.inputs import normalization
-from edgeproof.inputs.slots import Array, Port, Slot, Value, shape_text
+from edgeproof.inputs.slots import Array, Port, Slot, Value
 from edgeproof.schema.plan import Inputs
 
 # Fitting an image, or a region of it, to an input's size.
@@ -67,7 +67,7 @@ class Adapter:
 
     def describe(self) -> str:
         port, tensor = self.port, self.port.tensor
-        words = [f"{tensor.name} {shape_text(port.sizes)} {tensor.dtype}"]
+        words = [f"{tensor.name} {port.sizes_text} {tensor.dtype}"]
         if port.layout and self.normalization:
             colours = "gray" if port.layout.size(port.sizes, "C") == 1 else "BGR" if self.swaps_channels else "RGB"
             words += [f"{port.layout.axes} {colours}", normalization.describe(self.normalization)]
@@ -84,7 +84,9 @@ class Adapter:
                 np.rint(real) if "int" in self.port.tensor.dtype and not self.port.tensor.scale else real, name
             )
         order = self.slot.baseline.order_to(self.port)
-        value = value.transpose(order).reshape(self.port.sizes)
+        value = value.transpose(order)
+        if not self.port.varying:
+            value = value.reshape(self.port.sizes)
         if self.normalizes_arrays:
             return self._store(self._normalized(value), name)
         value = self._in_channel_order(value)

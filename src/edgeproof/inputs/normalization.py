@@ -1,6 +1,7 @@
 """What a model expects of an image: its pixel values and, where that is dynamic, its size."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -8,7 +9,9 @@ from msgspec.structs import replace
 from edgeproof.errors import Refusal, suggest
 from edgeproof.formats.base import format_of
 from edgeproof.formats.description import Normalization
+from edgeproof.inputs.images import ImageFile
 from edgeproof.inputs.slots import Port, Slot, shape_text
+from edgeproof.inputs.video import VideoFile
 from edgeproof.notes import Note
 from edgeproof.schema.plan import Inputs
 
@@ -142,9 +145,9 @@ def describe(normalization: Normalization) -> str:
 STRIDE = 32
 
 
-def size_from_image(slot: Slot, size: tuple[int, int], roi: tuple[float, ...]) -> Note:
+def size_from_images(slot: Slot, sources: Sequence[ImageFile | VideoFile], inputs: Inputs) -> list[Note]:
     """Fix the slot's dynamic dimensions from an image's size, and return a note that says so."""
-    port = slot.baseline
+    port, size, roi = slot.baseline, sources[0].read(0).size, inputs.roi
     assert port.layout is not None and port.shape is not None
     axes, declared = port.layout.axes, port.shape
     width, height = (side * share / 100 for side, share in zip(size, roi[2:] or (100, 100), strict=True))
@@ -157,10 +160,10 @@ def size_from_image(slot: Slot, size: tuple[int, int], roi: tuple[float, ...]) -
     port.shape = sized(1 if exact else STRIDE)
     slot.share_sizes()
     rounded = "" if exact else f", rounded to multiples of {STRIDE} for the model's sake"
-    return Note(
-        "size-from-data",
-        f"{slot.name} is {shape_text(port.sizes)}, the first picture's size{rounded}. Choose another with --shape.",
+    message = (
+        f"{slot.name} is {shape_text(port.sizes)}, the first picture's size{rounded}. Choose another with --shape."
     )
+    return [Note("size-from-data", message)]
 
 
 def _accepts(port: Port, shape: tuple[int, ...]) -> bool:

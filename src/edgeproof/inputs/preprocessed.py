@@ -66,11 +66,11 @@ class Preprocessor:
             problem = f"{self.function.name} returned {name!r}, which is no input of the model."
             raise Refusal(problem, suggest(str(name), (slot.name for slot in self.slots)))
         array = np.asarray(value)
-        division = divide(array.shape, slot.baseline.shape) if array.dtype.kind in "biufSU" else None
+        division = divide(array.shape, slot.wanted) if array.dtype.kind in "biufSU" else None
         if division is None or division.count != 1:
             raise Refusal(
                 f"{self.function.name} returned {shape_text(array.shape)} {array.dtype} for {sample}.",
-                f"Return one sample of {slot.name}: an array of {shape_text(slot.baseline.shape or ())}.",
+                f"Return one sample of {slot.name}: an array of {shape_text(slot.wanted or ())}.",
             )
         slot.take_shape(division.shape, self.function.name)
         return slot.name, division.arrange(array)

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 from PIL.Image import Image
@@ -15,6 +15,7 @@ from PIL.Image import Image
 from edgeproof.errors import Refusal, listing, suggest
 from edgeproof.formats.base import format_named
 from edgeproof.formats.description import Model, Shape, Tensor
+from edgeproof.inputs.shipped import Shipped
 
 # Layouts: which inputs are images, and how one variant's axis order maps to another's.
 
@@ -124,6 +125,14 @@ class Source(Protocol):
     def read(self, index: int) -> Value: ...
 
 
+@runtime_checkable
+class Audible(Protocol):
+    """A source whose samples are pieces of a recording."""
+
+    def seconds(self, index: int) -> float:
+        """Return how much new audio a sample holds: without its padding, and without what the one before it had."""
+
+
 class Column:
     """All the samples for one input, from its sources in order."""
 
@@ -159,6 +168,19 @@ class Port:
     model: Model
     tensor: Tensor
     shape: Shape | None
+    shipped: Shipped
+    # For each axis along which samples differ, the least and the greatest size so far. `shape` is then one sample's.
+    varying: dict[int, tuple[int, int]] = field(default_factory=dict)
+
+    @property
+    def sizes_text(self) -> str:
+        return (
+            "x".join(
+                "({}..{})".format(*self.varying[axis]) if axis in self.varying else str(size)
+                for axis, size in enumerate(self.sizes)
+            )
+            or "scalar"
+        )
 
     @property
     def layout(self) -> Layout | None:
@@ -185,6 +207,9 @@ class Port:
 class Slot:
     ports: list[Port]
     column: Column = field(default_factory=Column)
+    # The baseline's shape before any sample was seen. It has None where neither --shape nor a variant fixes a size.
+    wanted: Shape | None = None
+    _sampled: bool = False
 
     @property
     def baseline(self) -> Port:
@@ -211,8 +236,10 @@ class Slot:
         self.share_sizes()
 
     def take_shape(self, shape: tuple[int, ...], source: str) -> None:
-        """Take the shape of the arrays that `source` gives."""
-        if self.baseline.shape != shape:
+        """Take the shape of some arrays that `source` gives. The first to come fixes the dynamic dimensions."""
+        if self._sampled:
+            self.vary(shape, source)
+        elif self.baseline.shape != shape:
             for port in self.ports:
                 port.shape = (None,) if port.tensor.shape == (None,) else port.shape
             self.baseline.shape = shape
@@ -223,6 +250,28 @@ class Slot:
                     f"{source} fits {self.baseline.model.path}, but {port.model.path} takes {port.tensor.shape_text}.",
                     "Only pictures can be resized for each variant.",
                 )
+        self._sampled = True
+
+    def vary(self, shape: tuple[int, ...], source: str) -> None:
+        """Record that the sample `source` has this shape in the baseline, once the dynamic dimensions are fixed."""
+        if shape == self.baseline.sizes:
+            return
+        if len(shape) != len(self.baseline.sizes) or not 0 < math.prod(shape) <= MAX_ELEMENTS:
+            raise Refusal(
+                f"{source} would make the input {self.name} {shape_text(shape)}.",
+                f"Give samples with {len(self.baseline.sizes)} axes and from 1 to {MAX_ELEMENTS:,} values.",
+            )
+        for port in self.ports:
+            own = permuted(shape, self.baseline.order_to(port) or tuple(range(len(shape))))
+            if not matches(own, port.tensor.shape):
+                raise Refusal(
+                    f"{source} fits {self.baseline.model.path}, but {port.model.path} takes {port.tensor.shape_text}.",
+                    "Give samples of one shape, or export both files with the same dynamic dimensions.",
+                )
+            for axis, (size, usual) in enumerate(zip(own, port.sizes, strict=True)):
+                if size and size != usual:
+                    least, most = port.varying.get(axis, (usual, usual))
+                    port.varying[axis] = min(least, size), max(most, size)
 
 
 def plain_name(name: str) -> str:
@@ -235,7 +284,10 @@ def find_slot(slots: Sequence[Slot], name: str) -> Slot | None:
     return next(exact, None) or next((slot for slot in slots if slot.answers_to(name)), None)
 
 
-def make_slots(models: Sequence[Model], shapes: Mapping[str, tuple[int, ...]]) -> list[Slot]:
+def make_slots(
+    models: Sequence[Model], shapes: Mapping[str, tuple[int, ...]], shipped: Sequence[Shipped] = ()
+) -> list[Slot]:
+    shipped = shipped or [Shipped(model.path) for model in models]
     for model in models:
         for tensor in model.inputs:
             if not re.fullmatch(r"(float|u?int)(16|32|64)|u?int8|bool|string", tensor.dtype):
@@ -243,26 +295,27 @@ def make_slots(models: Sequence[Model], shapes: Mapping[str, tuple[int, ...]]) -
                     f"The input {tensor.name} of {model.path} is of the type {tensor.dtype}, which cannot be fed.",
                     "Export the model with plain tensors as its inputs.",
                 )
-    slots = [Slot([_port(models[0], tensor)]) for tensor in models[0].inputs]
-    for model in models[1:]:
-        for slot, port in zip(slots, _paired_ports(slots, models[0], model), strict=True):
+    slots = [Slot([_port(models[0], tensor, shipped[0])]) for tensor in models[0].inputs]
+    for model, own in zip(models[1:], shipped[1:], strict=True):
+        for slot, port in zip(slots, _paired_ports(slots, models[0], model, own), strict=True):
             slot.ports.append(port)
     for name, shape in shapes.items():
         _apply_shape(slots, name, shape)
     for slot in slots:
         slot.share_sizes()
+        slot.wanted = slot.baseline.shape
     return slots
 
 
-def _port(model: Model, tensor: Tensor) -> Port:
-    return Port(model, tensor, with_batch_of_one(tensor))
+def _port(model: Model, tensor: Tensor, shipped: Shipped) -> Port:
+    return Port(model, tensor, with_batch_of_one(tensor), shipped)
 
 
-def _paired_ports(slots: list[Slot], baseline: Model, model: Model) -> list[Port]:
+def _paired_ports(slots: list[Slot], baseline: Model, model: Model, shipped: Shipped) -> list[Port]:
     """Return the model's inputs in the baseline's order: matched by name, and the rest by a shape that only one has."""
     if len(model.inputs) != len(slots):
         raise Refusal(f"{baseline.path} has {len(slots)} inputs, and {model.path} has {len(model.inputs)}.", UNRELATED)
-    free = [_port(model, tensor) for tensor in model.inputs]
+    free = [_port(model, tensor, shipped) for tensor in model.inputs]
     paired: dict[int, Port] = {}
     rules: tuple[Callable[[Slot, Port], bool], ...] = (
         lambda slot, port: slot.name == port.tensor.name,

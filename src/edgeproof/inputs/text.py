@@ -1,6 +1,7 @@
 """Text inputs, one sentence per line: as they are for a string input, or through a tokenizer.json."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,12 +11,17 @@ from pathlib import Path
 import numpy as np
 
 from edgeproof.errors import Refusal
+from edgeproof.formats.downloads.cache import Absent, Unreachable, beside
+from edgeproof.formats.downloads.download import fetch
+from edgeproof.inputs.shipped import Shipped
 from edgeproof.inputs.slots import Array, Slot
 from edgeproof.notes import Note
 from edgeproof.plugins import require_extra
+from edgeproof.schema.plan import Inputs
 from edgeproof.textfile import read_text
 from edgeproof.worker import missing
 
+SUFFIXES = {".txt"}
 MOST_MIB = 256
 LONGEST = 512
 # An input's name says which part of an encoding it takes. The first pattern that fits decides.
@@ -55,7 +61,7 @@ class Sentences:
         return np.array(np.broadcast_to(self.values(index), self.shape))
 
 
-def add_sentences(files: Sequence[str], slots: Sequence[Slot], find_tokenizer: Callable[[], Path]) -> list[Note]:
+def add_sentences(files: Sequence[str], slots: Sequence[Slot], inputs: Inputs) -> list[Note]:
     lines = [line.strip() for file in files for line in read_text(file, MOST_MIB).split("\n") if line.strip()]
     if not lines:
         raise Refusal(f"{files[0]} holds no text.", "Write one sentence a line.")
@@ -65,7 +71,20 @@ def add_sentences(files: Sequence[str], slots: Sequence[Slot], find_tokenizer: C
             slot.settle(1)
             slot.column.add(Sentences(lines, lambda index: np.array(lines[index]), slot.baseline.sizes))
             return []
-    return _add_tokens(lines, parts, find_tokenizer())
+    return _add_tokens(lines, parts, find_tokenizer(inputs.tokenizer, slots[0].baseline.shipped))
+
+
+def find_tokenizer(named: str | None, shipped: Shipped) -> Path:
+    """Return the tokenizer that was named, or the one that exporters leave beside the model or a folder above it."""
+    if named:
+        return fetch(os.path.join(named, "tokenizer.json") if os.path.isdir(named) else named, shipped.progress).path
+    for place in ("tokenizer.json", "../tokenizer.json"):
+        try:
+            if (file := fetch(beside(shipped.source, place), shipped.progress).path).is_file():
+                return file
+        except (Absent, Unreachable):
+            continue
+    raise Refusal(f"Text needs a tokenizer, and none lies beside {shipped.source}.", "Give --tokenizer tokenizer.json.")
 
 
 def _add_tokens(lines: list[str], parts: list[tuple[Slot, str]], file: Path) -> list[Note]:

@@ -146,6 +146,25 @@ class Inputs(Struct, frozen=True):
         ),
     ] = None
     sample_rate: Annotated[Count | None, Setting(values.whole(1000, 10**6), "HZ", "resample sound to this rate")] = None
+    window: Annotated[
+        str | None,
+        Setting(values.audio_length, "LENGTH", "of the audio for one inference: samples, such as 512, or 32ms or 2s"),
+    ] = None
+    hop: Annotated[
+        str | None, Setting(values.audio_length, "LENGTH", "from one window's start to the next (default: the window)")
+    ] = None
+    context: Annotated[
+        str | None, Setting(values.audio_length, "LENGTH", "of the earlier audio that is put before each window")
+    ] = None
+    state: Annotated[
+        tuple[str, ...],
+        Setting(
+            values.states,
+            "OUTPUT=INPUT",
+            "carry that output into that input along each recording; or variables, or none (default: if plain)",
+            count="repeated",
+        ),
+    ] = ()
     tokenizer: Annotated[
         str | None,
         Setting(values.text, "FILE", "a tokenizer.json for text (default: the one beside the model)", path="tokenizer"),
@@ -153,6 +172,10 @@ class Inputs(Struct, frozen=True):
     preprocess: Annotated[
         str | None,
         Setting(values.text, "FILE.py:NAME", "your function from a picture or a file to the input", path="function"),
+    ] = None
+    function_python: Annotated[
+        str | None,
+        Setting(values.text, "PATH", "the interpreter or environment for --preprocess and --metric"),
     ] = None
     portion: Annotated[
         Portion | None,

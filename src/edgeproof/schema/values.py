@@ -219,6 +219,23 @@ def shapes(value: object) -> dict[str, tuple[int, ...]]:
     return table(sizes, "input=1x3x224x224")({"": value} if bare else value)
 
 
+def audio_length(value: object) -> str:
+    """Parse a length of audio: a count of samples, or a time in ms or s."""
+    match = re.fullmatch(r"([0-9]{1,9})(?:\.0*)?|([0-9]{0,6}[.,]?[0-9]{1,9}) ?(ms|s)", str(value).strip().lower())
+    if match is None:
+        raise Unreadable("Give a number of samples, such as 512, or a time, such as 32ms or 1.5s.")
+    return match[1] or match[2].replace(",", ".") + match[3]
+
+
+def states(value: object) -> tuple[str, ...]:
+    found = tuple(
+        dict.fromkeys(re.sub(r"\s*=\s*", "=", part.strip()) for each in texts(value) for part in each.split(","))
+    )
+    if not all(re.fullmatch(r"[^=]+=[^=]+|variables", each) for each in found) and found != ("none",):
+        raise Unreadable("Give an output and an input, such as stateN=state, or the word variables, or none alone.")
+    return found
+
+
 def joints(value: object) -> tuple[int, ...]:
     found: list[int] = []
     for word in words([re.sub(r"\s*(-|\u2013|\.\.)\s*", "-", str(each)) for each in _several(value)]):

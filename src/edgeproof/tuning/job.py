@@ -18,7 +18,7 @@ from edgeproof.analysis.naming import group_name
 from edgeproof.errors import Refusal, in_one_line, listing
 from edgeproof.execute import route_selection
 from edgeproof.execute.group import new_header, print_link
-from edgeproof.execute.prepare import JUDGING, calibration_feed, find_tokenizer
+from edgeproof.execute.prepare import JUDGING, calibration_feed
 from edgeproof.execute.run import execute
 from edgeproof.formats.base import format_of
 from edgeproof.formats.description import Model
@@ -26,6 +26,7 @@ from edgeproof.formats.downloads.download import fetch_model
 from edgeproof.formats.read import read_model, require_signature, side_files
 from edgeproof.hosts.opening import open_host, refusing_if_lost
 from edgeproof.inputs.feed import Feed
+from edgeproof.inputs.shipped import Shipped
 from edgeproof.notes import Note
 from edgeproof.planning import routes
 from edgeproof.planning.plan_file import VERSION, located, rebased
@@ -148,9 +149,9 @@ class Job:
     def __init__(self, plan: GroupPlan, goal: str, functions: Mapping[str, Function], progress: Progress) -> None:
         fetched = fetch_model(plan.variants[0], progress)
         self._started, self.model = time.monotonic(), _read(fetched.path, plan)
-        preprocess = load_function(plan.inputs.preprocess, functions)
-        tokenizer = partial(find_tokenizer, plan, fetched, progress)
-        self._feed_of = partial(Feed, [self.model], seed=plan.seed, preprocess=preprocess, tokenizer=tokenizer)
+        preprocess = load_function(plan.inputs.preprocess, functions, plan.inputs.function_python)
+        shipped = [Shipped(fetched.source, progress)]
+        self._feed_of = partial(Feed, [self.model], seed=plan.seed, preprocess=preprocess, shipped=shipped)
         if (feed := self._feed_of(plan.inputs)).has_video and plan.inputs.frames is None:
             plan = replace(plan, inputs=replace(plan.inputs, frames=FRAMES))
             feed = self._feed_of(plan.inputs)

@@ -14,15 +14,15 @@ from msgspec.structs import replace
 
 from edgeproof.errors import Refusal
 from edgeproof.execute.lab.task import ROOT, Job
-from edgeproof.execute.prepare import find_tokenizer
 from edgeproof.execute.route_selection import named_routes
-from edgeproof.execute.scoring.base import SIDE_FILES, side_file
 from edgeproof.formats.compiled import targets
 from edgeproof.formats.downloads.cache import is_remote
 from edgeproof.formats.downloads.download import Fetched, fetch, fetch_model
 from edgeproof.formats.read import identify, side_files
 from edgeproof.inputs.files import files_in
 from edgeproof.inputs.labels.reading import BOX_SUFFIXES, MASK_SUFFIXES
+from edgeproof.inputs.shipped import SIDE_FILES, Shipped
+from edgeproof.inputs.text import find_tokenizer
 from edgeproof.progress import Progress
 from edgeproof.schema.plan import SETTINGS, GroupPlan, Plan, settings_of, with_settings
 from edgeproof.schema.setting import PathKind
@@ -124,7 +124,8 @@ class Packing:
         """Add the files beside the baseline that name its classes."""
         if found := self._finder.model(group.variants[0], group.hashes.get(group.variants[0])):
             folder = Path(baseline.removeprefix(ROOT)).parent
-            files = {name: side_file(found[0], name, self._finder.progress) for name in SIDE_FILES}
+            shipped = Shipped(found[0].source, self._finder.progress)
+            files = {name: shipped.file(name) for name in SIDE_FILES}
             self._add((str(folder / name), str(file)) for name, file in files.items() if file)
 
     def _input(self, path: str) -> str:
@@ -176,7 +177,7 @@ class Packing:
         found = self._finder.model(group.variants[0], group.hashes.get(group.variants[0]))
         if found and any(file.lower().endswith(".txt") for file in self._samples):
             with suppress(Refusal):
-                file = find_tokenizer(group, found[0], self._finder.progress)
+                file = find_tokenizer(None, Shipped(found[0].source, self._finder.progress))
                 self._add([(str(Path(baseline.removeprefix(ROOT)).with_name("tokenizer.json")), str(file))])
 
     def _function(self, name: str) -> str:

@@ -1,6 +1,5 @@
 """What a scorer provides, and what scorers share: the jackknife, class numbering, image views and vocabularies."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,13 +13,12 @@ from edgeproof.errors import Refusal
 from edgeproof.execute.context import Context
 from edgeproof.execute.group import PreparedGroup
 from edgeproof.formats.base import format_of
-from edgeproof.formats.downloads.cache import beside, hub_file, is_remote
-from edgeproof.formats.downloads.download import Fetched, fetch
 from edgeproof.inputs.labels.images import WHOLE, View, is_image, view_of
 from edgeproof.inputs.labels.names import name_index, parse_vocabulary, plain, read_vocabulary, structured_names
+from edgeproof.inputs.shipped import Shipped
 from edgeproof.inputs.tables import MOST_MIB
+from edgeproof.inputs.text import find_tokenizer
 from edgeproof.notes import Note
-from edgeproof.progress import Progress
 from edgeproof.schema.record import Scored
 from edgeproof.schema.result import Metric
 from edgeproof.textfile import read_text
@@ -217,21 +215,6 @@ class Views:
 
 # A model's class names and vocabulary: in its ONNX metadata, or in the files that exporters leave beside it.
 
-SIDE_FILES = ("config.json", "tokenizer.json", "vocab.json")
-
-
-def side_file(model: Fetched, name: str, progress: Progress, download: bool = False) -> Path | None:
-    """Return the file beside the model or, where that lies in a folder named for its format, the one above."""
-    source = model.source
-    if is_remote(source) and not (download and hub_file(source)):
-        return None
-    nested = Path(source if is_remote(source) else os.path.abspath(source)).parent.name in ("onnx", "openvino")
-    for place in (name, f"../{name}") if nested else (name,):
-        with suppress(Refusal):
-            if (file := fetch(beside(source, place), progress).path).is_file():
-                return file
-    return None
-
 
 def _entries(file: Path | None) -> list[str]:
     """Return the names in a side file, or none if it is unreadable. Nobody asked for it, so that is no error."""
@@ -241,8 +224,8 @@ def _entries(file: Path | None) -> list[str]:
         return []
 
 
-def _beside(context: Context, name: str, download: bool) -> Path | None:
-    return side_file(context.group.sources[0][1], name, context.progress, download)
+def _beside(context: Context, name: str) -> Path | None:
+    return Shipped(context.group.sources[0][1].source, context.progress).file(name)
 
 
 def _metadata(context: Context, key: str) -> Iterator[str]:
@@ -251,13 +234,13 @@ def _metadata(context: Context, key: str) -> Iterator[str]:
         yield found[key]
 
 
-def adopt_names(context: Context, classes: int | None, download: bool = False) -> None:
+def adopt_names(context: Context, classes: int | None) -> None:
     """Give labels that lack the classes' names those that the model has, if they are as many as its classes."""
     labels = context.group.labels
 
     def candidates() -> Iterator[list[str]]:
         yield from map(structured_names, _metadata(context, "names"))
-        yield _entries(_beside(context, "config.json", download))
+        yield _entries(_beside(context, "config.json"))
 
     if not labels.names:
         # Transformers calls classes without names LABEL_0 and so on.
@@ -272,7 +255,7 @@ def vocabularies(context: Context) -> Iterator[list[str]]:
         return
     yield from map(parse_vocabulary, _metadata(context, "character"))
     yield _entries(tokenizer_file(context))
-    yield _entries(_beside(context, "vocab.json", download=True))
+    yield _entries(_beside(context, "vocab.json"))
     if context.group.labels.names:
         yield context.group.labels.names
 
@@ -280,13 +263,13 @@ def vocabularies(context: Context) -> Iterator[list[str]]:
 def tokenizer_file(context: Context) -> Path | None:
     """Return the tokenizer that text inputs go through."""
     group = context.group
-    if named := group.plan.inputs.tokenizer:
-        return fetch(os.path.join(named, "tokenizer.json") if os.path.isdir(named) else named, context.progress).path
-    above = "../tokenizer.json"
     has_text = any(source.kind == "sentence" for slot in group.feed.slots for source in slot.column.sources[:1])
-    return _beside(context, "tokenizer.json", True) or (_beside(context, above, True) if has_text else None)
+    if has_text or group.plan.inputs.tokenizer:
+        with suppress(Refusal):
+            return find_tokenizer(group.plan.inputs.tokenizer, group.feed.slots[0].baseline.shipped)
+    return _beside(context, "tokenizer.json")
 
 
 def input_vocabulary(context: Context) -> list[str]:
     """Return the entries of the token ids that the model takes."""
-    return _entries(tokenizer_file(context)) or _entries(_beside(context, "vocab.json", download=True))
+    return _entries(tokenizer_file(context)) or _entries(_beside(context, "vocab.json"))

@@ -200,7 +200,7 @@ class TokenScorer(Scorer[Tags, Array]):
         super().__init__(context)
         self._task, self._batch = task, batch_size(self.group)
         self._spelling = Spelling(input_vocabulary(context))
-        adopt_names(context, task.classes, download=True)
+        adopt_names(context, task.classes)
         names = self.labels.names_for(task.classes)
         self._names = names or [f"tag {number}" for number in range(task.classes)]
         # Parts of speech form no spans.

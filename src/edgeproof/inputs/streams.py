@@ -1,0 +1,5 @@
+"""Streams."""
+
+
+class Stream:
+    pass
