@@ -17,8 +17,11 @@ from edgeproof.inputs.files import content_of
 from edgeproof.inputs.gather import Gatherer
 from edgeproof.inputs.generated import SAMPLES, Generated
 from edgeproof.inputs.image_to_tensor import Adapter
+from edgeproof.inputs.images import ImageFile
+from edgeproof.inputs.labels.images import WHOLE, View, is_image, view_of
 from edgeproof.inputs.shipped import Shipped
 from edgeproof.inputs.slots import UNRELATED, Array, Column, Port, Slot, make_slots, require_sizes
+from edgeproof.inputs.video import VideoFile
 from edgeproof.notes import Note
 from edgeproof.plugins import UserFunction
 from edgeproof.schema.plan import Inputs
@@ -104,18 +107,36 @@ class Feed:
     def _longest(self) -> Column:
         return max(self._given, key=lambda slot: slot.column.count).column
 
-    def image(self, variant: int) -> tuple[int, int, int] | None:
-        """Return the height, width and channels of the variant's image input, or None if it has none."""
+    def image(self, variant: int, sample: int | None = None) -> tuple[int, int, int] | None:
+        """Return the height, width and channels of the variant's image input, or None if it has none.
+
+        Where samples differ in shape, they are those of `sample`, or else of the first that was given.
+        """
         for _, adapter in self._adapters[variant]:
             port = adapter.port
             if port.layout and (len(port.sizes) == 4 or adapter.images):
-                height, width, channels = (port.layout.size(port.sizes, axis) or 1 for axis in "HWC")
+                shape = port.sizes
+                if sample is not None and port.varying:
+                    source, position = adapter.slot.column.locate(self.kept[sample])
+                    if isinstance(source, ImageFile | VideoFile):
+                        shape = adapter.shape_for(source.size)
+                    else:
+                        shape = adapter(source.read(position), source.name(position)).shape
+                height, width, channels = (port.layout.size(shape, axis) or 1 for axis in "HWC")
                 return height, width, channels
         return None
 
+    def view(self, sample: int) -> View:
+        """Return the part of the sample's image that the baseline's input shows."""
+        name, size = self.name(sample), self.image(0, sample)
+        # An array goes into the model as it is.
+        if size is None or not (is_image(name) or self.has_video):
+            return WHOLE
+        return view_of(name, (size[1], size[0]), self._inputs)
+
     def as_framed(self, index: int, longer_side: int) -> Image.Image | None:
         """Return the part of the sample's image that the baseline gets, in the input's aspect ratio."""
-        size = self.image(0)
+        size = self.image(0, index)
         for slot in (slot for slot in self._given if slot.baseline.layout):
             source, position = slot.column.locate(self.kept[index])
             if size and isinstance(image := source.read(position), Image.Image):

@@ -96,8 +96,14 @@ class Adapter:
             value = dequantize(value, next(twins, None))
         return self._store(value, name)
 
+    def shape_for(self, size: tuple[int, int]) -> tuple[int, ...]:
+        """Return the tensor's shape for an image of this width and height."""
+        if not self.port.varying:
+            return self.port.sizes
+        return normalization.shape_for(self.slot, self.port, size, self._inputs)
+
     def _pixels(self, image: Image.Image) -> Array:
-        layout, shape = self.port.layout, self.port.sizes
+        layout, shape = self.port.layout, self.shape_for(image.size)
         assert layout is not None
         batch, height, width, channels = (layout.size(shape, axis) or 1 for axis in "NHWC")
         resized = framed(image, (width, height), self._inputs.resize, self._inputs.roi)

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from edgeproof.errors import Refusal
 
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".jfif", ".png", ".pgm", ".ppm", ".tif", ".tiff", ".webp", ".avif"}
 DECODERS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 MAX_PIXELS = 120_000_000
+# The EXIF orientations that swap width and height.
+TURNED = (5, 6, 7, 8)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,15 +27,20 @@ class ImageFile:
     def name(self, index: int) -> str:
         return self.path
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return read_header(self.path)
+
     def read(self, index: int) -> Image.Image:
         with opened(self.path) as image:
             return _as_rgb(ImageOps.exif_transpose(image))
 
 
 def read_header(path: str) -> tuple[int, int]:
-    """Return an image's width and height, without decoding it."""
+    """Return the width and height of an image when it is upright, without decoding it."""
     with opened(path) as image:
-        return image.size
+        turned = image.getexif().get(ExifTags.Base.Orientation) in TURNED
+        return (image.height, image.width) if turned else image.size
 
 
 class NotAnImage(Refusal):

@@ -146,25 +146,34 @@ STRIDE = 32
 
 
 def size_from_images(slot: Slot, sources: Sequence[ImageFile | VideoFile], inputs: Inputs) -> list[Note]:
-    """Fix the slot's dynamic dimensions from an image's size, and return a note that says so."""
-    port, size, roi = slot.baseline, sources[0].read(0).size, inputs.roi
-    assert port.layout is not None and port.shape is not None
-    axes, declared = port.layout.axes, port.shape
-    width, height = (side * share / 100 for side, share in zip(size, roi[2:] or (100, 100), strict=True))
-
-    def sized(step: int) -> tuple[int, ...]:
-        own = {"H": max(step, round(height / step) * step), "W": max(step, round(width / step) * step)}
-        return tuple(size or own.get(axis, 1) for size, axis in zip(declared, axes, strict=True))
-
-    exact = _accepts(port, sized(1))
-    port.shape = sized(1 if exact else STRIDE)
+    """Give the slot's dynamic dimensions each image's own size, and return a note that says so."""
+    slot.baseline.shape = shape_for(slot, slot.baseline, sources[0].size, inputs)
     slot.share_sizes()
-    rounded = "" if exact else f", rounded to multiples of {STRIDE} for the model's sake"
-    message = (
-        f"{slot.name} is {shape_text(port.sizes)}, the first picture's size{rounded}. Choose another with --shape."
-    )
+    for source in sources:
+        slot.vary(shape_for(slot, slot.baseline, source.size, inputs), source.path)
+    rounded = "" if _step(slot) == 1 else f", rounded to multiples of {STRIDE} for the model's sake"
+    message = f"{slot.name} is {slot.baseline.sizes_text}, each picture's size{rounded}. Choose another with --shape."
     return [Note("size-from-data", message)]
 
 
-def _accepts(port: Port, shape: tuple[int, ...]) -> bool:
-    return format_of(port.model).accepts(port.model, {port.tensor.tensor: shape})
+def shape_for(slot: Slot, port: Port, size: tuple[int, int], inputs: Inputs) -> tuple[int, ...]:
+    """Return the shape of a variant's tensor for an image of this width and height."""
+    assert slot.baseline.layout is not None and port.layout is not None and slot.wanted is not None
+    width, height = (side * share / 100 for side, share in zip(size, inputs.roi[2:] or (100, 100), strict=True))
+    step = _step(slot)
+    own = {"H": max(step, round(height / step) * step), "W": max(step, round(width / step) * step)}
+    sizes = {axis: size or own.get(axis, 1) for size, axis in zip(slot.wanted, slot.baseline.layout.axes, strict=True)}
+    return tuple(sizes.get(axis, 1) for axis in port.layout.axes)
+
+
+_STEPS: dict[tuple[str, ...], int] = {}
+
+
+def _step(slot: Slot) -> int:
+    port = slot.baseline
+    assert port.layout is not None and slot.wanted is not None
+    key = (*port.model.hashes.values(), slot.name, shape_text(slot.wanted))
+    if key not in _STEPS:
+        odd = tuple(size or (1 if a in "NC" else 333) for size, a in zip(slot.wanted, port.layout.axes, strict=True))
+        _STEPS[key] = 1 if format_of(port.model).accepts(port.model, {port.tensor.tensor: odd}) else STRIDE
+    return _STEPS[key]

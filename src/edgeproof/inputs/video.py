@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -105,6 +105,10 @@ class VideoFile:
             count = min(frames or DEFAULT_FRAMES, total)
             self._times = [int((k + 0.5) * total / count) / rate for k in range(count)]
         self.count = len(self._times)
+
+    @cached_property
+    def size(self) -> tuple[int, int]:
+        return self.read(0).size
 
     def _open(self) -> _Decoder:
         return _decoder(str(Path(self.path).absolute()), Path(self.path).stat().st_mtime_ns)

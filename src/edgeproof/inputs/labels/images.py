@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-from PIL import ExifTags, ImageOps
+from PIL import ImageOps
 
 from edgeproof.errors import Refusal
 from edgeproof.inputs import images
@@ -63,7 +63,6 @@ def are_binary(masks: Iterable[str | Array]) -> bool:
 # Left, top, width and height, as fractions of the image. A letterbox's bars lie outside 0..1.
 View = tuple[float, float, float, float]
 WHOLE: View = (0, 0, 1, 1)
-TURNED = (5, 6, 7, 8)
 
 
 def is_image(sample: str) -> bool:
@@ -74,9 +73,7 @@ def image_size(path: str) -> tuple[int, int]:
     """Return the width and height of the image when it is upright."""
     if not is_image(path):
         raise Refusal(f"Boxes and masks cannot be placed in {path}.", "Give image files with --inputs.")
-    with images.opened(path) as image:
-        turned = image.getexif().get(ExifTags.Base.Orientation) in TURNED
-        return (image.height, image.width) if turned else image.size
+    return images.read_header(path)
 
 
 def view_of(sample: str, size: tuple[int, int], inputs: Inputs) -> View:
