@@ -56,6 +56,8 @@ BY_SUBJECT: dict[str, dict[str, Code]] = {
         "sound": Code("info", "The sample rate and the window with which audio was read."),
         "text": Code("info", "Which columns of a table were read as text."),
         "function-python": Code("info", "The interpreter in which the user's functions ran."),
+        "streamed": Code("info", "State is carried from each step of a recording to the next.", "meaning"),
+        "state-not-carried": Code("act", "An input looks like state, and no output is carried into it.", "meaning"),
         "raw-data": Code("info", "The type with which raw files were read."),
         "encoding": Code("info", "A text file is not Unicode, and was read in another encoding."),
         "files-skipped": Code("info", "Some files in a folder are not inputs."),
@@ -78,6 +80,10 @@ BY_SUBJECT: dict[str, dict[str, Code]] = {
         "random-operator-differs": Code(
             "act", "The runtime's own random operator is off by more than the model's noise.", "message"
         ),
+        "shape-dependent": Code(
+            "act", "A file agrees with the baseline only at some of the input's shapes.", "message"
+        ),
+        "drift": Code("act", "The error grows along a recording.", "message"),
         "fp32-differs": Code("act", "Two fp32 files do not compute the same function."),
         "task-unknown": Code("act", "The outputs differ, and their task could not be guessed."),
         "too-few-samples": Code("act", "There are too few samples to bound the loss."),
@@ -139,6 +145,8 @@ BY_SUBJECT: dict[str, dict[str, Code]] = {
         "slow-cores": Code("act", "It ran on slower cores of a hybrid CPU."),
         "threads-differ": Code("act", "The runtime used another number of threads, or has more threads than cores."),
         "time-depends-on-input": Code("act", "Some samples take much longer than others."),
+        "timed-shapes": Code("info", "The shapes of the samples that were timed.", "message"),
+        "session-per-shape": Code("act", "The route compiles the model again for each shape.", "message"),
         "no-interval": Code("info", "There are too few sets for an interval."),
         "few-calls": Code("info", "There are too few inferences for a p95."),
         "one-at-a-time": Code("info", "The candidates could not take turns, which is noisier."),

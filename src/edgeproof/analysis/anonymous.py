@@ -90,6 +90,7 @@ KEPT: dict[type[Struct], str] = {
     record.Checked: "",
     record.Loaded: "",
     record.Sampled: "",
+    record.Streamed: "states",
     record.Block: "phases_ns",
     record.Verified: "",
     record.Memory: "",
@@ -237,7 +238,7 @@ def _note(note: Note) -> Note:
 
 
 def _variant(variant: VariantRecord) -> VariantRecord:
-    described = (re.search(r" (\d+(x\d+)*|scalar) [a-z]+\d*(,.*|$)", text) for text in variant.inputs)
+    described = (re.search(r" ([\d(][\dx().]*|scalar) [a-z]+\d*(,.*|$)", text) for text in variant.inputs)
     return replace(
         variant,
         path=_file(variant.path),

@@ -14,9 +14,11 @@ import numpy as np
 from edgeproof.checks.pieces import Derived, cuts
 from edgeproof.checks.values import Array, Outputs
 from edgeproof.execute.context import Context, NoExactCopy
+from edgeproof.execute.streaming import Steps, carries
 from edgeproof.formats.description import Model, Tensor
 from edgeproof.hosts.base import Host
 from edgeproof.inputs.image_to_tensor import dequantize
+from edgeproof.inputs.slots import shapes_text
 from edgeproof.schema.files import writing
 from edgeproof.schema.plan import Route
 from edgeproof.worker.messages import CheckEvent, FailedEvent, Job, OutputsEvent
@@ -130,6 +132,9 @@ class Batch:
     failures: dict[str, FailedEvent] = field(default_factory=dict)
     # Each inference's outputs, as the runtime gave them. Large ones are on disk.
     raw: dict[str, list[Sequence[Array | Spilled]]] = field(default_factory=dict)
+    # For a stream, the state that each inference got.
+    states: dict[str, list[Sequence[Array | Spilled]]] = field(default_factory=dict)
+    _steps: Steps | None = None
     _waiting: list[tuple[Host, Job]] = field(default_factory=list)
     _models: dict[str, Model] = field(default_factory=dict)
     _real: RealValues = field(default_factory=RealValues)
@@ -184,6 +189,23 @@ class Batch:
         self._waiting.append((self.context.home, job))
         return job
 
+    def stream(self, job: Job, variant: int) -> None:
+        """If the samples are a stream, make a queued job run them as its next steps. It has a call for each."""
+        feed = self.context.group.feed
+        if feed.stream is None:
+            return
+        self._steps = self._steps or Steps(feed, self.samples)
+        decoys = job["calls"][: -len(self.samples)]
+        calls = self._steps.calls(variant, [call["inputs"] for call in job["calls"][len(decoys) :]])
+        if (latest := self.context.latest_steps.pop(job["key"], None)) is None:
+            calls[0]["reset"] = True
+        elif not calls[0]["reset"]:
+            calls[0]["after"] = latest
+        job["calls"] = decoys + calls
+        job["spec"] |= {"workload": "stream", "carried": carries(feed, variant)}
+        if job["spec"]["stateful"]:
+            job["stays"] = self.more
+
     def send(self, doing: str, start: float = 0, span: float = 1) -> None:
         """Run the queued jobs. Progress moves from `start` by `span`."""
         waiting, self._waiting, done = self._waiting, [], 0
@@ -214,6 +236,11 @@ class Batch:
         if reply["event"] == "outputs":
             self.replies[key] = reply
             self.raw[key] = [ahead[k] if call is None else call for k, call in enumerate(reply["outputs"])]
+            if "carried" in job["spec"]:
+                count = len(job["spec"]["outputs"])
+                self.states[key] = [call[count:] for call in self.raw[key]]
+                self.raw[key] = [call[:count] for call in self.raw[key]]
+                self.context.latest_steps[job["key"]] = [np.array(unspilled(each)) for each in self.raw[key][-1]]
             return
         if "call" in reply:
             reply["message"] = f"On {self._name_of(job['calls'][reply['call']]['inputs'])}: {reply['message']}"
@@ -224,7 +251,8 @@ class Batch:
         feed = self.context.group.feed
         for sample, variants in self._tensors.items():
             if any(inputs is each for each in variants):
-                return feed.name(sample)[:LONGEST_NAME]
+                shape = f" ({shapes_text(value.shape for value in inputs)})" if feed.shapes_vary else ""
+                return feed.name(sample)[:LONGEST_NAME] + shape
         source = feed.name(self.samples[0])[:LONGEST_NAME] if len(self._tensors) == 1 else "a sample"
         return f"an altered copy of {source}"
 
@@ -237,6 +265,7 @@ class Batch:
     def next_size(self) -> int:
         """Return how many samples keep the next batch's tensors within a fixed amount of memory."""
         inputs = (value for sample in self._tensors.values() for variant in sample for value in variant)
-        outputs = (value for calls in self.raw.values() for call in calls for value in call)
-        each = sum(value.nbytes for values in (inputs, outputs) for value in values) / len(self.samples)
+        outputs = (value for calls in (*self.raw.values(), *self.states.values()) for call in calls for value in call)
+        leading = self._steps.nbytes * len(self.raw) if self._steps else 0
+        each = (leading + sum(value.nbytes for values in (inputs, outputs) for value in values)) / len(self.samples)
         return max(2, min(LARGEST_BATCH, int(BATCH_BYTES / max(each, 1))))

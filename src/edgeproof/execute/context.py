@@ -23,6 +23,7 @@ from edgeproof.schema.record import Candidate, Failed, Noted
 from edgeproof.schema.result import Status
 from edgeproof.schema.store import RunWriter
 from edgeproof.worker import scratch
+from edgeproof.worker.messages import Tensors
 
 # Runs on one machine see each other, since one that is at work disturbs the other's timing.
 
@@ -155,6 +156,8 @@ class Context:
     placements: dict[int, Placement] = field(default_factory=dict)
     reference_files: ReferenceFiles = field(default_factory=ReferenceFiles)
     fixed_noise: FixedNoise = field(default_factory=FixedNoise)
+    # By a stream's job, the outputs of its latest step.
+    latest_steps: dict[str, Tensors] = field(default_factory=dict)
     # What is closed when the group ends.
     closing: ExitStack = field(default_factory=ExitStack)
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -21,6 +21,7 @@ from edgeproof.formats.graph import Node
 from edgeproof.formats.read import read_graph, side_files
 from edgeproof.inputs.feed import Feed
 from edgeproof.inputs.labels import Labels
+from edgeproof.inputs.slots import Port
 from edgeproof.notes import Note
 from edgeproof.planning import routes
 from edgeproof.plugins import UserFunction
@@ -160,6 +161,10 @@ class PreparedGroup:
         """Return whether any trusted kernels run the variant's format."""
         return bool(format_of(self.models[variant]).references())
 
+    def state_outputs(self, variant: int) -> set[str]:
+        """Return the names of the variant's outputs that only carry a stream's state."""
+        return self.feed.stream.state_outputs(variant) if self.feed.stream else set()
+
     def plain(self, variant: int) -> Model | None:
         return self.compiled[variant].plain if variant in self.compiled else None
 
@@ -179,28 +184,35 @@ class PreparedGroup:
     def job(self, key: str, variant: int, route: Route, copy: Model | None = None) -> Job:
         """Return what the agent needs to open this variant, or a copy of it with other outputs, on this route."""
         model, device = copy or self.model_on(variant, route), routes.device_of(route)
-        inputs: list[InputSpec] = [
-            {"name": tensor.name, "tensor": tensor.tensor, "dtype": tensor.dtype, "shape": shape}
-            for tensor, shape in zip(model.inputs, self.feed.shapes(variant), strict=True)
-        ]
-        job = worker_job(key, route, self.plan.timing.timeout)
-        job["bytes"] = model.bytes
+        job = model_job(key, model, self.feed.ports(variant), route, self.plan.timing.timeout)
         if self.plan.timing.survey and device.reusable:
             job["pooled_as"] = str(route)
-        job["spec"] |= {
-            "path": os.path.abspath(model.path),
-            "format": model.format,
-            "signature": model.signature,
-            "subgraph": model.subgraph,
-            "stateful": model.stateful,
-            "inputs": inputs,
-            "outputs": [{"name": t.name, "tensor": t.tensor, "dtype": t.dtype, "keys": t.keys} for t in model.outputs],
-        }
         if route.runtime == "web":
             job["spec"]["web"] = self.browsers.needs(route, model)
         if variant in self.compiled and (told := self.compiled[variant].spec()):
             job["spec"]["compiled"] = told
         return job
+
+
+def model_job(key: str, model: Model, ports: Sequence[Port], route: Route, timeout: float) -> Job:
+    """Return the job that opens a model on a route, for inputs of the ports' shapes."""
+    inputs: list[InputSpec] = []
+    for tensor, port in zip(model.inputs, ports, strict=True):
+        inputs.append({"name": tensor.name, "tensor": tensor.tensor, "dtype": tensor.dtype, "shape": port.sizes})
+        if port.varying:
+            inputs[-1]["varying"] = [(axis, *sizes) for axis, sizes in port.varying.items()]
+    job = worker_job(key, route, timeout)
+    job["bytes"] = model.bytes
+    job["spec"] |= {
+        "path": os.path.abspath(model.path),
+        "format": model.format,
+        "signature": model.signature,
+        "subgraph": model.subgraph,
+        "stateful": model.stateful,
+        "inputs": inputs,
+        "outputs": [{"name": t.name, "tensor": t.tensor, "dtype": t.dtype, "keys": t.keys} for t in model.outputs],
+    }
+    return job
 
 
 def worker_job(key: str, route: Route, timeout: float) -> Job:

@@ -103,7 +103,8 @@ def _replies(
 def _job(context: Context, timed: TimedSamples, row: int, pattern: During, setting: int) -> Job | str:
     """Return the job for one pattern, or a message that says why it cannot be applied."""
     group, candidate = context.group, context.group.candidates[row]
-    route, samples = candidate.route, timed.inputs()[candidate.variant]
+    lists, taken = timed.inputs([row])
+    route, samples = candidate.route, lists[taken[row]]
     if pattern == "streams":
         kind = routes.device_of(route).streams
         if setting > 1 and kind is Streams.NONE:
@@ -116,7 +117,7 @@ def _job(context: Context, timed: TimedSamples, row: int, pattern: During, setti
     axes = batch_axes(group.models[candidate.variant].inputs, [value.shape for value in samples[0]])
     if not any(axis is not None for axis in axes):
         return "Its batch size is fixed, so --batch was left out."
-    if setting * sum(value.nbytes for value in samples[0]) > MOST_BATCH_BYTES:
+    if setting * max(sum(value.nbytes for value in each) for each in samples) > MOST_BATCH_BYTES:
         return f"A batch of {setting} would take over 1 GiB, and was left out."
     batches = [_joined([samples[place] for place in places], axes) for places in timed.batches(setting)]
     for described, value in zip(job["spec"]["inputs"], batches[0], strict=True):

@@ -97,7 +97,8 @@ def time_group(context: Context, timed: TimedSamples) -> None:
     schedule = Schedule(timing, len(context.timed))
     timed.announce()
     # The agent keeps them for the later sets.
-    samples: list[list[Tensors]] | None = timed.inputs()
+    samples: list[list[Tensors]] | None
+    samples, taken = timed.inputs(list(context.timed))
     blocks: dict[int, list[Block]] = defaultdict(list)
     started, overhead, first = time.monotonic(), None, 0
     context.note_concurrent_runs()
@@ -106,7 +107,7 @@ def time_group(context: Context, timed: TimedSamples) -> None:
         context.progress(f"Timing {group.name}, set {number + 1}", schedule.share_done(number, spent))
         jobs = [
             group.job(str(row), c.variant, c.route)
-            | {"variant": c.variant, "digests": timed.digests(row), "peak_bytes": context.peak_bytes[row]}
+            | {"variant": taken[row], "digests": timed.digests(row), "peak_bytes": context.peak_bytes[row]}
             for row, c in context.timed.items()
         ]
         agent, calls = context.host.agent, schedule.calls(number)

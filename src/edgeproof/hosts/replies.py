@@ -46,6 +46,7 @@ class _Outputs(Struct):
     counted: list[_Counters]
     faults: dict[str, str]
     peak_bytes: Count | None
+    per_shape: bool = False
 
 
 class _LargeOutputs(Struct):
@@ -138,7 +139,7 @@ class Expected:
         self._jobs = {
             job.get("key"): _Job(
                 len(job.get("calls", ())),
-                len(job["spec"].get("outputs", ())),
+                len(job["spec"].get("outputs", ())) + len(job["spec"].get("carried", ())),
                 bool(job.get("placement")),
                 len(job.get("digests", ())),
             )

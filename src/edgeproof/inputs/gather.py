@@ -14,7 +14,7 @@ from edgeproof.inputs.generated import STATE
 from edgeproof.inputs.normalization import size_from_images
 from edgeproof.inputs.preprocessed import AnyFile, Preprocessor
 from edgeproof.inputs.slots import Column, Slot, find_slot, shape_text
-from edgeproof.inputs.streams import Stream
+from edgeproof.inputs.streams import NONE, VARIABLES, Carried, Stream, carried_states, start_from_zeros, unpaired_note
 from edgeproof.notes import Note
 from edgeproof.plugins import UserFunction
 from edgeproof.schema.plan import Inputs
@@ -72,12 +72,18 @@ class Gatherer:
             Preprocessor(preprocess, raw, self.slots).attach()
         if self._texts:
             self._note(*text.add_sentences(self._texts, self.slots, self.inputs))
+        fed = [slot for slot in self.slots if slot.column.count or slot.name in self._audio]
+        carried, variables = self._state(fed)
         for slot in self.slots:
             if slot.name in self._images and slot.baseline.open:
                 self._note(*size_from_images(slot, self._images[slot.name], self.inputs))
             if slot.name in self._audio:
-                streamed = False
+                streamed = bool(carried or variables)
                 self._note(*audio.add_recordings(self._audio[slot.name], slot, self.slots, self.inputs, streamed))
+        if carried or variables:
+            self._start_stream(carried, variables)
+        elif self._audio and NONE not in self.inputs.state:
+            self._note(*unpaired_note(self.slots))
         for slot in self.slots if self.inputs.paths else ():
             # With real data, a state input's only dynamic dimension must be the batch.
             if STATE.search(slot.name) and "past" not in slot.name and (slot.baseline.shape or ()).count(None) == 1:
@@ -85,6 +91,29 @@ class Gatherer:
         if self._skipped:
             self._note(Note("files-skipped", f"Left out, as they are not inputs: {listing(self._skipped)}."))
         return list(self.notes.values())
+
+    def _state(self, fed: list[Slot]) -> tuple[list[Carried], bool]:
+        """Return the state to carry, and whether the model's own variables are kept between steps too."""
+        asked = [each for each in self.inputs.state if each != NONE]
+        if asked and not fed:
+            raise Refusal("--state carries state along a recording, and none was given.", "Give one with --inputs.")
+        has_variables = any(port.model.stateful for slot in self.slots for port in slot.ports)
+        if VARIABLES in asked and not has_variables:
+            raise Refusal("The model has no variables inside it.", "Name an output and an input: --state OUTPUT=INPUT.")
+        # Images and sentences are unrelated to each other, unless the user says otherwise.
+        steps = (source.count > 1 and source.kind != "sentence" for slot in fed for source in slot.column.sources)
+        if NONE in self.inputs.state or not (asked or self._audio or any(steps)):
+            return [], False
+        return carried_states(self.slots, asked, fed), has_variables and bool(asked or self._audio)
+
+    def _start_stream(self, carried: list[Carried], variables: bool) -> None:
+        others = [slot.column for slot in self.slots if all(slot is not each.slot for each in carried)]
+        if not any(column.count for column in others):
+            raise Refusal("--state leaves no input for the recording.", "Give the data of another input with --inputs.")
+        for each in carried:
+            start_from_zeros(each.slot)
+        self.stream = Stream(max(others, key=lambda column: column.count), carried, variables)
+        self._note(self.stream.note(), *unpaired_note(self.slots))
 
     def _note(self, *notes: Note) -> None:
         self.notes |= {note.code: note for note in notes}

@@ -4,7 +4,7 @@ import math
 import re
 import shlex
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -108,6 +108,11 @@ def shape_text(shape: Shape) -> str:
 Array = NDArray[Any]
 # An image is RGB at its own size. An array has the shape of the baseline's input.
 Value = Image | Array
+
+
+def shapes_text(shapes: Iterable[tuple[int, ...]]) -> str:
+    """Return a sample's shapes, each once, without those of its scalars."""
+    return " + ".join(dict.fromkeys(shape_text(shape) for shape in shapes if shape)) or "scalar"
 
 
 class Source(Protocol):

@@ -290,10 +290,21 @@ class Checked(Tagged, frozen=True, tag="checked"):
 
 
 class Sampled(Tagged, frozen=True, tag="sampled"):
-    """The samples that are timed, with their names."""
+    """The samples that are timed, with their names and, for audio, the seconds of it that each covers."""
 
     group: Count
     names: dict[int, str]
+    seconds: dict[int, Amount] = {}
+
+
+class Streamed(Tagged, frozen=True, tag="streamed"):
+    """The samples are steps of recordings. `places` says how far into its recording each lies, in `unit`."""
+
+    group: Count
+    unit: Literal["seconds", "steps"]
+    places: list[Amount]
+    # The outputs that only carry state, in any variant.
+    states: list[str] = []
 
 
 class Loaded(Tagged, frozen=True, tag="loaded"):
@@ -436,6 +447,7 @@ Event = (
     | Counted
     | Checked
     | Sampled
+    | Streamed
     | Loaded
     | Block
     | Verified

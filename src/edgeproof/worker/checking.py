@@ -89,7 +89,8 @@ class Checker:
                 else:
                     yield failure.event(job)
         if alone or not more:
-            self.release(sparing=[job["key"] for job in in_turn if roomy])
+            staying = [job for job in jobs if job.get("stays")] + [job for job in alone + in_turn if "stays" in job]
+            self.release(sparing=[job["key"] for job in staying + (in_turn if roomy else [])])
         stays = more and roomy and not alone and sum(job["exclusive"] for job in jobs) < 2
         for job in alone + in_turn:
             try:
@@ -159,7 +160,7 @@ class Checker:
         event: OutputsEvent = {"event": "outputs", "key": job["key"], "outputs": [], "counted": [], "faults": {}}
         # The turn ends last, once the worker has given its memory back.
         with contextlib.ExitStack() as turn:
-            if "pooled_as" in job:
+            if "pooled_as" in job and "stays" not in job:
                 with self.worker_pool.borrowed(job) as (pooled, started):
                     before = _load(pooled, job, started, event)
                     turn.enter_context(turns.taken())
@@ -177,7 +178,7 @@ class Checker:
                 # An idle worker keeps its outputs' memory, which pays only for a model that is slow to load.
                 worth_keeping = output_bytes < max(SIDE_BY_SIDE_BYTES // 4, job["bytes"])
                 # Reading a device's placement leaves a second copy of the model in the process.
-                if keep and worth_keeping and worker.alive and not _is_watched(job):
+                if worker.alive and (job.get("stays") or (keep and worth_keeping and not _is_watched(job))):
                     self.resident[job["key"]] = worker
                 else:
                     worker.close()
@@ -219,6 +220,7 @@ def _infer(worker: WorkerProcess, job: Job, turns: _Turns, event: OutputsEvent) 
             raise
         if reply["counted"]:
             event["counted"].append(reply["counted"])
+        event["per_shape"] = reply["per_shape"]
         event["faults"] = {**reply["faults"], **event["faults"]}
         size = sum(value.nbytes for value in reply["outputs"])
         largest = max(largest, size)

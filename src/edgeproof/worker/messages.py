@@ -34,7 +34,12 @@ Opaque = Dict[str, Any]
 # Jobs
 
 
-class InputSpec(TypedDict):
+class _InputDetails(TypedDict, total=False):
+    # For each axis along which the samples differ: its number, and the least and the greatest size.
+    varying: list[tuple[int, int, int]]
+
+
+class InputSpec(_InputDetails):
     name: str
     tensor: str
     dtype: str
@@ -47,6 +52,15 @@ class OutputSpec(TypedDict):
     dtype: str
     # For an output that is a map.
     keys: Sequence[str | int]
+
+
+class Carry(TypedDict):
+    """An output that goes back into an input, by their positions, each with its scale and zero point if it has one."""
+
+    output: int
+    input: int
+    from_quantized: tuple[float, int] | None
+    to_quantized: tuple[float, int] | None
 
 
 class WebSpec(TypedDict, total=False):
@@ -71,6 +85,8 @@ class Spec(TypedDict, total=False):
     checking: bool
     # A key of `workloads.WORKLOADS`. Without it, an episode is a single inference.
     workload: str
+    # For the workload "stream".
+    carried: list[Carry]
     path: str
     format: str
     inputs: list[InputSpec]
@@ -88,7 +104,14 @@ class Spec(TypedDict, total=False):
     compiled: Opaque
 
 
-class Call(TypedDict):
+class _CallDetails(TypedDict, total=False):
+    # In a stream: each input's values in the steps to run first, along a new first axis, or None where it takes state.
+    lead: list[Array | None]
+    # In a stream: the outputs of the step before, which another worker may have run.
+    after: Tensors
+
+
+class Call(_CallDetails):
     """One inference to check: its inputs, and whether to reset the model's state first."""
 
     inputs: Tensors
@@ -123,7 +146,10 @@ class Job(TypedDict, total=False):
     bytes: int
     calls: list[Call]
     placement: bool
+    # Given where the worker holds state from one batch to the next: whether another batch follows.
+    stays: bool
     # To time
+    # Which of the lists of samples it takes.
     variant: int
     samples: list[Tensors]
     digests: Sequence[int | None]
@@ -189,6 +215,8 @@ class Inferred(TypedDict):
     # By a note's code.
     faults: dict[str, str]
     counted: Counters | None
+    # Whether the samples' other shapes need sessions of their own.
+    per_shape: bool
 
 
 class Times(TypedDict, total=False):
@@ -270,6 +298,7 @@ class _OutputsDetails(TypedDict, total=False):
     """
 
     peak_bytes: int | None
+    per_shape: bool
     runtime: str
     python: str
     emulated: bool

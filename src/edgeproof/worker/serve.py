@@ -14,7 +14,7 @@ from functools import partial
 from statistics import median
 from typing import TYPE_CHECKING, Any, Sequence
 
-from . import exhaustion, messages, protocol, streams, system, verifying
+from . import exhaustion, messages, protocol, shapes, streams, system, verifying
 from .machine import is_emulated
 from .messages import Spec, Tensors
 from .protocol import Message
@@ -30,10 +30,13 @@ from .runtimes.base import (
     as_array,
 )
 from .streams import Lane, time_lanes
-from .workloads import SUBMIT, WORKLOADS, SingleInference, Workload, unmarked
+from .workloads import SUBMIT, WORKLOADS, SingleInference, StreamStep, Workload, unmarked
 
 if TYPE_CHECKING:
     from typing import Literal
+
+# While checking, sessions for other shapes are kept up to about this many bytes of model files, and this many at most.
+KEPT_MODEL_BYTES, MOST_SESSIONS = 2 * 10**8, 16
 
 
 class Worker:
@@ -72,6 +75,7 @@ class Worker:
     def load(self, *, spec: Spec, cores: list[int], inputs: Tensors | None = None) -> messages.Loaded:
         system.pin_to(cores)
         self.inputs = self.samples[0] if inputs is None else inputs
+        spec = self.spec = shapes.for_inputs(spec, self.inputs)
         self.keys = [output["keys"] for output in spec["outputs"]]
         self.verifier, self.staged, self.called = verifying.Verifier(self.digests, self.keys), False, False
         before = self._peak_memory()
@@ -81,15 +85,38 @@ class Worker:
         self.session = _as_session(opened)
         sessions, workload = [self.session], WORKLOADS[spec.get("workload", "single")]
         if isinstance(self.session, (SelfTimedSession, LaneSession)):
-            if workload is not SingleInference:
+            if workload is not SingleInference and not spec["checking"]:
                 raise ValueError("this route times only single inferences.")
         elif not spec["checking"]:
             for _ in range(1, spec.get("streams", 1)):
                 sessions.append(self.session.another() or _as_session(self.runtime.open(spec)))
         if isinstance(self.session, SelfTimedSession):
             load_ns = self.session.load_ns
+        self.per_shape = not all(map(self.session.takes, _extreme_shapes(spec)))
+        if isinstance(self.session, (SelfTimedSession, LaneSession)):
+            if self.per_shape:
+                raise ValueError("this route runs one shape, and the samples have several. Choose one with --shape.")
+        elif spec["checking"]:
+            fitting = KEPT_MODEL_BYTES // (os.path.getsize(spec["path"]) + 1) if "path" in spec else 1
+            sessions = [self._for_any_shape(self.session, min(max(fitting, 1), MOST_SESSIONS))]
+        elif not all(self._takes(each) for each in self.samples):
+            sessions = [self._for_any_shape(each, len(self.samples)) for each in sessions]
+            for sample in self.samples:  # So that no timed inference loads or warms up its session.
+                for session in sessions:
+                    session.submit(sample)
+                    session.read()
         self.streams = [workload(session, spec) for session in sessions]
         return {"load_ns": load_ns, "bytes_before": before}
+
+    def _takes(self, inputs: Tensors) -> bool:
+        found = shapes.shapes_of(inputs)
+        return found == shapes.shapes_of(self.inputs) or self.session.takes(found)
+
+    def _for_any_shape(self, session: Session, most: int) -> Session:
+        def open_session(spec: Spec) -> Session:
+            return _as_session(self.runtime.open(spec))
+
+        return shapes.SessionPerShape(session, self.inputs, self.spec, open_session, most)
 
     def unload(self) -> None:
         """Free the model now, so that the next load is not timed with that."""
@@ -98,12 +125,28 @@ class Worker:
         self.samples, self.digests = [], []
         gc.collect()
 
-    def infer(self, *, inputs: Tensors, reset: bool) -> messages.Inferred:
+    def infer(
+        self, *, inputs: Tensors, reset: bool, lead: list[Array | None] | None = None, after: Tensors | None = None
+    ) -> messages.Inferred:
+        """Run one sample. The outputs of a stream's step are followed by the state that it got."""
+        workload = self.streams[0]
+        session, stream = workload.session, workload if isinstance(workload, StreamStep) else None
         if reset:
-            self.session.reset()
-        outputs = list(map(as_array, self.streams[0].episode(inputs, unmarked), self.keys))
-        self.session.verify(inputs, outputs)
-        return {"outputs": outputs, "faults": self.session.faults(), "counted": self.session.counted()}
+            session.reset()
+        if stream and reset:
+            stream.reset()
+        if stream and after is not None:
+            stream.resume(after)
+        if stream and lead:
+            stream.lead(lead, inputs)
+        outputs = list(map(as_array, workload.episode(inputs, unmarked), self.keys))
+        session.verify(inputs, outputs)
+        return {
+            "outputs": outputs + (stream.state if stream else []),
+            "faults": session.faults(),
+            "counted": session.counted(),
+            "per_shape": self.per_shape,
+        }
 
     def use(self, *, method: str, arguments: messages.Opaque) -> messages.UsedEvent:
         """Call what only some runtimes have: a method of the session or, before a load, a function of the module."""
@@ -172,9 +215,10 @@ class Worker:
         if isinstance(session, SelfTimedSession):
             return session.drive(self.samples, self.verifier, seconds, rate, first)
         lanes = self._lanes(stage=True)
+        plain = isinstance(self.streams[0], SingleInference) and self.streams[0].session is session
         if rate:
             found = streams.pace(lanes[0], verify, count, rate, seconds)
-        elif len(lanes) > 1 and isinstance(session, QueueSession) and isinstance(self.streams[0], SingleInference):
+        elif len(lanes) > 1 and isinstance(session, QueueSession) and plain:
             found = streams.saturate_queue(session, verify, self.samples, len(lanes), seconds, first)
         else:
             found = streams.saturate(lanes, verify, count, seconds, first)
@@ -227,6 +271,14 @@ class Worker:
 
 def _as_session(opened: object) -> Session:
     return opened if isinstance(opened, Session) else PlugInSession(opened)
+
+
+def _extreme_shapes(spec: Spec) -> list[list[list[int]]]:
+    """Return the inputs' smallest shapes and their largest, or nothing if all samples have the same."""
+    inputs = spec.get("inputs", [])
+    if not any(each.get("varying") for each in inputs):
+        return []
+    return [[shapes.at_extreme(each, largest) for each in inputs] for largest in (False, True)]
 
 
 def _call(workload: Workload, samples: list[list[Array]], sample: int) -> list[Any]:

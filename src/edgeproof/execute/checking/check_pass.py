@@ -187,6 +187,7 @@ class CheckPass:
             inputs = self._inputs(candidate.variant, batch)
             job = batch.queue(str(row), candidate.variant, candidate.route, inputs, on_trial=True)
             job["placement"] = batch.first and not real
+            batch.stream(job, candidate.variant)
             if self._repeats(row, batch):  # The first sample twice more: after a reset, and then without one.
                 job["calls"] += [
                     {"inputs": batch.inputs(candidate.variant)[0], "reset": reset} for reset in (True, False)
@@ -238,7 +239,7 @@ class CheckPass:
     def _repeats(self, row: int, batch: Batch) -> bool:
         """Return whether the row runs the first sample twice more in this batch, to show hidden state."""
         simulated = routes.device_of(self.group.candidates[row].route).simulated
-        return batch.first and not simulated and not self.group.plan.timing.survey
+        return batch.first and not simulated and not self.group.plan.timing.survey and not self.group.feed.stream
 
     def _runs_real_file(self, row: int, batch: Batch) -> bool:
         """Return whether the row is checked on a copy with fixed noise, and runs its own file too in this batch."""
@@ -351,7 +352,8 @@ class CheckPass:
 
     def _queue_reference(self, variant: int, batch: Batch) -> None:
         if route := self.references.route(variant):
-            batch.queue(f"reference {variant} {route}", variant, route, self._inputs(variant, batch))
+            job = batch.queue(f"reference {variant} {route}", variant, route, self._inputs(variant, batch))
+            batch.stream(job, variant)
             self.probes[variant].queue(batch, route)
 
     def _settle_reference(self, variant: int, batch: Batch) -> list[Outputs] | None:

@@ -39,19 +39,24 @@ class RoundingProbes:
         self._model = context.group.models[variant]
         self._rng = np.random.default_rng([context.group.plan.seed, variant])
         self._spread, self._aimed = Observations(), 0
+        # Rounding builds up along a stream, so its one probe is the whole stream again, nudged.
+        self._streamed = context.group.feed.stream is not None
+        self._on_demand = context.group.plan.timing.survey and not self._streamed
 
     def queue(self, batch: Batch, route: Route) -> None:
         """Queue the evenly spread probes. A survey probes only once a candidate turns out to need it."""
-        if not self._context.group.plan.timing.survey:
+        if not self._on_demand:
             self._queue("rounding", batch, route, self._spread_samples(batch))
 
     def record(self, batch: Batch, route: Route, expected: list[Outputs], candidates: list[Observations]) -> None:
         """Record the probes that were spread evenly, and then probe where the candidates differ most."""
-        if self._context.group.plan.timing.survey and any(map(self._suspects, candidates)):
+        if self._on_demand and any(map(self._suspects, candidates)):
             self._queue("rounding", batch, route, self._spread_samples(batch))
             batch.send(f"Checking {self._context.group.name}")
         seen = self._record("rounding", batch, route, self._spread_samples(batch), expected)
         self._spread = merge([self._spread, seen])
+        if self._streamed:
+            return
         if batch.first and seen.samples and any(map(self._task_in_doubt, candidates)):
             again = self._spread_samples(batch) * REPEATS
             self._probe_now("rounding", batch, route, again, expected)
@@ -82,6 +87,8 @@ class RoundingProbes:
         count = self._context.group.feed.count
         if values.coarsest(self._model.precision) != "int" or not any(map(is_signal, self._model.inputs)):
             return []
+        if self._streamed:
+            return batch.samples
         stride = math.ceil(count / MOST_PROBES)
         return [sample for sample in batch.samples if sample % stride == 0] * math.ceil(FEWEST_PROBES / count)
 
@@ -98,7 +105,7 @@ class RoundingProbes:
     def _queue(self, kind: str, batch: Batch, route: Route, samples: list[int]) -> None:
         if samples:
             inputs = [nudged(each, self._model.inputs, self._rng) for each in batch.inputs(self._variant, samples)]
-            batch.queue(f"{kind} {self._variant} {route}", self._variant, route, inputs)
+            batch.stream(batch.queue(f"{kind} {self._variant} {route}", self._variant, route, inputs), self._variant)
 
     def _record(
         self, kind: Kind, batch: Batch, route: Route, samples: list[int], expected: list[Outputs]

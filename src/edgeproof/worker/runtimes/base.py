@@ -133,6 +133,10 @@ class Session:
         """Wait for the work, and return outputs in host memory that later inferences do not overwrite."""
         raise NotImplementedError
 
+    def takes(self, shapes: Sequence[Sequence[int]]) -> bool:
+        """Return whether it runs inputs of these shapes too. If not, another session is opened for them."""
+        return False
+
     def another(self) -> Session | None:
         """Return a session for a further stream that shares this one's model, or None to have it loaded again."""
         return None

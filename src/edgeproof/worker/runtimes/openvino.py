@@ -47,6 +47,7 @@ NODE_KEYS = ("layerType", "primitiveType", "originalLayersNames")
 DRIVERS = {"GPU": "Intel's OpenCL runtime (intel-opencl-icd)", "NPU": "Intel's NPU driver"}
 APIS = {"GPU": "OpenVINO on OpenCL", "NPU": "OpenVINO on Level Zero"}
 PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8"}
+DYNAMIC = -1
 INTEGER_WEIGHTS = ("i8", "u8", "i4", "u4")
 
 
@@ -142,6 +143,11 @@ def _positions(ports: list[Any], tensors: Sequence[InputSpec | OutputSpec]) -> l
     return list(range(len(ports)))
 
 
+def _compiled_shape(tensor: InputSpec, dynamic: bool) -> list[int]:
+    varying = [axis for axis, _, _ in tensor.get("varying", ())] if dynamic else []
+    return [DYNAMIC if axis in varying else size for axis, size in enumerate(tensor["shape"])]
+
+
 class Node(NamedTuple):
     kind: str
     code: str
@@ -189,13 +195,18 @@ class OpenVinoSession(QueueSession):
         model = _read(core, spec)
         self.inputs = _positions(model.inputs, spec["inputs"])
         self.outputs = _positions(model.outputs, spec["outputs"])
-        # Deployments use fixed shapes: dynamic dimensions take slower kernels.
+        # Dynamic dimensions take slower kernels, so only those stay that the samples need. The NPU compiles for none.
+        self.shapes = [_compiled_shape(tensor, spec["device"] != "npu") for tensor in spec["inputs"]]
+        self.dynamic = any(DYNAMIC in shape for shape in self.shapes)
         if any(port.partial_shape.is_dynamic for port in model.inputs):
-            model.reshape({k: openvino.PartialShape(t["shape"]) for k, t in zip(self.inputs, spec["inputs"])})
+            model.reshape({k: openvino.PartialShape(shape) for k, shape in zip(self.inputs, self.shapes)})
         self.compiled = core.compile_model(model, self.name, {**properties_of(spec), **properties})
         if any(tensor["dtype"] == "string" for tensor in spec["inputs"]):
             raise ValueError("this route does not take string inputs.")
         self._new_request()
+
+    def takes(self, shapes: Sequence[Sequence[int]]) -> bool:
+        return all(own in (DYNAMIC, size) for pair in zip(self.shapes, shapes) for own, size in zip(*pair))
 
     def another(self) -> Session:
         twin = copy.copy(self)
@@ -242,12 +253,19 @@ class OpenVinoSession(QueueSession):
 
         self.request = self.compiled.create_infer_request()
         self.input_tensors = [self.request.get_input_tensor(position) for position in self.inputs]
+        for tensor, described in zip(self.input_tensors, self.spec["inputs"]) if self.dynamic else ():
+            tensor.shape = described["shape"]
         # Here, before any stream's thread starts: two threads in a process's first use of `data` can deadlock.
         self.buffers = [tensor.data for tensor in self.input_tensors]
         # The public infer() spends tens of microseconds on dispatching its arguments.
         self.infer = super(openvino.InferRequest, self.request).infer  # type: ignore[misc]
 
     def submit(self, inputs: list[Array]) -> None:
+        if self.dynamic:
+            for k, (tensor, value) in enumerate(zip(self.input_tensors, inputs)):
+                if self.buffers[k].shape != value.shape:
+                    tensor.shape = value.shape
+                    self.buffers[k] = tensor.data
         for buffer, value in zip(self.buffers, inputs):
             np.copyto(buffer, value)
         self.results = self.infer({}, share_outputs=False, decode_strings=True)

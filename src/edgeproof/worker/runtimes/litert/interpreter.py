@@ -154,7 +154,10 @@ def _load_delegate(spec: Spec) -> tuple[Any, Fields, edgetpu.Attached | None]:
 
 def open_plain(spec: Spec) -> Session:
     """Open the model with the Interpreter API, on the main graph or on the signature that the spec names."""
-    return OtherSignature(spec) if spec["subgraph"] else MainGraph(spec)
+    if spec["subgraph"]:
+        return OtherSignature(spec)
+    varying = any(tensor.get("varying") for tensor in spec["inputs"])
+    return ResizedGraph(spec) if varying and spec["device"] in ("cpu", *RESOLVERS) else MainGraph(spec)
 
 
 class InterpreterSession(Session):
@@ -261,6 +264,26 @@ class MainGraph(InterpreterSession):
         return [kernel for kernel in kernels if kernel]
 
 
+class ResizedGraph(MainGraph):
+    """A graph whose inputs are resized to each sample, within the inference's time, as a program has to do it."""
+
+    def load(self) -> None:
+        super().load()
+        self.shapes = [tuple(tensor["shape"]) for tensor in self.spec["inputs"]]
+
+    def takes(self, shapes: Sequence[Sequence[int]]) -> bool:
+        return True
+
+    def submit(self, inputs: list[Array]) -> None:
+        shapes = [value.shape for value in inputs]
+        if shapes != self.shapes:
+            for index, shape in zip(self.input_indices, shapes):
+                self.interpreter.resize_tensor_input(index, shape)
+            self.interpreter.allocate_tensors()
+            self.shapes = shapes
+        super().submit(inputs)
+
+
 def _nodes(interpreter: Any) -> range:
     """Return a range over the nodes, or an empty one where this private API is gone. It is quick: loading is timed."""
     count = getattr(interpreter._interpreter, "NumNodes", int)
@@ -293,6 +316,9 @@ class OtherSignature(InterpreterSession):
         super().load()
         self.runner = self.interpreter.get_signature_runner(self.spec["signature"])
         self.names = [tensor["name"] for tensor in self.spec["inputs"]]
+
+    def takes(self, shapes: Sequence[Sequence[int]]) -> bool:
+        return not self.delegated  # The runner resizes the inputs itself.
 
     def submit(self, inputs: list[Array]) -> None:
         self.results = self.runner(**dict(zip(self.names, inputs)))

@@ -54,7 +54,8 @@ def probe(device: str) -> str:
 
 
 def _provider(spec: Spec) -> providers.Provider:
-    return providers.find(spec["device"], {key: value for key, value in spec["options"].items() if key not in GENERAL})
+    options = {key: value for key, value in spec["options"].items() if key not in GENERAL}
+    return engines.with_profile(providers.find(spec["device"], options), spec)
 
 
 def build(spec: Spec, inputs: list[Array]) -> None:

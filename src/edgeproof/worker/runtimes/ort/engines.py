@@ -21,6 +21,7 @@ from typing import Callable, Iterator
 from ... import system
 from ...drivers import cuda
 from ...messages import Spec
+from ...shapes import at_extreme
 from ..base import Unavailable
 from . import providers
 from .providers import TENSORRT, Provider
@@ -38,6 +39,20 @@ def is_ours(provider: Provider) -> bool:
     return provider.name == TENSORRT and FOLDER not in given and providers.is_on(given, ENABLE, default=True)
 
 
+def with_profile(provider: Provider, spec: Spec) -> Provider:
+    """Tell TensorRT the range of the samples' shapes. It would otherwise build its engine again as the range grows."""
+    given = any(key.startswith("trt_profile_") for key in provider.options)
+    if provider.name != TENSORRT or given or not any(each.get("varying") for each in spec["inputs"]):
+        return provider
+
+    def listed(largest: bool) -> str:
+        sized = (each for each in spec["inputs"] if each["shape"])
+        return ",".join(f"{each['tensor']}:{'x'.join(map(str, at_extreme(each, largest)))}" for each in sized)
+
+    profile = {f"trt_profile_{kind}_shapes": listed(kind != "min") for kind in ("min", "opt", "max")}
+    return provider._replace(options={**provider.options, **profile})
+
+
 def folder_for(spec: Spec, provider: Provider) -> Path:
     """Return the cache folder of this engine. The provider's own name for it omits the weights and most options."""
     import onnxruntime
@@ -46,7 +61,7 @@ def folder_for(spec: Spec, provider: Provider) -> Path:
     files += [provider.options[TABLE]] if TABLE in provider.options else []
     facts = [
         [(os.path.basename(file), _digest(file, os.stat(file).st_mtime_ns)) for file in files],
-        [tensor["shape"] for tensor in spec["inputs"]],
+        [at_extreme(tensor, largest=True) for tensor in spec["inputs"]],
         {**spec["options"], **provider.options},
         [onnxruntime.__version__, cuda.describe(provider.number), cuda.allows_tf32(provider.number)],
     ]

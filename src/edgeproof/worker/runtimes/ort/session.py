@@ -6,7 +6,7 @@ import json
 import os
 import pathlib
 import tempfile
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -49,6 +49,9 @@ class OrtSession(Session):
         if os.name != "posix":  # An idle worker cannot be paused there.
             options.add_session_config_entry("session.force_spinning_stop", "1")
         return options
+
+    def takes(self, shapes: Sequence[Sequence[int]]) -> bool:
+        return not self.provider.replays
 
     def submit(self, inputs: list[Array]) -> None:
         self.results: list[Any] = self.session.run(self.output_names, dict(zip(self.input_names, inputs)))

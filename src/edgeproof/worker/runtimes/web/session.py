@@ -6,7 +6,7 @@ import os
 import re
 import time
 from functools import partial
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from ... import streams, system
 from ...drivers import native_log
@@ -61,6 +61,9 @@ class PageSession(SelfTimedSession):
         if "error" in reply:
             raise ERRORS.get(reply.get("kind", ""), RuntimeError)(str(reply["error"]))
         return reply
+
+    def takes(self, shapes: Sequence[Sequence[int]]) -> bool:
+        return self.onnx and self.spec["options"].get("mode") != "capture"
 
     def submit(self, inputs: list[Array]) -> None:
         self.results = list(self._ask("infer", inputs=inputs)["outputs"])

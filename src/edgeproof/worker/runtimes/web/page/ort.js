@@ -76,9 +76,11 @@ export class Engine {
     return feeds;
   }
 
-  uploaded = [];
+  // By input and shape.
+  uploaded = {};
 
-  upload = ({ type, shape, padded }, k) => {
+  upload = ({ type, shape, padded }, input) => {
+    const k = `${input} ${shape}`;
     if (!this.uploaded[k]) {
       const usage = GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_SRC | GPUBufferUsage.COPY_DST;
       const buffer = gpu.device.createBuffer({ size: padded.length, usage });
