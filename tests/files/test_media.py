@@ -200,7 +200,7 @@ def test_text_goes_through_the_tokenizer_beside_the_model():
             [[[2, 3, 0]], [[3, 4, 1]]],
             [[[1, 1, 0]], [[1, 1, 1]]],
         )
-    assert "1 were cut short" in notes(result.groups[0])["size-from-data"]
+    assert "1 of 2 texts was cut to 3 tokens" in notes(result.groups[0])["inputs-cut"]
 
 
 def test_preprocessing_by_the_users_own_function():

@@ -1,29 +1,22 @@
-"""Text inputs, one sentence per line: as they are for a string input, or through a tokenizer.json."""
+"""Text inputs: as they are for a string input, or else through the model's tokenizer."""
 
-import math
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
+from functools import lru_cache, partial
 
 import numpy as np
 
 from edgeproof.errors import Refusal
-from edgeproof.formats.downloads.cache import Absent, Unreachable, beside
-from edgeproof.formats.downloads.download import fetch
-from edgeproof.inputs.shipped import Shipped
 from edgeproof.inputs.slots import Array, Slot
+from edgeproof.inputs.tokenizing import MOST_MIB, Tokenizer, find_tokenizer
 from edgeproof.notes import Note
-from edgeproof.plugins import require_extra
 from edgeproof.schema.plan import Inputs
 from edgeproof.textfile import read_text
-from edgeproof.worker import missing
+
+__all__ = ["SUFFIXES", "Sentences", "add_sentences", "find_tokenizer", "takes_text"]
 
 SUFFIXES = {".txt"}
-MOST_MIB = 256
-LONGEST = 512
 # An input's name says which part of an encoding it takes. The first pattern that fits decides.
 PARTS = (("attention_mask", "mask"), ("type_ids", "type|segment"), ("positions", "position"), ("ids", "ids|token|word"))
 
@@ -46,8 +39,10 @@ def takes_text(slots: Sequence[Slot]) -> bool:
 @dataclass(frozen=True)
 class Sentences:
     lines: list[str]
-    values: Callable[[int], Array]
-    shape: tuple[int, ...]
+    read: Callable[[int], Array]
+    tokenizer: Tokenizer | None = None
+    # The most tokens that a sentence keeps.
+    limit: int = 0
     kind = "sentence"
 
     @property
@@ -56,9 +51,6 @@ class Sentences:
 
     def name(self, index: int) -> str:
         return self.lines[index]
-
-    def read(self, index: int) -> Array:
-        return np.array(np.broadcast_to(self.values(index), self.shape))
 
 
 def add_sentences(files: Sequence[str], slots: Sequence[Slot], inputs: Inputs) -> list[Note]:
@@ -69,52 +61,57 @@ def add_sentences(files: Sequence[str], slots: Sequence[Slot], inputs: Inputs) -
     for slot, part in parts:
         if part == "text":
             slot.settle(1)
-            slot.column.add(Sentences(lines, lambda index: np.array(lines[index]), slot.baseline.sizes))
+            slot.column.add(Sentences(lines, partial(_string, lines, slot.baseline.sizes)))
             return []
-    return _add_tokens(lines, parts, find_tokenizer(inputs.tokenizer, slots[0].baseline.shipped))
+    return _add_tokens(lines, parts, Tokenizer(inputs.tokenizer, slots[0].baseline.shipped))
 
 
-def find_tokenizer(named: str | None, shipped: Shipped) -> Path:
-    """Return the tokenizer that was named, or the one that exporters leave beside the model or a folder above it."""
-    if named:
-        return fetch(os.path.join(named, "tokenizer.json") if os.path.isdir(named) else named, shipped.progress).path
-    for place in ("tokenizer.json", "../tokenizer.json"):
-        try:
-            if (file := fetch(beside(shipped.source, place), shipped.progress).path).is_file():
-                return file
-        except (Absent, Unreachable):
-            continue
-    raise Refusal(f"Text needs a tokenizer, and none lies beside {shipped.source}.", "Give --tokenizer tokenizer.json.")
+def _string(lines: list[str], shape: tuple[int, ...], index: int) -> Array:
+    return np.full(shape, lines[index])
 
 
-def _add_tokens(lines: list[str], parts: list[tuple[Slot, str]], file: Path) -> list[Note]:
-    tokenizers = require_extra("tokenizers", "text", "Reading text")
-    if not hasattr(tokenizers, "CompiledTokenizer"):
-        raise Refusal("Reading text needs tokenizers 1.0 or newer.", missing.packages("tokenizers", upgrade=True))
-    text = read_text(file, MOST_MIB)
-    try:
-        described = tokenizers.Tokenizer.from_str(text)
-        tokenizer = described.compile()
-        sizes = [len(tokenizer.encode(line, padding=None, truncation=None)) for line in lines]
-    except Exception as error:  # The library raises nothing narrower.
-        raise Refusal(
-            f"{file} is not a tokenizer for this text: {error}.", "Give the model's tokenizer.json."
-        ) from None
-    pad = described.padding.pad_id if described.padding else tokenizer.get_vocab().get("<pad>", 0)
-    fixed = [shape[-1] for slot, _ in parts if (shape := slot.baseline.shape) and shape[-1]]
-    length = fixed[0] if fixed else min(max(sizes), LONGEST)
-    fitting = {"padding": tokenizers.Padding(length=length, pad_id=pad), "truncation": tokenizers.Truncation(length)}
-    encode = lru_cache(maxsize=1)(lambda index: tokenizer.encode(lines[index], **fitting))
+def _wanted(slot: Slot) -> tuple[int | None, ...]:
+    """Return the shape of a token input, with None for the length if that is free."""
+    tensor = slot.baseline.tensor
+    # An input whose only axis is dynamic is a sequence, not a batch of scalars.
+    if slot.wanted == (1,) and all(port.tensor.shape == (None,) for port in slot.ports):
+        return (1,) if "batch" in str(tensor.axis_names) else (None,)
+    return slot.wanted or (1, None)
 
-    def values(part: str) -> Callable[[int], Array]:
-        return lambda index: np.arange(length) if part == "positions" else np.array(getattr(encode(index), part))
+
+def _add_tokens(lines: list[str], parts: list[tuple[Slot, str]], tokenizer: Tokenizer) -> list[Note]:
+    sizes = [len(tokenizer.ids(line)) for line in lines]
+    wanted = {slot.name: _wanted(slot) for slot, _ in parts}
+    fixed = next(filter(None, (shape[-1] for shape in wanted.values())), None)
+    lengths = [fixed or min(size, tokenizer.limit) for size in sizes]
+    longest = max(lengths)
+    encode = lru_cache(maxsize=1)(lambda index: tokenizer.fitted([lines[index]], lengths[index]))
+
+    def shape_of(slot: Slot, length: int) -> tuple[int, ...]:
+        return (*(size or 1 for size in wanted[slot.name][:-1]), length)
+
+    def read(slot: Slot, part: str, index: int) -> Array:
+        return np.array(np.broadcast_to(encode(index)[part], shape_of(slot, lengths[index])))
 
     for slot, part in parts:
-        slot.baseline.shape = slot.baseline.shape or (1, None)
-        slot.settle(length)
-        if slot.baseline.sizes[-1] != length or math.prod(slot.baseline.sizes) % length:
-            raise Refusal(f"The input {slot.name} does not take {length} tokens, as the others do.", "Check --shape.")
-        slot.column.add(Sentences(lines, values(part), slot.baseline.sizes))
-    cut = sum(size > length for size in sizes)
-    message = f"Each sentence is {length} tokens, with its padding" + (f"; {cut} were cut short." if cut else ".")
-    return [Note("size-from-data", message + (" Choose another length with --shape." if not fixed else ""))]
+        if wanted[slot.name][-1] not in (None, longest):
+            raise Refusal(f"The input {slot.name} does not take {longest} tokens, as the others do.", "Check --shape.")
+        slot.take_shape(shape_of(slot, longest), "The longest sentence")
+        for length, line in dict(zip(lengths, lines, strict=True)).items():
+            slot.vary(shape_of(slot, length), repr(line[:60]))
+        slot.column.add(Sentences(lines, partial(read, slot, part), tokenizer, fixed or tokenizer.limit))
+    return _length_notes(sizes, fixed, tokenizer)
+
+
+def _length_notes(sizes: list[int], fixed: int | None, tokenizer: Tokenizer) -> list[Note]:
+    limit, notes = fixed or tokenizer.limit, []
+    if fixed:
+        notes.append(Note("size-from-data", f"Each sentence is {fixed} tokens, with its padding."))
+    if cut := sum(size > limit for size in sizes):
+        reason = "the length of the input" if fixed else tokenizer.limit_reason
+        message = (
+            f"{cut:,} of {len(sizes):,} texts {'was' if cut == 1 else 'were'} cut to {limit} tokens, {reason}. "
+            f"The longest has {max(sizes):,}."
+        )
+        notes.append(Note("inputs-cut", message))
+    return notes

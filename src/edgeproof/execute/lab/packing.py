@@ -17,12 +17,13 @@ from edgeproof.execute.lab.task import ROOT, Job
 from edgeproof.execute.route_selection import named_routes
 from edgeproof.formats.compiled import targets
 from edgeproof.formats.downloads.cache import is_remote
-from edgeproof.formats.downloads.download import Fetched, fetch, fetch_model
+from edgeproof.formats.downloads.download import Fetched, fetch_model
 from edgeproof.formats.read import identify, side_files
 from edgeproof.inputs.files import files_in
 from edgeproof.inputs.labels.reading import BOX_SUFFIXES, MASK_SUFFIXES
 from edgeproof.inputs.shipped import SIDE_FILES, Shipped
-from edgeproof.inputs.text import find_tokenizer
+from edgeproof.inputs.text import SUFFIXES as TEXT_SUFFIXES
+from edgeproof.inputs.tokenizing import tokenizer_files
 from edgeproof.progress import Progress
 from edgeproof.schema.plan import SETTINGS, GroupPlan, Plan, settings_of, with_settings
 from edgeproof.schema.setting import PathKind
@@ -169,16 +170,21 @@ class Packing:
         return _there(place)
 
     def _tokenizer(self, named: str) -> str:
-        if os.path.isdir(named):
-            return self._path(os.path.join(named, "tokenizer.json"))
-        return self._path(str(fetch(named, self._finder.progress).path))
+        try:
+            file, *settings = tokenizer_files(named, Shipped(named, self._finder.progress))
+        except Refusal:
+            if is_remote(named):
+                raise
+            return self._path(named, with_contents=False)
+        self._add((str(file.with_name(each.name)), str(each)) for each in settings)
+        return self._path(str(file))
 
     def _tokenizer_beside(self, group: GroupPlan, baseline: str) -> None:
         found = self._finder.model(group.variants[0], group.hashes.get(group.variants[0]))
-        if found and any(file.lower().endswith(".txt") for file in self._samples):
+        if found and any(Path(file).suffix.lower() in TEXT_SUFFIXES for file in self._samples):
             with suppress(Refusal):
-                file = find_tokenizer(None, Shipped(found[0].source, self._finder.progress))
-                self._add([(str(Path(baseline.removeprefix(ROOT)).with_name("tokenizer.json")), str(file))])
+                files = tokenizer_files(None, Shipped(found[0].source, self._finder.progress))
+                self._add((str(Path(baseline.removeprefix(ROOT)).with_name(file.name)), str(file)) for file in files)
 
     def _function(self, name: str) -> str:
         """Pack the script of a user's function. A function from a module must be installed on the worker."""

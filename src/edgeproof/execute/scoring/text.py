@@ -3,7 +3,8 @@
 import re
 import string
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 from rapidfuzz.distance import Prefix
@@ -22,16 +23,14 @@ from edgeproof.execute.scoring.base import (
     f1_metrics,
     first_sequence,
     input_vocabulary,
-    tokenizer_file,
     vocabularies,
 )
-from edgeproof.inputs import text
-from edgeproof.inputs.labels.names import Spelling, ctc_symbols
+from edgeproof.inputs.labels.names import Spelling, ctc_symbols, paddle_characters, read_vocabulary
 from edgeproof.inputs.labels.texts import first_tokens, read_texts, read_word_tags
+from edgeproof.inputs.shipped import Shipped
 from edgeproof.inputs.tables import whole_number
+from edgeproof.inputs.text import Sentences
 from edgeproof.notes import Note
-from edgeproof.plugins import require_extra
-from edgeproof.textfile import read_text
 
 # Character and word error rates of a recognizer.
 
@@ -50,7 +49,7 @@ class CtcScorer(Scorer[str, list[int]]):
         super().__init__(context)
         self._task, self._batch = task, batch_size(self.group)
         self._symbols: list[str] | None = None
-        for entries in vocabularies(context):
+        for entries in _dictionaries(context):
             if symbols := ctc_symbols(entries, task.classes, task.usual):
                 self._symbols = symbols
                 break
@@ -117,6 +116,13 @@ class CtcScorer(Scorer[str, list[int]]):
 
     def step(self) -> float:
         return 1 / sum(map(len, self.truth.values()))
+
+
+def _dictionaries(context: Context) -> Iterator[list[str]]:
+    """Yield what may be a recognizer's symbols."""
+    yield from vocabularies(context)
+    if file := Shipped(context.group.sources[0][1].source, context.progress).file("inference.yml"):
+        yield paddle_characters(file)
 
 
 def _tidy(text: str) -> str:
@@ -199,7 +205,11 @@ class TokenScorer(Scorer[Tags, Array]):
     def __init__(self, context: Context, task: TokenClassification, first: list[Outputs]) -> None:
         super().__init__(context)
         self._task, self._batch = task, batch_size(self.group)
-        self._spelling = Spelling(input_vocabulary(context))
+        sources = (source for slot in self.group.feed.slots for source in slot.column.sources)
+        self._sentences = next((source for source in sources if isinstance(source, Sentences)), None)
+        tokenizer = self._sentences.tokenizer if self._sentences else None
+        entries = input_vocabulary(context)
+        self._spelling = Spelling(read_vocabulary(str(tokenizer.file)) if tokenizer and not entries else entries)
         adopt_names(context, task.classes)
         names = self.labels.names_for(task.classes)
         self._names = names or [f"tag {number}" for number in range(task.classes)]
@@ -213,14 +223,25 @@ class TokenScorer(Scorer[Tags, Array]):
                 f"The tags in {self.labels.source} need the names of the model's {task.classes} classes.",
                 "Give them in the model's order, as O, B-PER, I-PER..., or its config.json, with --label-names.",
             )
-        grid, shapes = self.labels.grid, self.group.feed.shapes(0)
+        grid = self.labels.grid
         if grid and (self.labels.form == "an array" or any(IGNORED in row for row in grid.given)):
-            length = shapes[0][-1] if token_input(self.group.models[0].inputs) and len(shapes[0]) == 2 else None
-            self.take([None if row is None else self._of_tokens(row, length) or None for row in grid.rows])
+            self.take([None if row is None else self._of_tokens(k, row) or None for k, row in enumerate(grid.rows)])
         else:
-            self.take(self._of_words(context, shapes[0][-1]))
+            self.take(self._of_words())
 
-    def _of_tokens(self, row: Array, length: int | None) -> Tags:
+    def _length(self, sample: int) -> int | None:
+        """Return how many tokens the model gets for one of the samples that were given, if it takes tokens."""
+        feed, inputs = self.group.feed, self.group.models[0].inputs
+        if (ids := token_input(inputs)) is None:
+            return None
+        shapes = [value.shape for value in feed.tensors(sample)[0]] if feed.shapes_vary else feed.shapes(0)
+        return int(shapes[inputs.index(ids)][-1])
+
+    def _of_tokens(self, sample: int, row: Array) -> Tags:
+        length = self._length(sample)
+        # One array holds rows of one length, so those of shorter samples are filled up.
+        if row.ndim == 1 and length and self.group.feed.shapes_vary and (row[length:] == IGNORED).all():
+            row = row[:length]
         if row.ndim != 1 or (length and len(row) != length) or (row != np.rint(row)).any():
             raise Refusal(
                 f"{self.labels.source} does not hold a tag for each of the {length or 'input'} tokens of a sample.",
@@ -232,29 +253,25 @@ class TokenScorer(Scorer[Tags, Array]):
         self.labels.require_class(number, self._task.classes)
         return self._names[number]
 
-    def _of_words(self, context: Context, length: int) -> list[Tags | None]:
+    def _of_words(self) -> list[Tags | None]:
         """Return each sentence's tags, with each word's at its first token. Words that were cut off do not count."""
-        labels, file = self.labels, tokenizer_file(context)
-        sources = (source for slot in self.group.feed.slots for source in slot.column.sources)
-        if file is None or not any(source.kind == "sentence" for source in sources):
+        labels, sentences = self.labels, self._sentences
+        if sentences is None or (tokenizer := sentences.tokenizer) is None:
             raise Refusal(
                 f"{labels.source} is read as a tag for each word, but the samples are no sentences with a tokenizer.",
                 f"Give a .txt file with --inputs, or an array with a tag for each token and {IGNORED} for the rest.",
             )
-        tokenizer = require_extra("tokenizers", "text", "Reading text").Tokenizer
-        compiled = tokenizer.from_str(read_text(file, text.MOST_MIB)).compile()
-
-        def encode(words: str, special: bool = False) -> list[int]:
-            return list(compiled.encode(words, add_special_tokens=special, padding=None, truncation=None).ids)
-
+        encode = partial(tokenizer.ids, special=False)
         truth: list[Tags | None] = []
         for sentence, words in zip(labels.samples, read_word_tags(labels.source, labels.samples), strict=True):
-            bare, whole = encode(sentence), encode(sentence, special=True)
+            bare, whole = encode(sentence), tokenizer.ids(sentence)
             added = len(whole) - len(bare)
             before = next((k for k in range(added) if whole[k : k + len(bare)] == bare), added)
-            starts, end = first_tokens(sentence, words, encode), min(len(bare), length - added)
-            tags = [(before + start, self._known(word.tag)) for start, word in zip(starts, words, strict=True)]
-            truth.append([(place, tag) for place, tag in tags if place - before < end] or None)
+            kept = min(len(bare), sentences.limit - added)
+            lost = len(bare) - kept if tokenizer.cuts_start else 0
+            starts = (start - lost for start in first_tokens(sentence, words, encode))
+            tags = [(start, self._known(word.tag)) for start, word in zip(starts, words, strict=True)]
+            truth.append([(before + start, tag) for start, tag in tags if 0 <= start < kept] or None)
         return truth
 
     def _known(self, tag: str) -> str:

@@ -8,6 +8,7 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from pathlib import Path
 
 from edgeproof.errors import Refusal
 from edgeproof.inputs.tables import DELIMITERS, MOST_MIB, read_table, text_lines, whole_number
@@ -201,7 +202,22 @@ BYTE_OF = {chr(byte): byte for byte in PRINTED} | {
 
 
 def read_vocabulary(path: str) -> list[str]:
+    if path.lower().endswith((".yml", ".yaml")) and (characters := paddle_characters(Path(path))):
+        return characters
     return parse_vocabulary(read_text(path, MOST_MIB))
+
+
+def paddle_characters(file: Path) -> list[str]:
+    """Return the characters in PaddleOCR's inference.yml, or none if it lists none or is damaged."""
+    import yaml
+
+    try:
+        # This loader makes nothing but strings, so that 0, ~ and = stay the characters that they are.
+        settings = yaml.load(read_text(file, MOST_MIB), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+        characters = settings["PostProcess"]["character_dict"]
+    except (yaml.YAMLError, RecursionError, Refusal, KeyError, TypeError):
+        return []
+    return characters if isinstance(characters, list) and all(isinstance(each, str) for each in characters) else []
 
 
 def parse_vocabulary(text: str) -> list[str]:
