@@ -117,9 +117,12 @@ def in_samples(flag: str, length: str | None, rate: int) -> int | None:
 
 
 def choose_windows(
-    slot: Slot, length: int | None, rate: int, inputs: Inputs, streamed: bool, known: Silero | None
+    slot: Slot, length: int | None, rate: int, inputs: Inputs, streamed: bool, known: Silero | None, padded: bool
 ) -> Windows:
-    """Settle the windows. `length` is how many samples the input holds, or None if that is dynamic."""
+    """Settle the windows. `length` is how many samples the input holds, or None if that is dynamic.
+
+    A `padded` model is used to audio that does not fill its input.
+    """
     window = in_samples("--window", inputs.window, rate)
     hop = in_samples("--hop", inputs.hop, rate)
     context = in_samples("--context", inputs.context, rate)
@@ -141,6 +144,8 @@ def choose_windows(
 
     own_length = length is None and not streamed and not known
     if length is not None:
+        if padded and window and window + (context or 0) <= length:
+            length = window + (context or 0)
         window, context = _fitted(slot, length, window, context, inputs)
     elif window is None and streamed:
         raise Refusal(
