@@ -14,6 +14,7 @@ from edgeproof.checks.event_index import EventIndex
 from edgeproof.checks.placement import counted, share
 from edgeproof.checks.tasks import TASKS
 from edgeproof.errors import listing
+from edgeproof.notes import Note
 from edgeproof.schema.performance import Speedup
 from edgeproof.schema.record import Difference, Tasked, Tuned, VariantRecord
 from edgeproof.schema.result import Error, Group, Row, Tuning
@@ -73,7 +74,11 @@ NOTABLE_KL = 1e-4
 # By the code of its note, what keeps data from exercising a model.
 WEAKENING = {
     "one-answer": "the baseline gives every sample the same answer",
-    "normalization-guessed": "the pixel values that the model expects were guessed",
+}
+# The notes on inputs that may not be what the model gets in production, which bear on every verdict.
+DOUBTFUL_INPUTS = {
+    "normalization-guessed": "The preprocessing is a guess, so the model may not have seen what it gets in production.",
+    "state-not-carried": "No state was carried between the steps, so the model may not have run as in production.",
 }
 
 
@@ -131,6 +136,9 @@ def advise(rows: Mapping[int, Row], names: Mapping[int, str], compare: Callable[
     if tied and baseline not in (best, *tied) and real_gain:
         sentences.append(f"The first is {times(timed[best].speedup)} as fast as {names[baseline]}.")
     sentences += on_answers(names[best] if tied else "It", timed[best])
+    if factor := timed[best].real_time_factor:
+        pace = f"{1 / factor:,.{1 if factor > 0.1 else 0}f} times as fast as" if factor < 1 else "too slow for"
+        sentences.append(f"Its real-time factor is {factor:.2g}, which is {pace} live audio.")
     if (left := timed[best].placement).accelerator and left.mac_share is not None and left.mac_share < 1:
         sentences.append(f"{names[best]} leaves {share(1 - left.mac_share)} of the MACs to the CPU.")
     if lowered := _lowered(timed[best]):
@@ -168,10 +176,18 @@ def on_answers(name: str, row: Row) -> list[str]:
         if reasons and not sentences and name not in ("It", "That one", "The first"):
             sentences.append(f"{name} is unchecked.")
         sentences += reasons[:1]
+    if row.verdict == "pass":
+        sentences += [note.message for note in row.notes if note.code == "drift"]
     weak = [WEAKENING[note.code] for note in row.notes if note.code in WEAKENING]
     if weak and row.verdict == "pass" and row.error and row.error.value > NEGLIGIBLE:
         sentences.append(f"The pass proves less than it could: {' and '.join(weak)}.")
     return sentences
+
+
+def on_inputs(notes: Sequence[Note]) -> list[str]:
+    """Return the sentences on doubtful inputs, and on the preprocessing that is likelier."""
+    doubts = [DOUBTFUL_INPUTS[note.code] for note in notes if note.code in DOUBTFUL_INPUTS]
+    return doubts + [note.message for note in notes if note.code == "preprocessing-likelier"]
 
 
 def _lowered(row: Row) -> str:

@@ -7,7 +7,7 @@ from statistics import median
 from msgspec.structs import replace
 
 from edgeproof.analysis import caveats, completion, loads, profiles, speed
-from edgeproof.analysis.advice import advise, advise_search, best_tradeoffs, error_of, summary
+from edgeproof.analysis.advice import advise, advise_search, best_tradeoffs, error_of, on_inputs, summary
 from edgeproof.analysis.naming import variant_labels
 from edgeproof.analysis.speed import RowTimes
 from edgeproof.checks import placement, values
@@ -105,8 +105,14 @@ def _group(event_index: EventIndex, number: int, all_rows: dict[int, Row]) -> Gr
 
     for k, each in times.items():
         found = replace(compare(k, k), verdict="baseline") if k == min(times) else compare(min(times), k)
-        varying = caveats.on_samples(each, event_index.last(Sampled, group=number))
-        rows[k] = replace(rows[k], speedup=found, sets=len(each.rounds), notes=[*rows[k].notes, *varying])
+        sampled = event_index.last(Sampled, group=number)
+        rows[k] = replace(
+            rows[k],
+            speedup=found,
+            sets=len(each.rounds),
+            real_time_factor=each.real_time_factor(sampled.seconds if sampled else {}),
+            notes=[*rows[k].notes, *caveats.on_samples(each, sampled)],
+        )
     rows = {k: replace(row, versus_cpu=placement.versus_cpu(event_index, k, rows, compare)) for k, row in rows.items()}
     labels = variant_labels([v.path for v in record.variants], [v.precision for v in record.variants])
     tuned = event_index.last(Tuned)
@@ -138,7 +144,7 @@ def _group(event_index: EventIndex, number: int, all_rows: dict[int, Row]) -> Gr
         best=advice.best,
         tied=advice.tied,
         tradeoffs=best_tradeoffs(rows),
-        advice=advice.text,
+        advice=" ".join([advice.text, *(on_inputs(notes) if ran else [])]),
         task=tasked.task if tasked else None,
         task_note=tasked.reading if tasked else "",
         data=record.data,
@@ -188,6 +194,7 @@ def _row(event_index: EventIndex, number: int) -> Row:
         accuracy=judged.accuracy,
         accuracy_cost=judged.cost,
         language=judged.language,
+        drift=judged.drift,
         error=error_of(event_index, number) if judged.checks.made else None,
         changed=judged.changed,
         changed_count=judged.changed_count,

@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from edgeproof.checks import accuracy, values
+from edgeproof.checks import accuracy, drift, values
 from edgeproof.checks.comparison import SAME_PRECISION_DB, Comparison, worst
 from edgeproof.checks.cost_check import Pricing
 from edgeproof.checks.event_index import EventIndex
@@ -17,7 +17,7 @@ from edgeproof.checks.tasks import TASKS
 from edgeproof.checks.values import decibels
 from edgeproof.notes import Note
 from edgeproof.schema.record import Checked, Noted, Observations, Opened, Referenced, Tasked, Verified
-from edgeproof.schema.result import Accuracy, AccuracyCost, ChangedAnswer, Check, Checks, Language, Verdict
+from edgeproof.schema.result import Accuracy, AccuracyCost, ChangedAnswer, Check, Checks, Drift, Language, Verdict
 
 # The check of the timed inferences: their outputs against those that the same row gave when it was checked.
 
@@ -86,6 +86,7 @@ class Judgement:
     changed_count: int | None = None
     cost: AccuracyCost | None = None
     language: Language | None = None
+    drift: Drift | None = None
 
 
 def judge_row(event_index: EventIndex, row: int) -> Judgement:
@@ -118,7 +119,7 @@ class _Judge:
         offload = check_offload(self.event_index, self.row, self.opened.placement)
         # Outputs that were wrong when they were checked need no second verdict.
         timed = None if runtime and runtime.verdict == "fail" else self._timed()
-        found.checks = Checks(runtime, precision, overall, cost, offload, timed)
+        found.checks = Checks(runtime, precision, overall, cost, offload, timed, self._drift())
         found.verdict = worst(check.verdict for check in found.checks.made.values())
         if found.verdict != "fail":
             found.notes += filter(None, map(_open_question, found.checks.made.values()))
@@ -201,6 +202,15 @@ class _Judge:
             self.found.notes.append(Note("timed-outputs-differ", check.reason))
         return check
 
+    def _drift(self) -> Check | None:
+        against = self._baseline_name() if self.variant or self.record.expected else "the same file on trusted kernels"
+        drifting = drift.measure(self.event_index, self.row, against, self._is_lossy())
+        if drifting is None:
+            return None
+        self.found.drift = drifting.drift
+        self.found.notes += filter(None, [drifting.note])
+        return drifting.check
+
     def _may_round_its_inputs(self, comparison: Comparison) -> bool:
         """Return whether the kernels may have quantized float inputs, as those for integer weights can.
 
@@ -258,7 +268,7 @@ class _Judge:
 
 def _open_question(check: Check) -> Note | None:
     """Return the note that says what would settle an unchecked comparison."""
-    if check.verdict != "unchecked" or check.rule in ("", "own-reference", "timed-outputs-differ"):
+    if check.verdict != "unchecked" or check.rule in ("", "own-reference", "timed-outputs-differ", "drift"):
         return None
     if check.rule == "random-operator":
         return Note("random-operator", check.reason)

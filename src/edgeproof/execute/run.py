@@ -12,6 +12,7 @@ from edgeproof.execute.context import Context, joining
 from edgeproof.execute.group import Browsers, new_header
 from edgeproof.execute.load_patterns import apply_loads
 from edgeproof.execute.prepare import Preparation
+from edgeproof.execute.real_states import with_real_states
 from edgeproof.execute.route_selection import HostInventory, all_named_routes
 from edgeproof.execute.timing import profile_group, time_group
 from edgeproof.hosts.base import HostLost, LinkLost, LocalHost
@@ -66,7 +67,7 @@ def _measure(context: Context) -> None:
         checks = CheckPass(context)
         checks.run()
         if group.saved_inputs:
-            save_inputs(group.feed, group.models, group.saved_inputs)
+            save_inputs(with_real_states(group.feed, group.plan.timing.timeout), group.models, group.saved_inputs)
         Diagnosis(context, EventIndex(context.writer.take_recent())).run()
         time_group(context, checks.timed)
         if group.plan.timing.profile:

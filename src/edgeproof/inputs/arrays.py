@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import IO
+from typing import IO, Annotated
 
+import msgspec
 import numpy as np
 
 from edgeproof.errors import Refusal, listing, suggest
@@ -162,6 +163,8 @@ def divide(stored: tuple[int, ...], wanted: Shape | None) -> Division | None:
 class ArraySource:
     array: StoredArray
     division: Division
+    # Each sample's own shape, where the array holds them padded.
+    shapes: Sequence[tuple[int, ...]] = ()
     kind = "array"
 
     @property
@@ -172,12 +175,26 @@ class ArraySource:
         return self.array.path if self.count == 1 else f"{self.array.path}[{index}]"
 
     def read(self, index: int) -> Array:
-        return self.division.arrange(self.array.piece(index, self.count))
+        values = self.division.arrange(self.array.piece(index, self.count))
+        return values[tuple(map(slice, self.shapes[index]))] if self.shapes else values
+
+
+# In a .npz file, the array with this after an input's name has the own shapes of that input's padded samples.
+OWN_SHAPES = ".shapes"
+
+
+def own_shapes(stored: StoredArray, division: Division) -> list[tuple[int, ...]]:
+    shapes = stored.load()
+    fits = shapes.dtype.kind in "iu" and shapes.shape == (division.count, len(division.shape))
+    if not fits or (shapes < 1).any() or (shapes > division.shape).any():
+        raise Refusal(f"{stored} does not hold a shape for each of the samples.", "Save the inputs again.")
+    return list(map(tuple, shapes.tolist()))
 
 
 # Tensors as other tools dump them: ONNX's .pb files, and raw little-endian .bin and .f32 files.
 
 RAW_SUFFIXES = {".bin", ".raw", ".f32"}
+RAW_INDEX = "inputs.json"
 MAX_PROTO_BYTES = 2**30
 
 
@@ -218,13 +235,29 @@ class RawArray(StoredArray):
             return np.memmap(self.path, np.dtype(self.dtype).newbyteorder("<"), "r", shape=self.shape)
 
 
+class _RawIndex(msgspec.Struct):
+    shapes: dict[str, tuple[Annotated[int, msgspec.Meta(ge=1)], ...]] = {}
+
+
+@lru_cache(maxsize=2)
+def _saved_shapes(index: Path, modified: int) -> dict[str, tuple[int, ...]]:
+    """Return, by file, the shapes that --save-inputs wrote down. Another program's file of that name has none."""
+    try:
+        return msgspec.json.decode(index.read_bytes(), type=_RawIndex).shapes
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+        return {}
+
+
 def raw_array(path: str, slot: Slot) -> RawArray:
     """Describe a raw file as samples of an input.
 
     A .f32 file holds float32. Any other holds the baseline's type or, if its size rules that out, another variant's.
     """
-    require_sizes([slot])
-    size, shape = Path(path).stat().st_size, slot.baseline.sizes
+    index = Path(path).with_name(RAW_INDEX)
+    shape = _saved_shapes(index, index.stat().st_mtime_ns).get(Path(path).name) if index.is_file() else None
+    if shape is None:
+        require_sizes([slot])
+    size, shape = Path(path).stat().st_size, shape or slot.baseline.sizes
     stored = [port.tensor.dtype for port in slot.ports if port.tensor.dtype != "string"]
     dtypes = ["float32"] if path.lower().endswith(".f32") or not stored else stored
     for dtype in dtypes:

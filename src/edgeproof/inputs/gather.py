@@ -212,8 +212,8 @@ class Gatherer:
         every: Sequence[StoredArray] = [arrays.proto_array(file)] if path.suffix.lower() == ".pb" else list_arrays(file)
         numbered = re.fullmatch(r"input_(\d+)\.pb", path.name, re.I)
         given: dict[str, tuple[Slot, StoredArray]] = {}
-        unused = []
-        for array in every:
+        unused, shapes = [], {array.key: array for array in every if (array.key or "").endswith(arrays.OWN_SHAPES)}
+        for array in (array for array in every if array.key not in shapes):
             slot = find_slot(choices, array.key or path.stem)
             slot = slot or (choices[int(numbered[1])] if numbered and int(numbered[1]) < len(choices) else None)
             if slot is not None and not path.name.lower().startswith("output_"):
@@ -233,7 +233,7 @@ class Gatherer:
                 suggest(keys[0] if keys else "", (slot.name for slot in choices)),
             )
         for slot, array in given.values():
-            self._add_to(slot, array)
+            self._add_to(slot, array, shapes.get(f"{array.key}{arrays.OWN_SHAPES}"))
         if keys:
             self._note(Note("keys-skipped", f"Keys that name no input were left out: {listing(keys)}."))
 
@@ -243,7 +243,7 @@ class Gatherer:
             f"Write --inputs {self.slots[0].name}={file}, or save one .npz file whose keys name the inputs.",
         )
 
-    def _add_to(self, slot: Slot, array: StoredArray) -> None:
+    def _add_to(self, slot: Slot, array: StoredArray, shapes: StoredArray | None = None) -> None:
         port = slot.baseline
         if 0 in array.shape:
             raise Refusal(f"{array} is empty: its shape is {shape_text(array.shape)}.", "Save at least one sample.")
@@ -255,7 +255,10 @@ class Gatherer:
                 f"Save it as {wanted}, or as Nx{wanted} for N samples.",
             )
         slot.take_shape(division.shape, str(array))
-        slot.column.add(ArraySource(array, division))
+        own = arrays.own_shapes(shapes, division) if shapes else []
+        for shape in set(own):
+            slot.vary(shape, str(array))
+        slot.column.add(ArraySource(array, division, own))
 
 
 def _described(slots: Sequence[Slot]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -170,7 +171,7 @@ class Stream:
         return self._starts[bisect_right(self._starts, step) - 1]
 
     @property
-    def unit(self) -> str:
+    def unit(self) -> Literal["seconds", "steps"]:
         return "seconds" if isinstance(self.column.sources[0], Audible) else "steps"
 
     def place(self, step: int) -> float:

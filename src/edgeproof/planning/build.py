@@ -12,9 +12,10 @@ from edgeproof.errors import Refusal
 from edgeproof.formats.base import suffixes
 from edgeproof.formats.downloads import download
 from edgeproof.inputs.files import files_in
+from edgeproof.inputs.slots import shapes_text
 from edgeproof.planning.hosts import places_of
 from edgeproof.planning.plan_file import PlannedModel, read_plan
-from edgeproof.planning.settings import Settings, group_plan, layered
+from edgeproof.planning.settings import Settings, group_plan, layered, swept
 from edgeproof.progress import Progress
 from edgeproof.schema.plan import GroupPlan, Place, Plan
 
@@ -31,13 +32,27 @@ def build_plan(words: Sequence[str], flags: Settings, each: bool, catalogs: Sequ
         models = [PlannedModel(None, (file,), (), {}) for word in words for file in _model_files(word)]
     else:
         models = [PlannedModel(None, tuple(words), tuple(catalogs), {})]
-    found = [(group, layered(model.settings, flags)) for model in models for group in _groups(model, flags, progress)]
+    found = [
+        (group, layered(model.settings, flags))
+        for model in models
+        for whole in _groups(model, flags, progress)
+        for group in _at_each_shape(whole)
+    ]
     groups = [
         _on_host(replace(group, save_inputs=None if k else group.save_inputs), place)
         for group, (_, settings) in zip(_told_apart([group for group, _ in found]), found, strict=True)
         for k, place in enumerate(places_of(settings))
     ]
     return Plan(tuple(groups), skips=is_plan or each)
+
+
+def _at_each_shape(group: GroupPlan) -> Iterator[GroupPlan]:
+    """Yield the group or, for a sweep, one for each of its shapes."""
+    steps = swept(group.inputs.shapes)
+    changing = [name for name in steps[0] if len({step[name] for step in steps}) > 1]
+    for step in steps:
+        name = f"{group.name} at {shapes_text(step[each] for each in changing)}" if changing else group.name
+        yield replace(group, name=name, inputs=replace(group.inputs, shapes=step))
 
 
 def _on_host(group: GroupPlan, place: Place | None) -> GroupPlan:

@@ -112,8 +112,22 @@ def layered(*layers: Settings) -> Settings:
     for layer in layers:
         if layer.keys() & {"host", "tag"}:  # Together they are one choice of hosts.
             merged = {key: value for key, value in merged.items() if key not in ("host", "tag")}
-        merged |= {k: {**merged.get(k, {}), **v} if isinstance(v, dict) else v for k, v in layer.items()}
+        merged |= {k: _merged(merged.get(k, {}), v) if isinstance(v, dict) else v for k, v in layer.items()}
     return merged
+
+
+def _merged(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(earlier, values.Sweep) and not isinstance(later, values.Sweep):
+        return {**earlier, **later}
+    if isinstance(later, values.Sweep):
+        return values.Sweep([{**earlier, **step} for step in later.steps])
+    return values.Sweep([{**step, **later} for step in swept(earlier)])
+
+
+def swept(shapes: dict[str, tuple[int, ...]]) -> list[dict[str, tuple[int, ...]]]:
+    """Return each different set of shapes that the setting stands for."""
+    steps = shapes.steps if isinstance(shapes, values.Sweep) else [shapes]
+    return [step for k, step in enumerate(steps) if step not in steps[:k]]
 
 
 def group_plan(

@@ -65,6 +65,7 @@ def _summary_line(result: Result, number: int, row: Row) -> dict[str, object]:
         **{f"accuracy_{name}": getattr(row.accuracy, name, None) for name in TASK_METRICS},
         **{f"cost_{name}": getattr(row.accuracy_cost, name, None) for name in AccuracyCost.__struct_fields__},
         "emulated": placement.emulated,
+        "real_time_factor": row.real_time_factor,
     }
 
 

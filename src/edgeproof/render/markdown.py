@@ -61,6 +61,8 @@ def _group(result: Result, group: Group) -> Iterator[str]:
     if named := tables.device_lines(result, group):
         yield from ("", "### Devices", "", *(f"- Row {number}: {escaped(text)}" for number, text in named))
         yield from markdown_table(tables.accelerator_table(result, group))
+    if factors := sections.real_time_lines(result, group):
+        yield from ("", f"### {sections.REAL_TIME}", "", *(f"- Row {number}: {text}" for number, text in factors))
     if engines := tables.engines(result, group):
         yield from ("", f"### {tables.TITLE}", *markdown_table(tables.engine_table(result, group)))
     for number, each in engines.items():
@@ -71,6 +73,8 @@ def _group(result: Result, group: Group) -> Iterator[str]:
     for title, checks in sections.check_lines(result, group).items():
         yield from ("", f"### {escaped(title)}", "")
         yield from (f"- Row {rows}: **{check.verdict}**, {escaped(sections.evidence(check))}" for rows, check in checks)
+    if drifts := sections.drift_lines(result, group):
+        yield from ("", f"### {sections.DRIFT}", "", *(f"- Row {k}: `{bars}` {text}" for k, bars, text in drifts))
     if changed := sections.changed_lines(result, group, MOST_CHANGES):
         yield from ("", "### Answers that changed from the baseline's", "")
         yield from (

@@ -1,6 +1,7 @@
 """What is said around a result's table: checks, changed answers, layers, files and notes, for every format."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import PurePath
 
 from edgeproof.checks.cost_check import ESTIMATED
@@ -20,6 +21,8 @@ from edgeproof.render.cells import (
 from edgeproof.schema.result import ChangedAnswer, Check, Checks, Divergence, Group, Result
 
 BAR_LEVELS_DB = (60, 40, 30, 20, 15, 10, 5)
+REAL_TIME = "Real-time factor: the time taken over the audio's length; below 1 keeps up"
+DRIFT = "Error along the recording; taller is worse"
 SUMMARY_HEADINGS = ("model", "best variant", "route", "p50 ms", "speed-up", "pass", "fail", "verdict")
 
 
@@ -55,6 +58,7 @@ def _check_heading(name: str, check: Check) -> str:
         "accuracy": f"Accuracy: on {check.samples:,} labelled samples",
         "offload": "Offload: by --require-offload",
         "timed": f"Timed calls: against {check.against}",
+        "drift": f"Drift: along the recording, against {check.against}",
     }[name]
 
 
@@ -99,13 +103,31 @@ def changed_lines(result: Result, group: Group, most: int) -> list[tuple[str, st
     return lines
 
 
+def real_time_lines(result: Result, group: Group) -> list[tuple[str, str]]:
+    factors = {number: row.real_time_factor for number, row in rows_of(result, group).items()}
+    return [(str(number), f"{factor:#.2g}") for number, factor in factors.items() if factor]
+
+
+def drift_lines(result: Result, group: Group) -> list[tuple[str, str, str]]:
+    """Return each row's error along the recording as a text chart, with its SNR at the start and at the end."""
+    drifts = {number: row.drift for number, row in rows_of(result, group).items() if row.drift}
+    return [
+        (str(number), _bars(each.snr_db), f"SNR {each.snr_db[0]:.0f} dB to {each.snr_db[-1]:.0f} dB, over {each.span}")
+        for number, each in drifts.items()
+    ]
+
+
+def _bars(snrs: Iterable[float]) -> str:
+    return "".join(BARS[sum(snr < level for level in BAR_LEVELS_DB)] for snr in snrs)
+
+
 def curve(divergence: Divergence, width: int) -> str:
     """Return a text chart with a bar for each layer, or for the worst of several. The taller, the larger the error."""
     each = max(1, -(-len(divergence.layers) // width))
     snrs = [
         min(layer.snr_db for layer in divergence.layers[k : k + each]) for k in range(0, len(divergence.layers), each)
     ]
-    return "".join(BARS[sum(snr < level for level in BAR_LEVELS_DB)] for snr in snrs)
+    return _bars(snrs)
 
 
 def layer_lines(divergence: Divergence) -> list[tuple[str, ...]]:

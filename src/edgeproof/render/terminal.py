@@ -70,12 +70,18 @@ def _group_lines(result: Result, group: Group) -> Iterator[Text]:
         yield Text("Devices")
         yield from columns(named, indent=2)
         yield from columns(tables.accelerator_table(result, group), indent=2, headings=1)
+    if factors := sections.real_time_lines(result, group):
+        yield Text(sections.REAL_TIME)
+        yield from columns(factors, indent=2)
     yield from _engine_lines(result, group)
     yield from _load_lines(cells.rows_of(result, group))
     yield from paragraph(sections.task_line(group)) if group.task else ()
     for title, checks in sections.check_lines(result, group).items():
         yield from paragraph(title)
         yield from columns([(rows, check.verdict, sections.evidence(check)) for rows, check in checks], indent=2)
+    if drifts := sections.drift_lines(result, group):
+        yield Text(sections.DRIFT)
+        yield from columns(drifts, indent=2)
     if changed := sections.changed_lines(result, group, MOST_CHANGES):
         yield Text("Answers that changed from the baseline's")
         yield from columns(changed, indent=2)

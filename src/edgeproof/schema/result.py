@@ -70,6 +70,7 @@ class Checks(Struct, frozen=True):
     accuracy: Check | None = None
     offload: Check | None = None
     timed: Check | None = None
+    drift: Check | None = None
 
     @property
     def made(self) -> dict[str, Check]:
@@ -171,6 +172,21 @@ class Divergence(Struct, frozen=True):
     against: str
     first: LayerError | None
     layers: list[LayerError]
+
+
+class Drift(Struct, frozen=True):
+    """A stream's SNR in equal parts of its recordings, from their start to the end of the longest, at `length`."""
+
+    against: str
+    unit: Literal["seconds", "steps"]
+    length: Amount
+    snr_db: list[Level]
+
+    @property
+    def span(self) -> str:
+        if self.unit == "steps":
+            return f"{self.length + 1:,.0f} steps"
+        return f"{self.length / 60:.3g} minutes" if self.length >= 120 else f"{self.length:.3g} s"
 
 
 # What `tune` tried, and what it handed back.
@@ -286,6 +302,9 @@ class Row(Struct, frozen=True):
     language: Language | None = None
     # How many samples its timed inferences cycled through.
     timed_samples: Count | None = None
+    # For audio: the time that it took over the length of the audio that it took in. Below 1, it keeps up.
+    real_time_factor: Amount | None = None
+    drift: Drift | None = None
 
 
 class Variant(Struct, frozen=True):

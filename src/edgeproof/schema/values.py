@@ -61,6 +61,7 @@ T = TypeVar("T")
 MOST_KEYPOINTS = 10_000
 MAX_THREADS = 1024
 MAX_STREAMS = 64
+MOST_SHAPES = 64
 
 
 class Unreadable(Exception):
@@ -214,9 +215,34 @@ def sizes(value: object) -> tuple[int, ...]:
     return tuple(map(int, parts))
 
 
+class Sweep(dict[str, tuple[int, ...]]):
+    """Shapes of which some input was given several. `steps` has each set of them; as a mapping it is the last."""
+
+    def __init__(self, steps: list[dict[str, tuple[int, ...]]]) -> None:
+        super().__init__(steps[-1])
+        self.steps = steps
+
+
 def shapes(value: object) -> dict[str, tuple[int, ...]]:
-    bare = not isinstance(value, Mapping) and all(isinstance(each, int) for each in _several(value))
-    return table(sizes, "input=1x3x224x224")({"": value} if bare else value)
+    """Parse --shape. The n-th shapes of the inputs go together, and an input with only one keeps it throughout."""
+    if isinstance(value, Mapping):
+        given = [{name: one} for name, each in value.items() for one in (each if _is_several_shapes(each) else [each])]
+    else:
+        given = [{"": value}] if all(isinstance(each, int) for each in _several(value)) else _several(value)
+    by_name: dict[str, list[tuple[int, ...]]] = {}
+    for each in given:
+        for name, shape in table(sizes, "input=1x3x224x224")(each).items():
+            by_name.setdefault(name, []).append(shape)
+    counts = {len(each) for each in by_name.values() if len(set(each)) > 1}
+    if len(counts) > 1 or max(counts, default=0) > MOST_SHAPES:
+        raise Unreadable(f"For a sweep, give each input one shape or the same number of them, at most {MOST_SHAPES}.")
+    steps = [{name: each[k % len(each)] for name, each in by_name.items()} for k in range(max(counts, default=1))]
+    return Sweep(steps) if counts else steps[0]
+
+
+def _is_several_shapes(value: object) -> bool:
+    whole = (isinstance(each, list | tuple) or re.search(r"\d\s*[xX]\s*\d", str(each)) for each in _several(value))
+    return isinstance(value, list | tuple) and len(value) > 1 and all(whole)
 
 
 def audio_length(value: object) -> str:

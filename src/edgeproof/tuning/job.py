@@ -95,7 +95,8 @@ def hand_over(journal: Journal, trial: Path, events: list[Event], original: Mode
             store.write_arrays(
                 folder / SAMPLE, dict(zip((t.name for t in model.inputs), feed.sample(first)[0], strict=True))
             )
-            text = script_text(model, file.name, winner.route, feed.shapes(0), feed.describe_inputs(0))
+            shapes = [tuple(-1 if k in p.varying else size for k, size in enumerate(p.sizes)) for p in feed.ports(0)]
+            text = script_text(model, file.name, winner.route, shapes, feed.describe_inputs(0))
             (folder / SCRIPT).write_text(text, "utf-8")
             (folder / PLAN).write_text(_plan(record, best, file.name, journal.request.settings), "utf-8")
     with store.revising(folder) as draft:
@@ -191,7 +192,7 @@ class Job:
             journal.write(state_of(session, journal.state.handed_over))
             show_so_far(journal, *session.best_so_far(), self.header)
 
-        with Maker(self.model, self._feed, True, report) as maker:
+        with Maker(self.model, self._feed, not self._feed.shapes_vary, report) as maker:
             first = Candidate(File(self.plan.variants[0], self.model.bytes), self._default)
             trials = Trials(self._bare, first, journal.home, run, report)
             session = Session(self.plan, trials, maker, self._feed, request.goal, request.budget)

@@ -70,7 +70,7 @@ return run"""
 
 
 def script_text(model: Model, file: str, route: Route, shapes: list[tuple[int, ...]], inputs: Sequence[str]) -> str:
-    """Return the script's source. `inputs` describes how each input is prepared."""
+    """Return the script's source. `shapes` has -1 where samples differ, and `inputs` says how each is prepared."""
     imports, body = {"ort": _ort, "openvino": _openvino, "litert": _litert}[route.runtime](model, route, shapes)
     main = ONE_CALL if route.streams == 1 else STREAMS.format(loading=f"[load() for _ in range({route.streams})]")
     # Escaped, since a line break in a tensor's name would end the comment.
@@ -146,7 +146,12 @@ def _litert(model: Model, route: Route, shapes: list[tuple[int, ...]]) -> tuple[
     resized = [
         f"interpreter.resize_tensor_input(interpreter.get_input_details()[{k}]['index'], {list(shape)})"
         for k, (tensor, shape) in enumerate(zip(model.inputs, shapes, strict=True))
-        if tensor.shape != shape
+        if tensor.shape != shape and -1 not in shape
+    ]
+    resizing = [
+        "    for name, tensor in inputs.items():",
+        "        interpreter.resize_tensor_input(tensor['index'], values[name].shape)",
+        "    interpreter.allocate_tensors()",
     ]
     return imports, [
         *lines,
@@ -156,6 +161,7 @@ def _litert(model: Model, route: Route, shapes: list[tuple[int, ...]]) -> tuple[
         f"outputs = dict(zip({[t.name for t in model.outputs]!r}, interpreter.get_output_details()))",
         "",
         "def run(values):",
+        *(resizing if any(-1 in shape for shape in shapes) else []),
         "    for name, tensor in inputs.items():",
         "        interpreter.set_tensor(tensor['index'], values[name])",
         "    interpreter.invoke()",

@@ -14,6 +14,7 @@ from edgeproof.checks.values import Array, Outputs, Tolerance, differences
 from edgeproof.errors import suggest
 from edgeproof.execute.batch import Batch
 from edgeproof.execute.checking.answers import AnswerLog, answer_log
+from edgeproof.execute.checking.by_shape import ByShape
 from edgeproof.execute.checking.comparing import Comparer
 from edgeproof.execute.checking.references import RandomProbes, References, RoundingProbes
 from edgeproof.execute.checking.timed_samples import TimedSamples
@@ -24,10 +25,11 @@ from edgeproof.formats.base import format_of
 from edgeproof.formats.compiled import targets
 from edgeproof.formats.description import Model
 from edgeproof.inputs.generated import decoy
+from edgeproof.inputs.streams import Stream
 from edgeproof.notes import Note
 from edgeproof.planning import routes
 from edgeproof.schema.plan import Route
-from edgeproof.schema.record import Checked, Compared, Labelled, Observations, Opened, Shown
+from edgeproof.schema.record import Checked, Compared, Labelled, Observations, Opened, Shown, Streamed
 from edgeproof.worker.messages import OutputsEvent
 
 FORCED = "forceCpuNodeNames"
@@ -148,6 +150,7 @@ class CheckPass:
             if context.fixed_noise.operators(model)
         }
         self.timed = TimedSamples(context, self.comparer)
+        self.by_shape = {variant: ByShape(context, variant) for variant in range(1, len(self.group.models))}
         self.answers: AnswerLog | None = None
         self._faulted: set[int] = set()
         self.gallery: Gallery | None = None
@@ -156,6 +159,8 @@ class CheckPass:
         drop_unfit(self.context)
         for probes in self.random.values():
             probes.announce()
+        if self.group.feed.stream:
+            self._announce(self.group.feed.stream)
         feed, start, size = self.group.feed, 0, KEPT_SAMPLES
         while start < feed.count and self.context.alive:
             end = min(start + size, feed.count)
@@ -164,11 +169,19 @@ class CheckPass:
         for variant, model in enumerate(self.group.models):
             for note in (*model.notes, *feed.clipping(variant)):
                 self.context.note_variant(variant, note)
+        if not any(task.jumps for task in self.comparer.tasks.values()):
+            for each in self.by_shape.values():
+                each.record()
         if self.answers:
             self.answers.record()
         if self.gallery:
             self.gallery.record()
         self.context.writer.add(Checked(self.group.number))
+
+    def _announce(self, stream: Stream) -> None:
+        states = sorted({name for variant in range(len(self.group.models)) for name in stream.state_outputs(variant)})
+        places = [round(stream.place(step), 4) for step in self.group.feed.kept]
+        self.context.writer.add(Streamed(self.group.number, stream.unit, places, states))
 
     def _check(self, batch: Batch) -> int:
         """Check one batch, and return the size for the next."""
@@ -221,7 +234,10 @@ class CheckPass:
                 if (seen := self._compare_row(row, batch, expected.get(variant), own.get(0), reference))
             ]
             if variant and variant in shown and 0 in own:
-                self._add("precision", variant, self.comparer.against_baseline(variant, batch, own[0], shown[variant]))
+                seen = self.comparer.against_baseline(variant, batch, own[0], shown[variant])
+                self._add("precision", variant, seen)
+                if self.group.feed.shapes_vary:
+                    self.by_shape[variant].add(batch, seen)
             if reference and (route := self.references.route(variant)):
                 self.probes[variant].record(batch, route, reference, compared)
         return batch.next_size()

@@ -169,6 +169,29 @@ def family_bars(profiles: Mapping[int, Profile]) -> tuple[list[str], dict[int, l
 
 
 @dataclass(frozen=True)
+class Drifts:
+    """By row, the line of its SNR along the recording. `top` and `bottom` are the scale's ends, in dB."""
+
+    lines: dict[int, str]
+    top: int
+    bottom: int
+
+
+def drifts(rows: Mapping[int, Row]) -> Drifts | None:
+    curves = {number: row.drift.snr_db for number, row in rows.items() if row.drift and row.drift.snr_db}
+    if not curves:
+        return None
+    top = 10 * math.floor(min(HIGHEST_DB - 20, *map(min, curves.values())) / 10)
+    bottom = min(HIGHEST_DB, max(top + 20, 10 * math.ceil(max(map(max, curves.values())) / 10)))
+
+    def line(snrs: list[float]) -> str:
+        heights = 5 + 90 * (np.clip(snrs, top, bottom) - top) / (bottom - top)
+        return " ".join(f"{x:.1f},{y:.0f}" for x, y in zip(np.linspace(0, 100, len(snrs)), heights, strict=True))
+
+    return Drifts({number: line(snrs) for number, snrs in curves.items()}, top, bottom)
+
+
+@dataclass(frozen=True)
 class Curve:
     line: str
     rounding: str

@@ -24,6 +24,7 @@ VALUES = {
     TENSORRT: {
         **{f"trt_{name}": WORDS for name in TENSORRT_SWITCHES},
         **dict.fromkeys(("device_id", "trt_min_subgraph_size"), "[0-9]+"),
+        **{f"trt_profile_{kind}_shapes": r"(.+:\d+(x\d+)*,?)+" for kind in ("min", "opt", "max")},
         **dict.fromkeys(("trt_engine_cache_path", "trt_int8_calibration_table_name"), ".+"),
     },
     QNN: {"backend_type": "cpu|gpu|htp", "backend_path": ".+", "enable_htp_fp16_precision": "0|1"},
