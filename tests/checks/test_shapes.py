@@ -136,7 +136,7 @@ def test_a_variant_with_a_fixed_shape_refuses_other_arrays():
 def test_batches_are_made_of_samples_of_one_shape():
     sequences()
     row = quick(doubling(), inputs="data", on="ort:cpu", batch=2, duration=0.05).rows[0]
-    assert row.verdict == "pass" and row.load.batch[0].agrees
+    assert row.verdict == "pass" and row.load.batches[0].agrees
 
 
 @pytest.mark.parametrize("place", ["fed.npz", "fed"])

@@ -31,7 +31,7 @@ def steps(count, name="steps.npy", seed=0):
 
 
 def first_outputs(result, row=0):
-    return np.concatenate([value for name, value in outputs(result, row).items() if name.endswith("y")])
+    return outputs(result, row)["y"][:, 0]
 
 
 def test_state_is_carried_and_reset_between_recordings():
@@ -167,4 +167,4 @@ def test_the_real_time_factor_is_the_mean_time_over_the_hop():
 def test_silero_hears_speech_with_no_flag_but_the_file(corpus):
     result = checked(corpus / "onnx/silero_vad.onnx", inputs=corpus / "data/yes_1000ms.wav", on="ort:cpu")
     assert verdicts(result) == ["pass"]
-    assert max(value.max() for name, value in outputs(result).items() if name.endswith("output")) > 0.99
+    assert outputs(result)["output"].max() > 0.99

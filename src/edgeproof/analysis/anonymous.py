@@ -90,7 +90,7 @@ KEPT: dict[type[Struct], str] = {
     record.Checked: "",
     record.Loaded: "",
     record.Sampled: "",
-    record.Streamed: "states",
+    record.Stepped: "states",
     record.Block: "phases_ns",
     record.Verified: "",
     record.Memory: "",

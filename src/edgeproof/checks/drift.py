@@ -10,7 +10,7 @@ import numpy as np
 from edgeproof.checks.event_index import EventIndex
 from edgeproof.checks.values import Array
 from edgeproof.notes import Note
-from edgeproof.schema.record import Difference, Streamed
+from edgeproof.schema.record import Difference, Stepped
 from edgeproof.schema.result import Check, Drift, Verdict
 
 PARTS, FEWEST_STEPS_A_PART = 24, 2
@@ -35,21 +35,21 @@ class Drifting:
 def measure(event_index: EventIndex, row: int, against: str, lossy: bool) -> Drifting | None:
     """Return a row's error along the recordings and the check of it, or None where they are too short to show any."""
     candidate = event_index.header.candidates[row]
-    streamed = event_index.last(Streamed, group=candidate.group)
+    stepped = event_index.last(Stepped, group=candidate.group)
     seen = event_index.observations(candidate.group, "overall" if candidate.variant else "runtime", row)
     tasked = event_index.tasked(candidate.group, 0)
-    if streamed is None or seen.faults:
+    if stepped is None or seen.faults:
         return None
-    left_out = {*streamed.states, *(tasked.outputs if tasked.jumps else ())}
+    left_out = {*stepped.states, *(tasked.outputs if tasked.jumps else ())}
     answers = [each for name, each in seen.outputs.items() if name not in left_out]
-    places = np.array(streamed.places)[seen.samples]
+    places = np.array(stepped.places)[seen.samples]
     if not answers or not places.max():
         return None
     parts = np.minimum((PARTS * places / places.max()).astype(int), PARTS - 1)
     if np.bincount(parts, minlength=PARTS).min() < FEWEST_STEPS_A_PART:
         return None
     curve = np.min([_snr_by_part(each, parts) for each in answers], axis=0)
-    drift = Drift(against, streamed.unit, float(places.max()), curve.round(1).tolist())
+    drift = Drift(against, stepped.unit, float(places.max()), curve.round(1).tolist())
     return _judged(drift, len(places), lossy)
 
 

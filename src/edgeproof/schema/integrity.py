@@ -22,7 +22,7 @@ ONCE = (
     events.Changed,
     events.Checked,
     events.Sampled,
-    events.Streamed,
+    events.Stepped,
     events.Loaded,
     events.Memory,
     events.GroupEnded,
@@ -242,7 +242,7 @@ def _check_alone(event: Event, samples: int) -> None:
         case events.Block():
             _require(len(event.samples) in (0, len(event.times_ns)), "some calls have no sample")
             _require(max(event.samples, default=0) < max(samples, 1), "a sample is missing")
-        case events.Streamed():
+        case events.Stepped():
             _require(len(event.places) == samples, "some steps of a recording are missing")
         case events.Labelled():
             _require(len(event.truth) in (0, samples), "some labels are missing")

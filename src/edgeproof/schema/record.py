@@ -297,7 +297,7 @@ class Sampled(Tagged, frozen=True, tag="sampled"):
     seconds: dict[int, Amount] = {}
 
 
-class Streamed(Tagged, frozen=True, tag="streamed"):
+class Stepped(Tagged, frozen=True, tag="stepped"):
     """The samples are steps of recordings. `places` says how far into its recording each lies, in `unit`."""
 
     group: Count
@@ -447,7 +447,7 @@ Event = (
     | Counted
     | Checked
     | Sampled
-    | Streamed
+    | Stepped
     | Loaded
     | Block
     | Verified

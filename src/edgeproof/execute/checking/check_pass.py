@@ -29,7 +29,7 @@ from edgeproof.inputs.streams import Stream
 from edgeproof.notes import Note
 from edgeproof.planning import routes
 from edgeproof.schema.plan import Route
-from edgeproof.schema.record import Checked, Compared, Labelled, Observations, Opened, Shown, Streamed
+from edgeproof.schema.record import Checked, Compared, Labelled, Observations, Opened, Shown, Stepped
 from edgeproof.worker.messages import OutputsEvent
 
 FORCED = "forceCpuNodeNames"
@@ -135,6 +135,8 @@ class Gallery:
 
 
 KEPT_SAMPLES = 16
+# The first batch settles the task, and the first steps of a recording are often silence.
+KEPT_STEPS = 64
 # The outputs of all micro-networks would fill gigabytes.
 KEPT_MICRO_VALUES = 50_000
 
@@ -161,7 +163,7 @@ class CheckPass:
             probes.announce()
         if self.group.feed.stream:
             self._announce(self.group.feed.stream)
-        feed, start, size = self.group.feed, 0, KEPT_SAMPLES
+        feed, start, size = self.group.feed, 0, KEPT_STEPS if self.group.feed.stream else KEPT_SAMPLES
         while start < feed.count and self.context.alive:
             end = min(start + size, feed.count)
             self.context.progress(f"Checking {self.group.name}", start / feed.count)
@@ -181,7 +183,7 @@ class CheckPass:
     def _announce(self, stream: Stream) -> None:
         states = sorted({name for variant in range(len(self.group.models)) for name in stream.state_outputs(variant)})
         places = [round(stream.place(step), 4) for step in self.group.feed.kept]
-        self.context.writer.add(Streamed(self.group.number, stream.unit, places, states))
+        self.context.writer.add(Stepped(self.group.number, stream.unit, places, states))
 
     def _check(self, batch: Batch) -> int:
         """Check one batch, and return the size for the next."""
