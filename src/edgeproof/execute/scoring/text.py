@@ -11,7 +11,7 @@ from rapidfuzz.distance import Prefix
 
 from edgeproof.checks.tasks.sequences import Ctc, LanguageModel, TokenClassification
 from edgeproof.checks.values import Array, Outputs, Padding, token_input
-from edgeproof.errors import Refusal, suggest
+from edgeproof.errors import Refusal, listing, suggest
 from edgeproof.execute.context import Context
 from edgeproof.execute.scoring.base import (
     NOTHING,
@@ -259,11 +259,18 @@ class TokenScorer(Scorer[Tags, Array]):
         if sentences is None or (tokenizer := sentences.tokenizer) is None:
             raise Refusal(
                 f"{labels.source} is read as a tag for each word, but the samples are no sentences with a tokenizer.",
-                f"Give a .txt file with --inputs, or an array with a tag for each token and {IGNORED} for the rest.",
+                f"Give text with --inputs, or an array with a tag for each token and {IGNORED} for the rest.",
             )
+        tagged = labels.tags or read_word_tags(labels.source, labels.samples)
+        if all(word.tag not in self._names and word.tag.isdecimal() for words in tagged for word in words):
+            message = (
+                f"The tags are numbers, and are read in the model's order: {listing(self._names, 12)}. "
+                "If the data set numbers them otherwise, write their names instead."
+            )
+            labels.notes.append(Note("labels", message))
         encode = partial(tokenizer.ids, special=False)
         truth: list[Tags | None] = []
-        for sentence, words in zip(labels.samples, read_word_tags(labels.source, labels.samples), strict=True):
+        for (sentence, *_), words in zip(sentences.texts, tagged, strict=True):
             bare, whole = encode(sentence), tokenizer.ids(sentence)
             added = len(whole) - len(bare)
             before = next((k for k in range(added) if whole[k : k + len(bare)] == bare), added)

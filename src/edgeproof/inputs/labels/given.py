@@ -20,6 +20,18 @@ NO_CLASS = re.compile(r"background|dummy|\?\?\?|class 0|(class|label|category)? 
 OTHER_TASK = "If the model is no classifier, name its task with --task."
 
 
+def _number_of(label: str) -> int | None:
+    """Return the number that a label stands for: also False and True, and LABEL_3 as transformers writes it."""
+    return {"false": 0, "true": 1}.get(label.lower(), whole_number(re.sub(r"(?i)^label_", "", label)))
+
+
+@dataclass(frozen=True)
+class TaggedWord:
+    # Where it starts in its sentence, in characters.
+    start: int
+    tag: str
+
+
 @dataclass
 class Labels:
     source: str = ""
@@ -31,6 +43,9 @@ class Labels:
     written: list[str | None] = field(default_factory=list)
     problem: Refusal | None = None
     grid: Grid | None = None
+    # Whether the file holds the samples' texts too, and the tags of each one's words if it has those.
+    beside_texts: bool = False
+    tags: list[list[TaggedWord]] | None = None
     # In a folder of masks or boxes, each sample's file.
     files: list[str | None] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
@@ -73,7 +88,7 @@ class Labels:
         # A class's name can be a number that is not its index.
         if None in numbers.values() or {plain(name) for name in names} >= set(used):
             index = name_index(names)
-            numbers = {label: index.get(plain(label), numbers[label]) for label in used}
+            numbers = {label: index.get(plain(label), _number_of(label)) for label in used}
         for label in (label for label, number in numbers.items() if number is None):
             if not names and any(each is not None for each in numbers.values()):
                 problem = f"{self.source} has the label {label!r} among its numbers."

@@ -75,6 +75,16 @@ def table_grid(path: str, table: list[Line], index: SampleIndex) -> Grid:
     return Grid(rows, [headings[k] for k in columns] if all(headings[k] for k in columns) else [])
 
 
+def grid_of_columns(path: str, lines: Sequence[Line | None], headings: list[str]) -> Grid:
+    """Read the numbers of samples whose cells are known. None stands for a sample without labels."""
+    given = [line for line in lines if line]
+    values = _numbers(path, given, list(range(len(given[0].cells))))
+    if values.shape[1] > 1 and (values[np.isfinite(values)] == 1).all():
+        values = np.nan_to_num(values)
+    rows = (None if np.isnan(row).any() else row for row in values)
+    return Grid([next(rows) if line else None for line in lines], headings)
+
+
 def _file_column(path: str, lines: list[Line], index: SampleIndex) -> int | None:
     """Return the column that names the samples. Where files are named by numbers, labels may do so by chance."""
     columns = [[line.cells[k] for line in lines] for k in range(len(lines[0].cells))] if lines else []

@@ -16,8 +16,10 @@ from edgeproof.inputs.labels.given import Labels
 from edgeproof.inputs.labels.grids import Grid, array_grid, load_array, table_grid
 from edgeproof.inputs.labels.matching import by_name, in_order, json_table
 from edgeproof.inputs.labels.names import read_class_names, structured_names
+from edgeproof.inputs.labels.sentences import Beside, labels_beside
 from edgeproof.inputs.labels.texts import has_lists, has_tags
 from edgeproof.inputs.tables import MOST_MIB, Line, read_table, whole_number
+from edgeproof.notes import Note
 from edgeproof.schema.plan import Checking
 from edgeproof.textfile import read_text
 
@@ -88,6 +90,8 @@ def read_labels(checking: Checking, samples: Sequence[str], embedded: list[str])
         _read_folder(labels, checking.task)
     elif suffix in (".npy", ".npz"):
         _read_array(labels)
+    elif source and (beside := labels_beside(source, samples)):
+        _read_beside(labels, beside)
     elif suffix in (".json", ".jsonl"):
         _read_json(labels)
     elif source:
@@ -111,6 +115,30 @@ def _read_folder(labels: Labels, task: str | None) -> None:
             "Put each class in a folder of its own, or name each mask or YOLO file as its image is named.",
         )
     labels.form, labels.tasks, labels.written = "class folders", ("classification",), folders
+
+
+def _read_beside(labels: Labels, beside: Beside) -> None:
+    labels.form, labels.beside_texts, labels.tags = "a table", True, beside.tags()
+    if labels.tags is not None:
+        labels.tasks = ("token-classification",)
+        labels.problem = Refusal(
+            f"{labels.source} holds tags for words, and no class for each sample.", "Add a column `label`."
+        )
+        return
+    labels.notes.append(Note("labels", beside.describe()))
+    labels.grid = grid = beside.grid()
+    if grid and not grid.given:
+        raise Refusal(f"Every row of {labels.source} has an empty cell.", "Fill them in, or remove their column.")
+    if grid is None or grid.given[0].size == 1:
+        labels.written = beside.written()
+    elif len(beside.columns) == 1 and not _is_binary(grid) and _is_integer(grid):  # Lists of classes, of one length.
+        labels.written, labels.grid, grid = beside.written(), None, None
+    if grid:
+        _settle_grid(labels, grid)
+    elif any(isinstance(row.cells[beside.columns[0]], list) for row in beside.rows if row):
+        labels.tasks = ("multilabel", "classification")
+    else:
+        labels.tasks = ("classification", "multilabel")
 
 
 def _read_json(labels: Labels) -> None:

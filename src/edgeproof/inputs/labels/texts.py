@@ -3,18 +3,18 @@
 import csv
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
 from rapidfuzz.distance import Prefix
 
 from edgeproof.errors import Refusal
-from edgeproof.inputs.labels.given import Labels
+from edgeproof.inputs.labels.given import Labels, TaggedWord
 from edgeproof.inputs.labels.grids import column_classes
 from edgeproof.inputs.labels.names import name_index, plain
 from edgeproof.inputs.slots import Array
 from edgeproof.inputs.tables import DELIMITERS, MOST_MIB, Line, whole_number
+from edgeproof.inputs.text_files import TAG
 from edgeproof.textfile import read_text
 
 HEADING = re.compile(
@@ -27,7 +27,7 @@ MOST_LINES_ABOVE = 3
 
 def read_texts(labels: Labels) -> list[str | None]:
     """Return each sample's text."""
-    if labels.form == "an array":
+    if labels.form == "an array" or labels.beside_texts:
         return labels.written
     texts: list[str | None] = []
     for name, found in zip(labels.samples, values_by_sample(labels, one_column=True), strict=True):
@@ -48,7 +48,7 @@ def read_label_sets(labels: Labels, classes: int) -> tuple[list[Array | None], l
     if grid and grid.given[0].size == classes > 1:
         odd = next(value for row in grid.given for value in row.ravel() if value not in (0, 1))
         raise Refusal(f"{labels.source} has the value {odd:g} in a column for one label.", "Write only 0 and 1.")
-    if labels.form in ("an array", "class folders"):
+    if labels.form in ("an array", "class folders") or labels.beside_texts:
         if not labels.written:
             raise Refusal(f"{labels.source} does not hold {classes} values of 0 or 1 for each sample.", "Save it so.")
         values = [[] if label is None else [label] for label in labels.written]
@@ -184,17 +184,9 @@ def _after_names(lines: list[tuple[int, str]], labels: Labels, one_column: bool)
 
 # Labels with a tag for each word of a sentence, and the tokens that those words start at.
 
-TAG = re.compile(r"O|[BIESLU]-\S+")
 HOW_TO_TAG = (
     "Write a line of tags for each sentence, or CoNLL: a word and its tag on each line, and an empty line after it."
 )
-
-
-@dataclass(frozen=True)
-class TaggedWord:
-    # Where it starts in its sentence, in characters.
-    start: int
-    tag: str
 
 
 def _lines(path: str) -> list[tuple[int, list[str]]]:
@@ -248,5 +240,5 @@ def _from_conll(path: str, block: list[tuple[int, list[str]]], sentence: str) ->
 
 def first_tokens(sentence: str, words: Sequence[TaggedWord], encode: Callable[[str], list[int]]) -> list[int]:
     """Return where each word starts among the sentence's tokens: after those of the text before it."""
-    whole = encode(sentence)
-    return [Prefix.similarity(whole, encode(sentence[: word.start].rstrip())) for word in words]
+    whole, indent = encode(sentence), len(sentence) - len(sentence.lstrip())
+    return [Prefix.similarity(whole, encode(sentence[: indent + word.start].rstrip())) for word in words]
