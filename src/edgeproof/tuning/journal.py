@@ -1,7 +1,6 @@
 """What a search keeps in its folder until it is complete: what was asked, how far it got, and each trial's record."""
 
 import hashlib
-import inspect
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -18,6 +17,8 @@ from edgeproof.execute.prepare import FeedOf
 from edgeproof.formats.description import Model
 from edgeproof.inputs.feed import Feed
 from edgeproof.inputs.files import content_of, file_of, files_in
+from edgeproof.inputs.text import Sentences
+from edgeproof.inputs.tokenizing import tokenizer_files
 from edgeproof.plugins import Function, load_function
 from edgeproof.schema import store
 from edgeproof.schema.plan import GroupPlan, Route
@@ -135,6 +136,7 @@ def _read(file: Path, kind: type[T]) -> T:
 # Hashes of all that a search's trials depend on, so that no trial is reused after a change.
 
 SAMPLES, TENSORS = "the list of samples", "the way in which samples are prepared"
+SHIPPED = "the tokenizer or a configuration beside the model"
 
 
 def hash_sources(
@@ -150,9 +152,19 @@ def hash_sources(
     found = {plan.variants[0]: " ".join(model.hashes.values())}
     found |= {file: content_of(file) for file in dict.fromkeys(files) if os.path.isfile(file)}
     found |= _functions(plan, functions)
+    found[SHIPPED] = _hash(*(content_of(str(file)) for file in _shipped(plan, feed)))
     # The first sample stands for what no file shows, such as a module that a function imports. It may be random.
     first, again = _first_sample(feed), _first_sample(feed)
     return found | {SAMPLES: _hash(*names), TENSORS: first if first == again else "random"}
+
+
+def _shipped(plan: GroupPlan, feed: Feed) -> Iterator[Path]:
+    """Yield the side files that the samples were prepared by."""
+    for slot in feed.slots[:1]:
+        yield from sorted(slot.baseline.shipped.used)
+    sources = (source for slot in feed.slots for source in slot.column.sources[:1])
+    if any(isinstance(source, Sentences) and source.tokenizer for source in sources):
+        yield from tokenizer_files(plan.inputs.tokenizer, feed.slots[0].baseline.shipped)
 
 
 def _first_sample(feed: Feed) -> str:
@@ -165,10 +177,8 @@ def _functions(plan: GroupPlan, given: Mapping[str, Function]) -> Iterator[tuple
     For a function given from Python, only its own source is hashed, since its script changes in order to resume.
     """
     for name in (plan.inputs.preprocess, plan.checking.metric):
-        if loaded := load_function(name, given):
-            with suppress(OSError, TypeError):  # It has no source.
-                whole = loaded.function if name in given else inspect.getmodule(loaded.function) or loaded.function
-                yield loaded.name, _hash(inspect.getsource(whole))
+        if (loaded := load_function(name, given, plan.inputs.function_python)) and loaded.source:
+            yield loaded.name, _hash(loaded.source)
 
 
 def _hash(*values: object) -> str:
@@ -181,7 +191,7 @@ def _hash(*values: object) -> str:
 def require_unchanged(request: Request, sources: Mapping[str, str], machine: Machine) -> None:
     before = request.sources
     changes = [f"{name} is gone" for name in before if name not in sources]
-    changes += [f"{name} is new" for name in sources if name not in before]
+    changes += [f"{name} is new" for name in sources if name not in (*before, SHIPPED)]
     changed = [name for name in sources if before.get(name, sources[name]) != sources[name]]
     changes += [f"{name} has changed" for name in changed if name not in (SAMPLES, TENSORS)]
     # These two follow from most other changes, so they are named only where nothing else is.

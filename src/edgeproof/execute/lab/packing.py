@@ -89,6 +89,9 @@ class Packing:
             for name, value in given.items():
                 if value and SETTINGS[name].path == kind:
                     packed[name] = pack(value) if isinstance(value, str) else tuple(map(pack, value))
+        # An environment does not travel, so its path must be the worker's too, whatever folder the job runs in.
+        if (python := group.inputs.function_python) and os.path.exists(python):
+            packed["function_python"] = os.path.abspath(python)
         if not group.inputs.tokenizer:
             self._tokenizer_beside(group, baseline)
         self._vocabularies(group, baseline)
