@@ -15,6 +15,7 @@ from edgeproof.inputs.text_files import LABELS, NUMBER, Row, TextFile, joined, n
 
 # SNLI writes a dash where its annotators did not agree.
 NO_LABEL = ("", "-", "nan", "NaN")
+FILE_HEADING = re.compile(r"(file|image|audio)([ _]?(name|path))?", re.I)
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ def labels_beside(path: str, samples: Sequence[str]) -> Beside | None:
     try:
         file = read_text_file(path)
     except Refusal:
+        return None
+    if file.headings and FILE_HEADING.fullmatch(file.headings[file.columns[0]]):
         return None
     by_text = defaultdict(list)
     for row in file.rows:
