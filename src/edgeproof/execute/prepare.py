@@ -27,7 +27,7 @@ from edgeproof.notes import Note
 from edgeproof.planning import routes
 from edgeproof.plugins import Function, UserFunction, load_function
 from edgeproof.progress import Progress
-from edgeproof.schema.plan import GroupPlan, Inputs, Plan, Route
+from edgeproof.schema.plan import GroupPlan, Inputs, Plan, Route, VariantInputs
 from edgeproof.schema.record import Candidate, GroupRecord, Skipped
 from edgeproof.schema.values import Portion, read_recipe
 from edgeproof.textfile import noting_encodings
@@ -195,10 +195,12 @@ class Preparation:
             for name in (plan.inputs.preprocess, plan.checking.metric)
         )
 
-        def feed(sources: list[Fetched], models: list[Model], inputs: Inputs) -> Feed:
-            return Feed(
-                models, inputs, plan.seed, preprocess, [Shipped(each.source, self.progress) for each in sources]
-            )
+        # Each file's own settings, in the order of `given`. A file that we make or add has those of its original.
+        settings = [plan.variant_inputs.get(place, VariantInputs()) for place in range(len(plan.variants))]
+
+        def feed(sources: Mapping[int, Fetched], models: list[Model], inputs: Inputs) -> Feed:
+            shipped = [Shipped(each.source, self.progress) for each in sources.values()]
+            return Feed(models, inputs, plan.seed, preprocess, shipped, [settings[place] for place in sources])
 
         named = route_selection.named_routes(plan)
         given, opened = list(plan.variants), [self._open(plan, source, named) for source in plan.variants]
@@ -206,20 +208,24 @@ class Preparation:
         if plan.making.precision and isinstance(opened[0], tuple):
             fetched, original = opened[0]
             try:
-                plan, made, notes = make_variants(plan, original, partial(feed, [fetched], [original]), self.progress)
+                feed_of = partial(feed, {0: fetched}, [original])
+                plan, made, notes = make_variants(plan, original, feed_of, self.progress)
+                settings += [settings[0]] * len(made)
                 given += made
                 opened += [reason or self._open(plan, source, named) for source, reason in made.items()]
             except Refusal as refusal:
                 opened[0] = self._excuse(refusal)
         own = len(given)
         replaced = self._add_twins(given, opened, named)
+        settings += [settings[place] for place in replaced]
         usable = [(source, each) for source, each in zip(given, opened, strict=True) if isinstance(each, tuple)]
         group, reason = None, "Its baseline was skipped."
         if isinstance(opened[0], tuple):
             try:
                 sources = [(source, fetched) for source, (fetched, _) in usable]
                 models = [model for _, (_, model) in usable]
-                feed_for = partial(feed, [fetched for _, fetched in sources], inputs=plan.inputs)
+                places = {place: each[0] for place, each in enumerate(opened) if isinstance(each, tuple)}
+                feed_for = partial(feed, places, inputs=plan.inputs)
                 assembly = Assembly(number, plan, metric, self.plan.skips, self.browsers, self.progress)
                 group = assembly.group(sources, models, feed_for)
                 group.notes += notes
@@ -249,10 +255,10 @@ class Preparation:
         group.candidates[self.rows] = Candidate(group.number, variant, route, routes.device_of(route).accelerator)
         self.rows += 1
 
-    def _add_twins(self, given: list[str], opened: list[tuple[Fetched, Model] | str], named: list[Route]) -> set[int]:
+    def _add_twins(self, given: list[str], opened: list[tuple[Fetched, Model] | str], named: list[Route]) -> list[int]:
         """Add the compiled files that lie beside plain models, if their device is to run. Return the plain ones."""
         models = {place: each[1] for place, each in enumerate(opened) if isinstance(each, tuple)}
-        replaced = set()
+        replaced = []
         for target in targets().values():
             names = {place: name for place in models if (name := target.compiled_name(given[place]))}
             if not names or any(models[place].compiled_for for place in names) or not self._is_to_run(target, named):
@@ -263,7 +269,7 @@ class Preparation:
                     if twin.compiled_for and target.was_made_from(twin, models[place]):
                         given.append(name)
                         opened.append((fetched, twin))
-                        replaced.add(place)
+                        replaced.append(place)
         return replaced
 
     def _is_to_run(self, target: Target, named: list[Route]) -> bool:

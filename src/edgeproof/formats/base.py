@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edgeproof.errors import Refusal
-from edgeproof.formats.description import Model
+from edgeproof.formats.description import BuiltIn, Model
 from edgeproof.formats.description import Tensor as Tensor
 from edgeproof.formats.graph import Graph
 from edgeproof.formats.network import Network
@@ -131,6 +131,10 @@ class Format:
 
     def metadata(self, model: Model) -> dict[str, str]:
         return {}
+
+    def built_in(self, model: Model, tensor: Tensor) -> BuiltIn | None:
+        """Return the preprocessing that a converter put between this image input and the network."""
+        return None
 
     def has_chosen_names(self, model: Model) -> bool:
         """Return whether programs ask for the model's outputs by the names that it has."""

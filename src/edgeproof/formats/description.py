@@ -17,6 +17,22 @@ class Normalization(Struct, frozen=True):
     bgr: bool = False
 
 
+# The source of the normalization of an input that takes plain pixels for that reason.
+BUILT_IN = "the model normalizes them itself"
+
+
+class BuiltIn(Struct, frozen=True):
+    """The preprocessing that a converter put before a network: perhaps a channel swap, and then (pixel - mean) / std.
+
+    `std` is None where it was folded into the weights.
+    """
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...] | None
+    reverses: bool
+    normalizes: bool = True
+
+
 class Tensor(Struct, frozen=True):
     """An input or an output. `name` is its name in the signature where there is one, and else `tensor`."""
 

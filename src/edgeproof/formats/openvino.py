@@ -3,15 +3,19 @@
 import re
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
+
+from msgspec.structs import replace as changed
 
 from edgeproof.errors import Refusal
 from edgeproof.formats.base import OPENVINO_F32, Format, RandomOperators, Reference, Shapes
 from edgeproof.formats.base import Layer as Exposed
-from edgeproof.formats.description import Model, Normalization, Shape, Tensor
+from edgeproof.formats.description import BUILT_IN, BuiltIn, Model, Normalization, Shape, Tensor
 from edgeproof.formats.graph import Graph, Node, precision_of, product
+from edgeproof.formats.openvino_layers import Layer, connected_layers
+from edgeproof.formats.openvino_preprocessing import built_in
 from edgeproof.formats.read import require_inside, require_weights
 
 CONVOLUTIONS = {
@@ -25,22 +29,6 @@ OPAQUE = ("TensorIterator", "Loop", "If", "ScaledDotProductAttention", "Einsum",
 # What may stand between stored weights, or a quantized activation, and the operator that uses them.
 UNPACKS = ("Convert", "Subtract", "Multiply", "Reshape", "Transpose")
 OLDEST_VERSION = 10
-
-
-@dataclass
-class Layer:
-    element: ElementTree.Element
-    type: str
-    data: dict[str, str]
-    sources: dict[int, tuple["Layer", ElementTree.Element]] = field(default_factory=dict)
-
-    def ports(self, side: str) -> list[ElementTree.Element]:
-        return self.element.findall(f"{side}/port")
-
-    def name_of(self, port: ElementTree.Element) -> str:
-        names = re.split(r"(?<!\\),", port.get("names", ""))
-        name = self.element.attrib["name"]
-        return names[0].replace("\\,", ",") or (name if len(self.ports("output")) < 2 else f"{name}.{port.get('id')}")
 
 
 def parse(path: Path) -> ElementTree.Element:
@@ -72,8 +60,7 @@ def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]
     needed = max((int(each["offset"]) + int(each["size"]) for each in constants), default=0)
     if needed:
         require_weights(path, weights, needed, "a .bin file of the same name")
-    normalization = _built_in_normalization(root)
-    inputs = [_tensor(each, each.ports("output")[0], normalization) for each in layers if each.type == "Parameter"]
+    inputs = [_input(root, layers, each, weights) for each in layers if each.type == "Parameter"]
     sized = all(None not in (tensor.shape or ())[1:] for tensor in inputs)
     gathers = [layer for layer in layers if layer.type == "Gather" and _looks_up_rows(layer)]
     return Graph(
@@ -91,18 +78,6 @@ def read(path: Path, signature: str | None, shapes: Mapping[str, tuple[int, ...]
     )
 
 
-def connected_layers(root: ElementTree.Element) -> list[Layer]:
-    layers = {}
-    for element in root.findall("layers/layer"):
-        data = element.find("data")
-        layers[element.get("id")] = Layer(element, element.attrib["type"], {} if data is None else data.attrib)
-    for edge in root.findall("edges/edge"):
-        source = layers[edge.get("from-layer")]
-        port = {port.get("id"): port for port in source.ports("output")}[edge.get("from-port")]
-        layers[edge.get("to-layer")].sources[int(edge.attrib["to-port"])] = source, port
-    return list(layers.values())
-
-
 def _dtype(name: str) -> str:
     match = re.fullmatch(r"(fp?|bf|i|u)(\d+)", name.lower())
     if match is None:
@@ -114,21 +89,19 @@ def _shape(port: ElementTree.Element) -> Shape:
     return tuple(int(text) if (text := axis.text or "").strip().isdigit() else None for axis in port.findall("dim"))
 
 
-def _tensor(layer: Layer, port: ElementTree.Element, normalization: Normalization | None = None) -> Tensor:
+def _tensor(layer: Layer, port: ElementTree.Element) -> Tensor:
     name, dtype = layer.name_of(port), _dtype(layer.data.get("element_type") or port.get("precision", "f32"))
     shape = None if layer.data.get("shape") == "..." else _shape(port)
-    return Tensor(name, name, dtype, shape, normalization=normalization)
+    return Tensor(name, name, dtype, shape)
 
 
-def _built_in_normalization(root: ElementTree.Element) -> Normalization | None:
-    """Return a normalization for plain pixels if the converter lists a mean or scale that it built into the graph."""
-    for setting in ("mean_values", "scale_values", "scale"):
-        for element in root.findall(f".//cli_parameters/{setting}") + root.findall(
-            f".//conversion_parameters/{setting}"
-        ):
-            if re.search(r"\d", element.get("value", "")):
-                return Normalization((0.0,), (1.0,), "the model normalizes them itself")
-    return None
+def _input(root: ElementTree.Element, layers: list[Layer], parameter: Layer, weights: Path) -> Tensor:
+    """Describe an input. It takes plain pixels if a mean or a scale is built into the graph."""
+    tensor = _tensor(parameter, parameter.ports("output")[0])
+    found = built_in(root, layers, parameter, weights) if len(tensor.shape or ()) in (3, 4) else None
+    if found and found.normalizes:
+        return changed(tensor, normalization=Normalization((0.0,), (1.0,), BUILT_IN, found.reverses))
+    return tensor
 
 
 def _parameters(constant: Mapping[str, str]) -> int:
@@ -229,6 +202,12 @@ class OpenVino(Format):
 
     def expose(self, model: Model, copy: Path) -> list[Exposed]:
         return expose(model, copy)
+
+    def built_in(self, model: Model, tensor: Tensor) -> BuiltIn | None:
+        root = parse(path := Path(model.path))
+        layers = connected_layers(root)
+        parameter = [each for each in layers if each.type == "Parameter"][model.inputs.index(tensor)]
+        return built_in(root, layers, parameter, _weights(path))
 
     def random_operators(self, model: Model) -> RandomOperators:
         types = {layer.get("type") for layer in parse(Path(model.path)).findall(".//layer")}

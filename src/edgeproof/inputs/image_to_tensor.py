@@ -1,69 +1,35 @@
 """Turns a sample into the tensor that a variant takes. An image is cropped, resized and normalized here."""
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from edgeproof.errors import Refusal
 from edgeproof.formats.description import Normalization, Tensor
 from edgeproof.inputs import normalization
-from edgeproof.inputs.slots import Array, Port, Slot, Value
-from edgeproof.schema.plan import Inputs
-
-# Fitting an image, or a region of it, to an input's size.
-
-BILINEAR = Image.Resampling.BILINEAR
-
-
-def framed(image: Image.Image, size: tuple[int, int], mode: str, roi: tuple[float, ...]) -> Image.Image:
-    """Return the image at `size`: its region `roi` if given, or else cropped, letterboxed or stretched."""
-    if roi:
-        return _region(image, size, roi)
-    if mode == "crop":
-        return ImageOps.fit(image, size, BILINEAR)
-    if mode == "letterbox":
-        return _region(image, size, (0, 0, 100, 100))
-    return image.resize(size, BILINEAR)
-
-
-def _region(image: Image.Image, size: tuple[int, int], roi: tuple[float, ...]) -> Image.Image:
-    """Return the region, widened about its centre to the input's aspect ratio. What is outside the image is black."""
-    x, y, width, height = (share * side / 100 for share, side in zip(roi, image.size * 2, strict=True))
-    scale = min(size[0] / width, size[1] / height)
-    left, top = x + (width - size[0] / scale) / 2, y + (height - size[1] / scale) / 2
-    # Only the part inside the image is resized, so that a thin region costs no memory.
-    inside = (
-        max(left, 0),
-        max(top, 0),
-        min(left + size[0] / scale, image.width),
-        min(top + size[1] / scale, image.height),
-    )
-    corners = [round((edge - origin) * scale) for edge, origin in zip(inside, (left, top) * 2, strict=True)]
-    part = image.resize((max(1, corners[2] - corners[0]), max(1, corners[3] - corners[1])), BILINEAR, inside)
-    canvas = Image.new("RGB", size)
-    canvas.paste(part, (corners[0], corners[1]))
-    return canvas
-
-
-def describe(mode: str, roi: tuple[float, ...]) -> str:
-    if roi:
-        return f"region {','.join(f'{share:g}' for share in roi)} %"
-    return {"stretch": "stretched", "crop": "cropped", "letterbox": "letterboxed"}[mode]
+from edgeproof.inputs.image_input import ImageInput, shape_at
+from edgeproof.inputs.slots import Array, Slot, Value
 
 
 class Adapter:
     """Turns samples into the tensor for one input of one variant, and counts the values that it had to clip."""
 
-    def __init__(self, slot: Slot, port: Port, inputs: Inputs, pictures: bool) -> None:
-        self.slot, self.port, self.images = slot, port, pictures
-        self._inputs = inputs
+    def __init__(
+        self,
+        slot: Slot,
+        variant: int,
+        images: ImageInput | None = None,
+        chosen: Normalization | None = None,
+        normalizes_arrays: bool = False,
+        bgr: bool = False,
+    ) -> None:
+        """`bgr` is for arrays that are not normalized. Otherwise `chosen` has the channel order."""
+        self.slot, self.variant, self.port, self.images = slot, variant, slot.ports[variant], images
+        self.normalization, self.normalizes_arrays, self._bgr = chosen, normalizes_arrays, bgr
         self.values = self.clipped = 0
-        self.normalization: Normalization | None = None
-        self.swaps_channels = inputs.bgr and bool(port.layout)
-        # An array is taken as pixels only when the user says how to normalize them.
-        if pictures or (port.layout and len(port.sizes) == 4 and normalization.from_flags(inputs)):
-            self.normalization = normalization.choose(slot, port, inputs)
-            self.swaps_channels = self.normalization.bgr
-        self.normalizes_arrays = bool(self.normalization and normalization.from_flags(inputs))
+
+    @property
+    def swaps_channels(self) -> bool:
+        return self.normalization.bgr if self.normalization else self._bgr
 
     def describe(self) -> str:
         port, tensor = self.port, self.port.tensor
@@ -71,16 +37,16 @@ class Adapter:
         if port.layout and self.normalization:
             colours = "gray" if port.layout.size(port.sizes, "C") == 1 else "BGR" if self.swaps_channels else "RGB"
             words += [f"{port.layout.axes} {colours}", normalization.describe(self.normalization)]
-            if self.images and bool(self.slot.column.count):
-                words.append(describe(self._inputs.resize, self._inputs.roi))
-        elif self.slot.baseline.order_to(port) != tuple(range(len(self.slot.baseline.sizes))):
+            if self.images and (framed := self.images.describe(self.variant)):
+                words.append(framed)
+        elif self.slot.baseline.order_to(port) not in (None, tuple(range(len(self.slot.baseline.sizes)))):
             words.append("transposed from the baseline's layout")
         return ", ".join(words)
 
     def __call__(self, value: Value, name: str) -> Array:
         if isinstance(value, Image.Image):
-            real = self._normalized(self._pixels(value))
-            return self._store(
+            real = self._from_image(value)
+            return self.store(
                 np.rint(real) if "int" in self.port.tensor.dtype and not self.port.tensor.scale else real, name
             )
         order = self.slot.baseline.order_to(self.port)
@@ -88,29 +54,32 @@ class Adapter:
         if not self.port.varying:
             value = value.reshape(self.port.sizes)
         if self.normalizes_arrays:
-            return self._store(self._normalized(value), name)
+            return self.store(self._normalized(value), name)
         value = self._in_channel_order(value)
         if value.dtype.name != self.port.tensor.dtype:
             # Integers of a quantized variant's input type are taken to be that variant's quantized values.
             twins = (p.tensor for p in self.slot.ports if p.tensor.scale and p.tensor.dtype == value.dtype.name)
             value = dequantize(value, next(twins, None))
-        return self._store(value, name)
+        return self.store(value, name)
 
-    def shape_for(self, size: tuple[int, int]) -> tuple[int, ...]:
-        """Return the tensor's shape for an image of this width and height."""
-        if not self.port.varying:
-            return self.port.sizes
-        return normalization.shape_for(self.slot, self.port, size, self._inputs)
-
-    def _pixels(self, image: Image.Image) -> Array:
-        layout, shape = self.port.layout, self.shape_for(image.size)
-        assert layout is not None
+    def _from_image(self, image: Image.Image) -> Array:
+        layout = self.port.layout
+        assert layout is not None and self.images is not None
+        framing, size = self.images.chosen[self.variant].framing, self.images.size(self.variant, image.size)
+        shape = shape_at(self.port, size)
         batch, height, width, channels = (layout.size(shape, axis) or 1 for axis in "NHWC")
-        resized = framed(image, (width, height), self._inputs.resize, self._inputs.roi)
-        pixels = np.asarray(resized.convert({1: "L", 3: "RGB", 4: "RGBA"}[channels]))
+        framed, mode = framing.apply(image, size), {1: "L", 3: "RGB", 4: "RGBA"}[channels]
+        pixels = np.asarray(framed if framed.mode == mode else framed.convert(mode))
         stacked = np.broadcast_to(pixels.reshape(1, height, width, channels), (batch, height, width, channels))
         absent = [axis for axis in "NC" if axis not in layout.axes]
-        return stacked.transpose(["NHWC".index(axis) for axis in [*layout.axes, *absent]]).reshape(shape)
+        arranged = stacked.transpose(["NHWC".index(axis) for axis in [*layout.axes, *absent]]).reshape(shape)
+        # Arranging bytes is quicker than arranging floats afterwards.
+        real = self._normalized(np.ascontiguousarray(arranged))
+        if framing.fill is None:
+            left, top, right, bottom = framing.covered(image.size, size)
+            rows_first = np.moveaxis(real, [layout.axes.index(axis) for axis in "HW"], [0, 1])
+            rows_first[:top] = rows_first[bottom:] = rows_first[:, :left] = rows_first[:, right:] = 0
+        return real
 
     def _in_channel_order(self, pixels: Array) -> Array:
         layout = self.port.layout
@@ -131,7 +100,7 @@ class Adapter:
         real: Array = self._in_channel_order(pixels).astype(np.float32) - along_channels(self.normalization.mean)
         return real / along_channels(self.normalization.std)
 
-    def _store(self, value: Array, name: str) -> Array:
+    def store(self, value: Array, name: str) -> Array:
         tensor = self.port.tensor
         if (value.dtype.kind in "SU") != (tensor.dtype == "string"):
             raise self._refusal(name, f"holds {'text' if value.dtype.kind in 'SU' else 'numbers'}")

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from edgeproof.errors import Refusal, suggest
 from edgeproof.formats.downloads.cache import is_remote
+from edgeproof.inputs import normalization
 from edgeproof.planning import routes
 from edgeproof.planning.settings import Settings, layered, read_settings
 from edgeproof.schema import values
-from edgeproof.schema.plan import SETTINGS
+from edgeproof.schema.plan import EACH_VARIANT, SETTINGS, VariantInputs
 from edgeproof.schema.setting import PathKind
 from edgeproof.textfile import read_text
 
@@ -130,16 +131,51 @@ def located(value: str, folder: Path, kind: PathKind = "file") -> str:
 
 def _model(given: Mapping[str, object], catalogs: object, shared: Settings, folder: Path, place: str) -> PlannedModel:
     table = _keys(given, MODEL_KEYS, place)
+    files, own = _variants(table.pop("variants", ()), place)
     try:
         name = values.text(table.pop("name")) if "name" in table else None
-        variants, sources = values.texts(table.pop("variants", ())), values.texts(table.pop("catalog", catalogs))
+        variants, sources = values.texts(files), values.texts(table.pop("catalog", catalogs))
     except values.Unreadable as error:
         raise Refusal(f"{place} has a name, variants or a catalog that is not text.", str(error)) from None
     if not variants:
         raise Refusal(f"{place} has no variants.", EXAMPLE)
+    if own and sources:
+        raise Refusal(f"{place} sets the preprocessing of a catalog's id.", "Name the variants' files instead.")
     return PlannedModel(
         name,
         variants if sources else tuple(located(each, folder) for each in variants),
         tuple(located(each, folder) for each in sources),
-        layered(shared, _settings(table, folder, place)),
+        layered(shared, _settings(table, folder, place), {EACH_VARIANT: own} if own else {}),
     )
+
+
+def _variants(given: object, place: str) -> tuple[object, dict[int, VariantInputs]]:
+    """Return the variants' files and, by their index, the settings of those that are written as tables."""
+    listed = [given] if isinstance(given, dict) else given
+    if not isinstance(listed, list):
+        return given, {}
+    files, own = [], {}
+    for index, entry in enumerate(listed):
+        if isinstance(entry, dict):
+            where = f"{place}, variant {index + 1}"
+            table = _keys(entry, ("file",), where)
+            if not isinstance(entry := table.pop("file", None), str):
+                raise Refusal(f"{where} has no file.", 'Write it as { file = "model.xml", normalize = "raw" }.')
+            own[index] = _variant_inputs(table, where)
+        files.append(entry)
+    return files, own
+
+
+def _variant_inputs(table: Mapping[str, object], place: str) -> VariantInputs:
+    allowed = VariantInputs.__struct_fields__
+    if other := next((key for key in table if key not in allowed), None):
+        raise Refusal(f"{place} cannot set {other} for itself.", f"A variant can set {', '.join(allowed)}.")
+    try:
+        settings = read_settings(table, called=str)
+        if "normalize" in settings:
+            settings["normalize"] = normalization.preset_named(settings["normalize"])
+        own = VariantInputs(**settings)
+        normalization.from_flags(own)
+    except Refusal as refusal:
+        raise Refusal(f"{place}: {refusal.problem}", refusal.fix) from None
+    return own

@@ -4,7 +4,7 @@ Each setting is declared once, on its field. Flags, plan keys, paths, the app's 
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -125,11 +125,14 @@ class Inputs(Struct, frozen=True):
     ] = ()
     bgr: Annotated[bool, Setting(values.flag, None, "feed the channels as blue, green, red")] = False
     resize: Annotated[
-        str,
+        str | None,
         Setting(
-            values.choice(("stretch", "crop", "letterbox")), "MODE", "stretch (default), crop or letterbox", app=True
+            values.choice(("stretch", "crop", "letterbox")),
+            "MODE",
+            "stretch, crop or letterbox (default: as the model's config says, or else stretch)",
+            app=True,
         ),
-    ] = "stretch"
+    ] = None
     roi: Annotated[
         tuple[Amount, ...],
         Setting(
@@ -181,6 +184,16 @@ class Inputs(Struct, frozen=True):
         Portion | None,
         Setting(values.portion, "K/N", "use only some of the samples: 1/4 is the first of four portions", tune=False),
     ] = None
+
+
+class VariantInputs(Struct, frozen=True):
+    """What a plan file sets for one variant's images, in place of the settings of the same names."""
+
+    normalize: Literal["unit", "signed", "raw", "imagenet"] | None = None
+    mean: tuple[Real, ...] = ()
+    std: tuple[Real, ...] = ()
+    bgr: bool | None = None
+    resize: Literal["stretch", "crop", "letterbox"] | None = None
 
 
 class Making(Struct, frozen=True):
@@ -457,6 +470,8 @@ class GroupPlan(Struct, frozen=True):
     # By index into `candidates`, why that candidate must not run.
     ruled_out: dict[int, str] = {}
     host: Place | None = None
+    # By index into `variants`, which stays the same when the files are moved or renamed.
+    variant_inputs: dict[int, VariantInputs] = {}
 
     @property
     def host_name(self) -> str:
@@ -497,6 +512,10 @@ PREPROCESSING = [name for name, each in SETTINGS.items() if each.section == "inp
 FUNCTION_SETTINGS = [name for name, each in SETTINGS.items() if each.path == "function"]
 
 
+# The key under which `variant_inputs` travels among a model's settings.
+EACH_VARIANT = "variant_inputs"
+
+
 def settings_of(group: GroupPlan) -> dict[str, Any]:
     """Return the value of each setting that a group stores, by the setting's name."""
     holders = {GroupPlan: group} | {kind: getattr(group, part) for kind, part in PARTS.items()}
@@ -505,6 +524,8 @@ def settings_of(group: GroupPlan) -> dict[str, Any]:
 
 def with_settings(group: GroupPlan, given: Mapping[str, Any]) -> GroupPlan:
     """Return the group with these values, by the settings' names. The choice of hosts is ignored."""
+    group = replace(group, variant_inputs=given.get(EACH_VARIANT, group.variant_inputs))
+    given = {name: value for name, value in given.items() if name != EACH_VARIANT}
 
     def fields_of(owner: type[Struct]) -> dict[str, Any]:
         return {SETTINGS[name].field: value for name, value in given.items() if SETTINGS[name].owner is owner}

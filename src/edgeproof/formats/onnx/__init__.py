@@ -79,7 +79,7 @@ class Onnx(Format):
     def metadata(self, model: Model) -> dict[str, str]:
         from edgeproof.formats.onnx import reader
 
-        return {entry.key: entry.value for entry in reader.parse(Path(model.path)).metadata_props}
+        return reader.metadata(Path(model.path))
 
 
 FORMAT = Onnx()

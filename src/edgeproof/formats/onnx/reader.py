@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -311,6 +313,31 @@ def accepts(path: Path, shapes: Mapping[str, Shape]) -> bool:
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         return False
     return True
+
+
+def metadata(path: Path) -> dict[str, str]:
+    """Return the properties of a model that is known to parse, without reading its weights."""
+    found = {}
+    with path.open("rb") as file:
+        while key := _varint(file):
+            # A field is a number, or has a fixed length, or says its length.
+            length = {0: 0, 1: 8, 5: 4}.get(key & 7)
+            stated = _varint(file) if key & 7 in (0, 2) else 0
+            if length is None and key >> 3 == onnx.ModelProto.METADATA_PROPS_FIELD_NUMBER:
+                entry = onnx.StringStringEntryProto.FromString(file.read(stated))
+                found[str(entry.key)] = str(entry.value)
+            else:
+                file.seek(stated if length is None else length, os.SEEK_CUR)
+    return found
+
+
+def _varint(file: BinaryIO) -> int:
+    value = shift = 0
+    while byte := file.read(1):
+        value, shift = value | (byte[0] & 127) << shift, shift + 7
+        if byte[0] < 128:
+            break
+    return value
 
 
 def parse(path: Path) -> onnx.ModelProto:

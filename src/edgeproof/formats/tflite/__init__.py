@@ -34,6 +34,11 @@ class Tflite(Format):
         """Return whether the model has a signature. Without one, the outputs' names are the converter's own."""
         return bool(model.signature)
 
+    def metadata(self, model: Model) -> dict[str, str]:
+        from edgeproof.formats.tflite import archive
+
+        return archive.metadata(model.path)
+
     def read(self, path: Path, signature: str | None, shapes: Shapes) -> Graph:
         from edgeproof.formats.tflite import reader
 

@@ -13,6 +13,9 @@ from PIL import ImageOps
 
 from edgeproof.errors import Refusal
 from edgeproof.inputs import images
+from edgeproof.inputs.framing import WHOLE as WHOLE
+from edgeproof.inputs.framing import View as View
+from edgeproof.inputs.framing import from_flags
 from edgeproof.inputs.images import opened
 from edgeproof.inputs.labels.given import Labels
 from edgeproof.inputs.labels.names import read_class_names
@@ -60,10 +63,6 @@ def are_binary(masks: Iterable[str | Array]) -> bool:
 
 # The part of an image that the model gets, so that labels and answers can be laid over each other.
 
-# Left, top, width and height, as fractions of the image. A letterbox's bars lie outside 0..1.
-View = tuple[float, float, float, float]
-WHOLE: View = (0, 0, 1, 1)
-
 
 def is_image(sample: str) -> bool:
     return os.path.splitext(sample)[1].lower() in images.SUFFIXES
@@ -73,19 +72,14 @@ def image_size(path: str) -> tuple[int, int]:
     """Return the width and height of the image when it is upright."""
     if not is_image(path):
         raise Refusal(f"Boxes and masks cannot be placed in {path}.", "Give image files with --inputs.")
-    return images.read_header(path)
+    return images.upright_size(path)
 
 
 def view_of(sample: str, size: tuple[int, int], inputs: Inputs) -> View:
-    """Return what an input of this width and height shows of a sample, as `image_to_tensor.framed` crops it."""
-    if inputs.resize == "stretch" and not inputs.roi:
+    """Return what an input of this width and height shows of a sample, by the flags alone."""
+    if inputs.resize in (None, "stretch") and not inputs.roi:
         return WHOLE
-    width, height = image_size(sample)
-    x, y, wide, high = (share / 100 for share in inputs.roi or (0, 0, 100, 100))
-    fit = max if inputs.resize == "crop" and not inputs.roi else min
-    scale = fit(size[0] / (wide * width), size[1] / (high * height))
-    shown = size[0] / scale / width, size[1] / scale / height
-    return x + (wide - shown[0]) / 2, y + (high - shown[1]) / 2, *shown
+    return from_flags(inputs.resize, inputs.roi).view(image_size(sample), size)
 
 
 # The objects in each image, from COCO's JSON or from YOLO's text files.

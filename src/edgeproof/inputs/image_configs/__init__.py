@@ -1,0 +1,1 @@
+"""What image models ship with: the preprocessing that their metadata or side files describe."""
