@@ -112,7 +112,7 @@ def test_heatmaps_in_either_layout():
     maps = np.zeros((1, 5, 16, 12), np.float32)
     maps[0, :, 4, 9] = 0.8
     for layout in (maps, maps.transpose(0, 2, 3, 1)):
-        joints = fitted([{"y": layout}], "keypoints", picture=(64, 48, 3)).reader.read({"y": layout})
+        joints = fitted([{"y": layout}], "keypoints", picture=(64, 48, 3)).reader.read({"y": layout}, (48, 64))
         assert (joints["x"].tolist(), joints["y"].tolist()) == ([36] * 5, [16] * 5)
 
 

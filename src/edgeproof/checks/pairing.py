@@ -3,14 +3,15 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 
 import numpy as np
 from msgspec import structs
 
 from edgeproof.checks.pieces import Derived, shape_only
-from edgeproof.checks.tasks.base import Task
+from edgeproof.checks.tasks.base import Sample, Task
 from edgeproof.checks.tasks.detection import Detection
-from edgeproof.checks.tasks.detection.task import unit_factors
+from edgeproof.checks.tasks.detection.units import Units, find_units
 from edgeproof.checks.values import Array, Outputs, Tolerance, measure
 from edgeproof.formats.base import format_of
 from edgeproof.formats.description import Model, Tensor
@@ -28,17 +29,15 @@ class Pair:
     variant: Tensor
     by: str
     order: tuple[int, ...] | None = None
-    # By column, what turns a detector's coordinates into the baseline's unit.
-    factors: Array | None = field(default=None, compare=False)
+    # What turns a detector's coordinates into the baseline's unit.
+    units: Units | None = field(default=None, compare=False)
 
-    def take(self, outputs: Outputs) -> Array:
-        """Return the variant's output, in the baseline's layout and unit."""
+    def take(self, outputs: Outputs, size: Array | None = None) -> Array:
+        """Return the variant's output in the baseline's layout and, given the input's width and height, its unit."""
         value = outputs[self.variant.name]
         if self.order and value.ndim == len(self.order):
             value = value.transpose(self.order)
-        if self.factors is not None and value.shape[-self.factors.ndim :][:1] == self.factors.shape[:1]:
-            value = (value * self.factors).astype(np.float32)
-        return value
+        return value if self.units is None or size is None else self.units.convert(value, size)
 
 
 @dataclass(frozen=True)
@@ -48,14 +47,14 @@ class Pairing:
     crossed: list[Pair]
 
 
-def paired(pairs: Sequence[Pair], outputs: Outputs) -> Outputs:
+def paired(pairs: Sequence[Pair], outputs: Outputs, size: Array | None = None) -> Outputs:
     """Return a variant's outputs under the baseline's names."""
     by_name = {pair.baseline.name: pair for pair in pairs}
-    return Derived(by_name, lambda name: by_name[name].take(outputs))
+    return Derived(by_name, lambda name: by_name[name].take(outputs, size))
 
 
 def pair_outputs(baseline: Model, variant: Model, expected: Sequence[Outputs], found: Sequence[Outputs]) -> Pairing:
-    samples = list(zip(expected, found, strict=True))[:SAMPLES_USED]
+    samples = [(expected[k], found[k]) for k in _telling_samples(expected)]
     fits = {
         (b.name, v.name): _fit(samples, b.name, v.name, baseline.format != variant.format)
         for b in baseline.outputs
@@ -92,21 +91,29 @@ def pair_outputs(baseline: Model, variant: Model, expected: Sequence[Outputs], f
     return Pairing(chosen, unbound if crossed else [])
 
 
-def reconcile_units(pairing: Pairing, task: Task, expected: Sequence[Outputs], found: Sequence[Outputs]) -> Pairing:
+def _telling_samples(outputs: Sequence[Outputs]) -> list[int]:
+    """Return a few samples, of different shapes if there are any. On a square one, two layouts look alike."""
+    shapes = [[value.shape for value in each.values()] for each in outputs]
+    return sorted(range(len(shapes)), key=lambda k: shapes[:k].count(shapes[k]))[:SAMPLES_USED]
+
+
+def reconcile_units(
+    pairing: Pairing, task: Task, expected: Sequence[Outputs], found: Sequence[Outputs], samples: Sequence[Sample]
+) -> Pairing:
     """Return the pairing with a detector's coordinates in the baseline's unit: pixels, or shares of the input."""
-    if not isinstance(task, Detection) or task.size is None:
+    if not isinstance(task, Detection) or task.image_of(samples[0]) is None:
         return pairing
-    pairs = []
+    pairs, sizes = [], list(map(task.box_size, samples))
     for pair in pairing.pairs:
         groups = [group for group in task.layout.coordinates if group.output == pair.baseline.name]
         ours, theirs = [each[pair.baseline.name] for each in expected], [pair.take(each) for each in found]
-        factors = unit_factors(groups, task.size, ours, theirs) if groups else None
-        if factors is None:
+        units = find_units(groups, sizes, ours, theirs) if groups else None
+        if units is None:
             pairs.append(pair)
             continue
         # A quantization step in pixels would excuse any error in shares.
-        step = pair.variant.scale and pair.variant.scale * float(factors.min())
-        pairs.append(replace(pair, variant=structs.replace(pair.variant, scale=step), factors=factors))
+        step = pair.variant.scale and pair.variant.scale * min(float(units.factors(size).min()) for size in sizes)
+        pairs.append(replace(pair, variant=structs.replace(pair.variant, scale=step), units=units))
     return replace(pairing, pairs=pairs)
 
 
@@ -134,20 +141,26 @@ def _chosen_name(pair: Pair, baseline: Model, variant: Model) -> bool:
 def _fit(
     samples: list[tuple[Outputs, Outputs]], ours: str, theirs: str, other_format: bool
 ) -> tuple[float, tuple[int, ...] | None]:
-    """Return the error energy as a share of the signal's, and the transposition that gives it."""
-    expected, found = shape_only(samples[0][0][ours]), shape_only(samples[0][1][theirs])
+    """Return the error energy as a share of the signal's, and the transposition that gives it.
+
+    Each sample on which the shapes differ adds as much as an output that is wholly wrong can.
+    """
+    shapes = [(shape_only(expected[ours]), shape_only(found[theirs])) for expected, found in samples]
+    axes = range(shapes[0][1].ndim)
     orders: list[tuple[int, ...] | None] = [None]
-    if found.ndim > 2 and (other_format or expected.shape != found.shape):
-        axes = range(found.ndim)
+    unlike = any(expected.shape != found.shape for expected, found in shapes)
+    if len(axes) > 2 and (other_format or unlike) and all(found.ndim == len(axes) for _, found in shapes):
         orders += [(0, *axes[2:], 1), (0, axes[-1], *axes[1:-1])]
     best: tuple[float, tuple[int, ...] | None] = (NO_FIT, None)
     for order in orders:
-        if np.squeeze(found.transpose(order) if order else found).shape == np.squeeze(expected).shape:
+        fits = [np.squeeze(f.transpose(order) if order else f).shape == np.squeeze(e).shape for e, f in shapes]
+        if any(fits):
             measured = [
-                measure(e[ours], f[theirs].transpose(order) if order else f[theirs], Tolerance()) for e, f in samples
+                measure(e[ours], f[theirs].transpose(order) if order else f[theirs], Tolerance())
+                for e, f in compress(samples, fits)
             ]
             share = sum(m[1] for m in measured) / (sum(m[0] + m[1] for m in measured) or 1)
-            best = min(best, (share, order), key=lambda fit: fit[0])
+            best = min(best, (share + fits.count(False) / len(fits), order), key=lambda fit: fit[0])
     return best
 
 

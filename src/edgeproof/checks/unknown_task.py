@@ -94,7 +94,8 @@ class _Scores:
     def of(samples: Sequence[Outputs], name: str, axis: int) -> "_Scores":
         width = samples[0][name].shape[axis]
         if width <= WIDEST_ROW:
-            rows = _some_rows(samples, name, axis)
+            is_row = samples[0][name].size == width
+            rows = _filled_rows(samples, name, width) if is_row else _some_rows(samples, name, axis)
             return _Scores(rows, rows, rows.argmax(1), sums_to_one(rows))
         places = np.random.default_rng(0).integers(width, size=SCORES_HELD)
         typical, best, classes, sums = [], [], [], []
@@ -178,7 +179,7 @@ def _readings_beside(task: Task, evidence: Evidence, tensor: Tensor) -> Iterator
 
 def _has_unlike_columns(evidence: Evidence, tensor: Tensor) -> bool:
     """Return whether the columns differ in scale. Class scores share one, and a price and a rate do not."""
-    rows = _some_rows(evidence.samples, tensor.name, column_axis(evidence.shape(tensor)))
+    rows = _some_rows(evidence.samples, tensor.name, column_axis(evidence, tensor))
     rows = rows[:, ~masked(rows).any(0)]
     if len(rows) < FEW_SAMPLES or not rows.size or is_sigmoid(tensor) or "softmax" in (tensor.made_by or "").lower():
         return False
@@ -223,14 +224,23 @@ def _some_rows(samples: Sequence[Outputs], name: str, axis: int | None) -> Array
     return numbers(np.concatenate([every_row(each, axis, 1 + each.size * count // MOST_VALUES) for each in values]))
 
 
+def _filled_rows(samples: Sequence[Outputs], name: str, width: int) -> Array:
+    """Return each sample's only row. One that is shorter, as a short sentence's, is filled up with what cannot win."""
+    rows = [row for each in samples if 0 < len(row := numbers(each[name]).ravel()) <= width]
+    lowest = (0 if is_unit(row) else row.min() for row in rows)
+    return np.array([np.append(row, [low] * (width - len(row))) for row, low in zip(rows, lowest, strict=True)])
+
+
 def _choice_readings(evidence: Evidence, tensor: Tensor) -> Iterator[_Choice]:
     """Yield the output read as class scores, if it looks like those.
 
-    Classes lie along the last axis or, in a map with its channels first, along the first.
+    Classes lie along the last axis that keeps its size or, in a map with its channels first, along the first. A lone
+    row is a choice whatever its length, as that of the token where an answer starts.
     """
     axes = [axis for axis, size in enumerate(evidence.shape(tensor)) if size != 1]
-    usual = column_axis(evidence.shape(tensor))
-    for axis in dict.fromkeys(axes[-1:] if len(axes) < 3 else [usual or axes[-1]]):
+    usual = column_axis(evidence, tensor)
+    last = (axes if len(axes) == 1 else evidence.fixed_axes(tensor))[-1:]
+    for axis in [usual] if usual and len(axes) >= 3 else last:
         scores = _Scores.of(evidence.samples, tensor.name, axis)
         rows = scores.typical
         shown = np.maximum(rows, rows[~masked(rows)].min(initial=0))
@@ -241,7 +251,7 @@ def _choice_readings(evidence: Evidence, tensor: Tensor) -> Iterator[_Choice]:
 
 
 def _threshold_readings(evidence: Evidence, tensor: Tensor) -> Iterator[_Thresholds]:
-    axis = column_axis(evidence.shape(tensor))
+    axis = column_axis(evidence, tensor)
     rows = _some_rows(evidence.samples, tensor.name, axis)
     unit = ((rows >= 0) & (rows <= 1.001)).all(0)
     margins = np.where(unit, log_odds(rows), rows)
@@ -292,12 +302,14 @@ def find_score_columns(samples: Sequence[Outputs]) -> list[ScoreColumns]:
     """
     found = []
     for name in samples[0]:
-        first = shape_only(samples[0][name])
+        first, shapes = shape_only(samples[0][name]), {each[name].shape for each in samples}
         for axis in (-1, -2, -3)[: max(0, first.ndim - 1)] if first.dtype.kind == "f" else ():
             size = first.shape[axis]
-            if not 2 <= size <= MOST_COLUMNS:
+            if not 2 <= size <= MOST_COLUMNS or any(
+                shape[axis] != size for shape in shapes if len(shape) == first.ndim
+            ):
                 continue
-            alike = (each[name] for each in samples if each[name].ndim == first.ndim and each[name].shape[axis] == size)
+            alike = (each[name] for each in samples if each[name].ndim == first.ndim)
             small = _score_columns((rows for value in alike for rows in row_pieces(value, axis)), size)
             if small is not None:
                 found.append(ScoreColumns(name, axis, small))

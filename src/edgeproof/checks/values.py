@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
@@ -82,6 +82,7 @@ Outputs = Mapping[str, Array]
 MOVED_DB = 20
 # Sums of squares of the largest doubles would overflow, and JSON has no infinity.
 HUGE = 1e100
+WRONG_SHAPE = "outputs-unpaired"
 
 
 @dataclass(frozen=True)
@@ -173,9 +174,27 @@ def differences(
         signal, noise, largest, close = map(list, zip(*rows, strict=True))
         sizes = [reference[name].size for reference in references]
         neighbours = zip(references, [*references[1:], references[0]], strict=True)
-        variation = [measure(one[name], other[name], tolerance)[1] / 2 for one, other in neighbours]
+        variation = [_variation(one[name], other[name], tolerance) for one, other in neighbours]
         found[name] = Difference(signal, noise, sizes, largest, close, tolerance.labels, variation)
     return found
+
+
+def _variation(one: Array, other: Array, tolerance: Tolerance) -> float:
+    """Return the energy of what sets an output apart from another sample's.
+
+    Two of different sizes are compared where both have values, or their constant part would count as variation.
+    """
+    if one.shape == other.shape or one.ndim != other.ndim:
+        return measure(one, other, tolerance)[1] / 2
+    shared = tuple(slice(min(sizes)) for sizes in zip(one.shape, other.shape, strict=True))
+    count = one[shared].size
+    return measure(one[shared], other[shared], tolerance)[1] / 2 * one.size / count if count else 0.0
+
+
+def is_misshapen(reference: Array, output: Array) -> bool:
+    """Return whether an output has other sizes than its reference. One that is only flattened has not."""
+    ours, theirs = np.squeeze(reference).shape, np.squeeze(output).shape
+    return reference.size != output.size or (len(ours) == len(theirs) and ours != theirs)
 
 
 def faults(
@@ -264,7 +283,8 @@ def merge(parts: Iterable[Observations]) -> Observations:
         _extend(task, part.task)
         for name, columns in part.readings.items():
             _extend(readings.setdefault(name, {}), columns)
-        notes |= {note.message: note for note in part.faults}
+        for note in part.faults:  # Each batch names its first sample of a wrong shape, and one says it all.
+            notes.setdefault(note.code if note.code == WRONG_SHAPE else note.message, note)
         moved, stale = moved + part.moved, stale + part.stale
     return Observations(samples, outputs, task, list(notes.values()), moved, stale, readings)
 
@@ -426,8 +446,22 @@ class Padding:
         return self.real is not None and by_token and value.shape[:2] == self.real.shape
 
 
-def find_padding(tensors: Sequence[Tensor], values: Sequence[Array]) -> Padding:
-    """Find a sample's padding by its attention mask or, without one, by a run of the same id at either end."""
+def padding_ids(samples: Sequence[Array]) -> set[int]:
+    """Return the ids that pad token arrays of mixed lengths: those of which many samples have a run at an end.
+
+    Most such arrays have no padding, and a sentence can end in a repeated token.
+    """
+    runs: Counter[int] = Counter()
+    for ids in (each for each in samples if each.ndim == 2 and each.shape[1] > 1):
+        runs.update({int(end[0]) for row in ids for end in (row[:2], row[-2:]) if end[0] == end[1]})
+    return {token for token, count in runs.items() if count >= max(2, len(samples) / 2)}
+
+
+def find_padding(tensors: Sequence[Tensor], values: Sequence[Array], pads: Collection[int] | None = None) -> Padding:
+    """Find a sample's padding by its attention mask or, without one, by a run of the same id at either end.
+
+    `pads` has the ids that can be padding, where not all can.
+    """
     given = {tensor.name: value for tensor, value in zip(tensors, values, strict=True) if value.ndim == 2}
     source = token_input(tensors)
     ids = given.get(source.name) if source else None
@@ -439,6 +473,9 @@ def find_padding(tensors: Sequence[Tensor], values: Sequence[Array]) -> Padding:
     if ids is None or not ids.size:
         return Padding()
     after_start, before_end = (np.cumsum(each != each[:, :1], axis=1) > 0 for each in (ids, ids[:, ::-1]))
+    if pads is not None:
+        after_start |= ~np.isin(ids[:, :1], list(pads))
+        before_end |= ~np.isin(ids[:, -1:], list(pads))
     # The token at each run's inner end may be a real one.
     real = np.roll(after_start, -1, axis=1) & np.roll(before_end[:, ::-1], 1, axis=1)
     real[:, 0], real[:, -1] = after_start[:, :2].any(1), before_end[:, :2].any(1)

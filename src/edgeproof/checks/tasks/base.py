@@ -20,6 +20,8 @@ from edgeproof.schema.record import Mark
 
 # Columns of numbers, to which each sample adds some.
 Seen = dict[str, list[float]]
+# An image input's height, width and channels.
+ImageSize = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,31 @@ class Sample:
     steps: Mapping[str, float] = field(default_factory=dict)
     # The token ids that the model got, without the padding.
     tokens: Array | None = None
+    # The size at which the model got the image. Without it, a task takes that of the sample it was fitted to.
+    image: ImageSize | None = None
+    # The input's width and height in the unit of a detector's boxes, where another input sets that unit.
+    box_size: tuple[float, float] | None = None
+
+
+UNKNOWN = Sample()
+
+
+@dataclass(frozen=True)
+class Stated:
+    """What the files that a model ships with say of its outputs."""
+
+    source: str = ""
+    task: str = ""
+    classes: int | None = None
+    names: Sequence[str] = ()
+    # What follows the scores in a detector's table: "nothing", "masks", "keypoints" or "angles".
+    extras: str = ""
+    # The number of an object's keypoints, and of the columns of each.
+    keypoints: tuple[int, int] | None = None
+    # A CTC model's blank.
+    blank: int | None = None
+    # Whether it leaves no doubt of how the scores are read. "A classifier" may mean a softmax or sigmoids.
+    exact: bool = True
 
 
 @dataclass(frozen=True)
@@ -78,20 +105,60 @@ class TaskMetric:
 
 @dataclass(frozen=True)
 class Evidence:
-    """What a task is fitted to: one file's outputs, and their values on some samples."""
+    """What a task is fitted to: one file's outputs, and their values on some samples.
+
+    The first sample is the largest, so that an axis of size 1 in it is no short sentence or narrow image.
+    """
 
     tensors: Sequence[Tensor]
     samples: Sequence[Outputs]
-    # The height, width and channels of the image input, if there is one.
-    image: tuple[int, int, int] | None
+    # The size of the first sample's image input, if there is one.
+    image: ImageSize | None
     checking: Checking
     # A guess must be safe. A task that the user named may take any outputs that it can read.
     guessing: bool
     # The input of token ids, if there is one. Outputs with a row for each token come without the padding's rows.
     tokens: Tensor | None = None
+    # Each sample's image size, where they may differ.
+    images: Sequence[ImageSize] = ()
+    # Whether these samples' inputs have one shape, and later ones have others.
+    other_shapes: bool = False
+    # Whether the samples are the windows of recordings.
+    streamed: bool = False
+    # What the model's files state, if the task is fitted to that.
+    stated: Stated = field(default_factory=Stated)
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         return self.samples[0][tensor.name].shape
+
+    def shapes(self, tensor: Tensor) -> list[tuple[int, ...]]:
+        return [sample[tensor.name].shape for sample in self.samples]
+
+    def with_images(self) -> list[tuple[Outputs, ImageSize | None]]:
+        return [(sample, self.images[k] if self.images else self.image) for k, sample in enumerate(self.samples)]
+
+    def like_first(self) -> list[Outputs]:
+        """Return the samples whose image has the first one's size."""
+        return [sample for sample, image in self.with_images() if image == self.image]
+
+    def varying(self, tensor: Tensor) -> set[int]:
+        """Return the axes whose size differs between samples. Such an axis holds no classes or columns."""
+        shapes = self.shapes(tensor)
+        axes = range(len(shapes[0]))
+        if any(len(shape) != len(axes) for shape in shapes):
+            return set(axes)
+        seen = {axis for axis in axes if any(shape[axis] != shapes[0][axis] for shape in shapes)}
+        if seen or not self.other_shapes or len(tensor.shape or ()) != len(axes):
+            return seen
+        # Exporters also leave sizes dynamic that they could not work out, so the file is believed only if it fixes one.
+        long = {axis for axis in axes if shapes[0][axis] != 1}
+        dynamic = {axis for axis, size in enumerate(tensor.shape or ()) if size is None}
+        return long & dynamic if long - dynamic else set()
+
+    def fixed_axes(self, tensor: Tensor) -> list[int]:
+        """Return the axes that have one size in all samples, other than 1."""
+        varying = self.varying(tensor)
+        return [axis for axis, size in enumerate(self.shape(tensor)) if size != 1 and axis not in varying]
 
     def values(self, tensor: Tensor) -> Array:
         return np.concatenate([numbers(sample[tensor.name]).ravel() for sample in self.samples])
@@ -120,6 +187,7 @@ class Task:
     def __init__(self, evidence: Evidence, outputs: Sequence[Tensor] = (), reading: str = "") -> None:
         self.outputs = [tensor.name for tensor in outputs]
         self.reading = reading
+        self._image, self.stated = evidence.image, evidence.stated
         # Whether those outputs come from sorting or an argmax, so that their values cannot be compared one by one.
         self.jumps = False
         # Outputs that are parts of one whole. A part that is all near zero is no signal to hold its error against.
@@ -133,6 +201,9 @@ class Task:
         """Return the task set up for these outputs, or None if they do not fit it."""
         return cls(evidence)
 
+    def image_of(self, sample: Sample) -> ImageSize | None:
+        return sample.image or self._image
+
     def observe(self, reference: Outputs, output: Outputs, sample: Sample) -> Seen:
         """Compare one sample's outputs with their reference, and return the values for `figures`."""
         return {}
@@ -144,7 +215,7 @@ class Task:
                 seen.setdefault(name, []).extend(values)
         return seen
 
-    def change(self, reference: Outputs, output: Outputs) -> float:
+    def change(self, reference: Outputs, output: Outputs, sample: Sample = UNKNOWN) -> float:
         """Return how much the answer changed, or 0 if it did not. This picks the samples worth showing."""
         return 0
 
@@ -180,6 +251,27 @@ def numbers(values: Array) -> Array:
     if wide.min(initial=0) >= -1e30 and wide.max(initial=0) <= 1e30:  # The usual case, and several times as quick.
         return wide
     return np.nan_to_num(wide, copy=False, posinf=0).clip(-1e30, 1e30)
+
+
+def class_rows(values: Array, axis: int, classes: int) -> Array:
+    """Return a row of scores for each answer, or none if they are not this many. `axis` counts from the end."""
+    if values.ndim >= -axis and values.shape[axis] == classes:
+        values = np.moveaxis(values, axis, -1)
+    return values.reshape(-1, classes) if values.size % classes == 0 else np.zeros((0, classes))
+
+
+def are_channels_first(shapes: Sequence[Sequence[int]], images: Sequence[ImageSize | None]) -> bool:
+    """Return whether maps with three axes have their channels first. The axes with the images' proportions are theirs.
+
+    One square image, or one with as many cells a side as there are channels, leaves that open. The others settle it.
+    """
+    first = last = 0.0
+    for (a, b, c), image in zip(shapes, images, strict=True):
+        height, width = (image or (1, 1))[:2]
+        if a * b * c:
+            first += abs(math.log(b * width / (c * height)))
+            last += abs(math.log(a * width / (b * height)))
+    return (first, shapes[0][0]) <= (last, shapes[0][2])
 
 
 def sigmoid(values: Array) -> Array:

@@ -7,6 +7,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from edgeproof.checks.tasks.base import (
+    UNKNOWN,
     Evidence,
     Limit,
     Sample,
@@ -14,6 +15,7 @@ from edgeproof.checks.tasks.base import (
     Seen,
     Task,
     TaskMetric,
+    class_rows,
     is_unit,
     named_as_scores,
     numbers,
@@ -48,6 +50,8 @@ class Classification(Task):
     }
     cost = "top1"
     classes: int
+    # The classes' axis, counted from the end.
+    axis: int
     logits: bool
     scale: Scale
     may_be_multilabel: bool
@@ -56,16 +60,20 @@ class Classification(Task):
     def fit(cls, evidence: Evidence) -> Self | None:
         if (tensor := scored_output(evidence)) is None:
             return None
-        axes = [size for size in evidence.shape(tensor) if size != 1]
+        shape, fixed = evidence.shape(tensor), evidence.fixed_axes(tensor)
+        axes = [size for size in shape if size != 1]
+        if axes and not fixed:
+            return None
         usual = bool(axes) and axes[0] in USUAL_CLASS_COUNTS
         # An embedding is one row of numbers too, and its top-1 means nothing.
         scores = named_as_scores(tensor) or (usual and DENSE.search(tensor.made_by or ""))
         one_row = len(evidence.floats()) == 1 and len(axes) == 1
         if evidence.guessing and not (one_row and (scores or _is_distribution(evidence, tensor))):
             return None
-        task = cls(evidence, [tensor], f"{axes[-1] if axes else 2} classes in {tensor.name}")
+        task = cls(evidence, [tensor])
+        task.classes, task.axis = (shape[fixed[-1]], fixed[-1] - len(shape)) if fixed else (2, -1)
+        task.reading = f"{task.classes} classes in {tensor.name}"
         task.logits = not is_unit(evidence.values(tensor)) or "logit" in tensor.name.lower()
-        task.classes = axes[-1] if axes else 2
         task.scale = Scale.fit(np.concatenate([task.scores(each) for each in evidence.samples]), not task.logits)
         task.may_be_multilabel = task.logits and task.classes > 2 and not usual
         return task
@@ -75,9 +83,9 @@ class Classification(Task):
         values = numbers(outputs[self.outputs[0]])
         if values.size == 1:  # The score of the second of two classes.
             return np.array([[0 if self.logits else 1 - values.item(), values.item()]])
-        return values.reshape(-1, self.classes) if values.size % self.classes == 0 else np.zeros((0, self.classes))
+        return class_rows(values, self.axis, self.classes)
 
-    def change(self, reference: Outputs, output: Outputs) -> float:
+    def change(self, reference: Outputs, output: Outputs, sample: Sample = UNKNOWN) -> float:
         expected, found = (self.scores(each)[:1].ravel() for each in (reference, output))
         if not expected.size or expected.shape != found.shape or expected.argmax() == found.argmax():
             return 0
@@ -85,6 +93,8 @@ class Classification(Task):
 
     def observe(self, reference: Outputs, output: Outputs, sample: Sample) -> Seen:
         expected, found = self.scores(reference), self.scores(output)
+        if not expected.size:  # The first samples happened to have one length, which was taken for the classes.
+            expected, found = (numbers(each[self.outputs[0]]).reshape(1, -1) for each in (reference, output))
         if expected.shape != found.shape or not found.size:
             return {"top1": [0.0], "changed": [1.0]} | priced(1)
         chosen, top = np.take_along_axis(expected, found.argmax(1)[:, None], 1)[:, 0], expected.max(1)
@@ -92,7 +102,7 @@ class Classification(Task):
         # Compared by the reference's scores, since quantized scores often tie.
         same = chosen == top
         seen = {"top1": same * 1.0, "changed": (~same & (odds < NEAR_TIE)) * 1.0}
-        if self.classes > 5:
+        if expected.shape[1] > 5:
             five = np.take_along_axis(expected, np.argsort(-found, kind="stable")[:, :5], 1)
             # Scores within a step of the fifth are as good as tied with it.
             fifth = np.sort(expected)[:, -5:-4] - max(sample.steps.get(self.outputs[0], 0), 1e-6)

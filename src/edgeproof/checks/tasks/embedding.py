@@ -1,6 +1,7 @@
 """Embeddings agree when they point the same way."""
 
 import re
+from collections.abc import Collection
 from itertools import combinations
 from statistics import fmean
 from typing import ClassVar, Self
@@ -10,6 +11,7 @@ import numpy as np
 from edgeproof.checks.pieces import Derived, flat_pieces, row_pieces
 from edgeproof.checks.tasks.base import Evidence, Limit, Sample, Seen, Task, TaskMetric, numbers
 from edgeproof.checks.values import Array, Outputs
+from edgeproof.formats.description import Tensor
 from edgeproof.schema.plan import Checking
 
 NAMED_AS_EMBEDDING = re.compile(r"embed|hidden_state|pooler", re.I)
@@ -28,6 +30,8 @@ class Embedding(Task):
     }
     # The mean cosine distance between two different samples. Some models put all their vectors in a narrow cone.
     apart: float
+    # By output, the axis along which a vector lies.
+    axes: dict[str, int]
 
     @classmethod
     def fit(cls, evidence: Evidence) -> Self | None:
@@ -38,21 +42,31 @@ class Embedding(Task):
         chosen = named or floats
         pooled = any(len(evidence.shape(tensor)) == 3 for tensor in chosen)
         task = cls(evidence, chosen, "the mean over the tokens" if pooled else "")
-        pairs = combinations(map(task._pooled, evidence.samples), 2)
-        task.apart = fmean([1 - task._cosine(*pair) for pair in pairs] or [0])
+        task.axes = {t.name: _vector_axis(evidence, t) for t in chosen}
+        ragged = {tensor.name for tensor in chosen if evidence.varying(tensor)}
+        pairs = combinations((task._pooled(sample, ragged) for sample in evidence.samples), 2)
+        alike = (pair for pair in pairs if all(pair[0][name].size == pair[1][name].size for name in task.outputs))
+        task.apart = fmean([1 - task._cosine(*pair) for pair in alike] or [0])
         return task
 
-    def _pooled(self, outputs: Outputs) -> Outputs:
-        """Return the outputs with per-token vectors pooled, as sentence encoders do. The padding has been cut off."""
-        sums = {name: _over_tokens(outputs[name]) for name in self.outputs if outputs[name].ndim == 3}
+    def _pooled(self, outputs: Outputs, ragged: Collection[str] = ()) -> Outputs:
+        """Return the outputs with per-token vectors pooled, as sentence encoders do. The padding has been cut off.
+
+        The `ragged` ones are pooled whatever their shape, so that samples of different sizes can be compared.
+        """
+        sums = {}
+        for name in self.outputs:
+            value, axis = outputs[name], self.axes[name]
+            if value.ndim == 3 and axis != 0:
+                sums[name] = _over_tokens(np.moveaxis(value, axis, -1))
+            elif name in ragged and value.ndim > max(axis, 0):
+                sums[name] = _over_tokens(np.moveaxis(value, axis, -1)[None])
         return Derived(self.outputs, lambda name: sums[name] if name in sums else outputs[name])
 
     def _cosine(self, reference: Outputs, output: Outputs) -> float:
         """Return the lowest cosine of any pooled output."""
         cosines = []
         for name in self.outputs:
-            if reference[name].size != output[name].size:
-                return 0
             sums = np.zeros(3)
             for pair in zip(flat_pieces(reference[name].ravel()), flat_pieces(output[name].ravel()), strict=True):
                 a, b = map(numbers, pair)
@@ -80,6 +94,12 @@ class Embedding(Task):
         if centred := seen.get("centred"):
             found.append(TaskMetric("centred_cosine", fmean(centred), count, f"centred {fmean(centred):.4f}"))
         return found
+
+
+def _vector_axis(evidence: Evidence, tensor: Tensor) -> int:
+    """Return the last axis or, where that is time or space, the last that keeps its size."""
+    fixed = evidence.fixed_axes(tensor)
+    return fixed[-1] if fixed and len(evidence.shape(tensor)) - 1 in evidence.varying(tensor) else -1
 
 
 def _over_tokens(values: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from edgeproof.checks.pieces import PIECE_VALUES, flat_pieces, percentiles
-from edgeproof.checks.tasks.base import Evidence, Limit, Sample, Seen, Task, TaskMetric, numbers, priced
+from edgeproof.checks.tasks.base import Evidence, ImageSize, Limit, Sample, Seen, Task, TaskMetric, numbers, priced
 from edgeproof.checks.values import Array, Outputs
 from edgeproof.schema.plan import Checking
 
@@ -98,7 +98,12 @@ def _is_image(evidence: Evidence) -> bool:
     """Return whether the only output has the input's channels, and its size or a whole multiple of it."""
     if evidence.image is None or len(evidence.tensors) > 1:
         return False
-    height, width, channels = evidence.image
-    shape = evidence.shape(evidence.tensors[0])[1:]
-    sizes = [(height * k, width * k) for k in range(1, 9)]
-    return min(height, width) >= 16 and any(shape in ((channels, *size), (*size, channels)) for size in sizes)
+    name = evidence.tensors[0].name
+    scales = [_scales(sample[name].shape[1:], image) for sample, image in evidence.with_images() if image]
+    return min(evidence.image[:2]) >= 16 and bool(set.intersection(*scales))
+
+
+def _scales(shape: tuple[int, ...], image: ImageSize) -> set[int]:
+    height, width, channels = image
+    sizes = {k: (height * k, width * k) for k in range(1, 9)}
+    return {k for k, size in sizes.items() if shape in ((channels, *size), (*size, channels))}

@@ -7,7 +7,20 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from edgeproof.checks.tasks.base import Evidence, Limit, Sample, Seen, Task, TaskMetric, numbers, priced, sigmoid
+from edgeproof.checks.tasks.base import (
+    UNKNOWN,
+    Evidence,
+    ImageSize,
+    Limit,
+    Sample,
+    Seen,
+    Task,
+    TaskMetric,
+    are_channels_first,
+    numbers,
+    priced,
+    sigmoid,
+)
 from edgeproof.checks.values import Array, Outputs
 from edgeproof.errors import Refusal
 from edgeproof.formats.description import Tensor
@@ -18,6 +31,7 @@ from edgeproof.schema.record import Mark
 
 # For each keypoint: x and y in the input's pixels, and where the model gives them, z and score.
 KeypointSet = dict[str, Array]
+Size = tuple[int, int]
 USUAL_KEYPOINT_COUNTS = (17, 21, 26, 33, 133)
 SIMCC_BINS_A_PIXEL = 2
 USUAL_COLUMNS: dict[int, tuple[str, ...]] = {2: ("x", "y"), 3: ("x", "y", "score"), 4: ("x", "y", "z", "score")}
@@ -31,7 +45,8 @@ DEEPEST_METRES = 5
 class KeypointReader:
     tensors: list[Tensor]
     reading: str
-    read: Callable[[Outputs], KeypointSet]
+    # Takes a sample's outputs, and its input's width and height.
+    read: Callable[[Outputs, Size], KeypointSet]
     # Whether the coordinates were picked from scores inside the model, and so jump.
     listed: bool
     certain: bool
@@ -41,8 +56,14 @@ def find_reader(evidence: Evidence) -> KeypointReader | None:
     return next(filter(None, (each(evidence) for each in (_bins, _table, _heatmaps))), None)
 
 
-def _size(evidence: Evidence) -> tuple[int, int]:
-    return (evidence.image[1], evidence.image[0]) if evidence.image else (1, 1)
+def _size(image: ImageSize | None) -> Size:
+    return (image[1], image[0]) if image else (1, 1)
+
+
+def _has_bins(evidence: Evidence, tensor: Tensor, axis: int) -> bool:
+    """Return whether the output has SimCC's number of bins for the width (0) or height (1) of every sample."""
+    pairs = evidence.with_images()
+    return all(each[tensor.name].shape[-1:] == (SIMCC_BINS_A_PIXEL * _size(image)[axis],) for each, image in pairs)
 
 
 def _bins(evidence: Evidence) -> KeypointReader | None:
@@ -50,29 +71,28 @@ def _bins(evidence: Evidence) -> KeypointReader | None:
     tensors = [t for t in evidence.tensors if len(evidence.shape(t)) == 3 and evidence.shape(t)[2] > 8]
     if len(tensors) not in (2, 3) or len({evidence.shape(t)[:2] for t in tensors}) > 1:
         return None
-    size = _size(evidence)
     if not evidence.checking.outputs:
-        for axis, pixels in enumerate(size):
+        for axis in (0, 1):
             named = [t for t in tensors[axis:] if t.name.lower().endswith("_" + "xy"[axis])]
-            fitting = named or [t for t in tensors[axis:] if evidence.shape(t)[2] == SIMCC_BINS_A_PIXEL * pixels]
+            fitting = named or [t for t in tensors[axis:] if _has_bins(evidence, t, axis)]
             tensors.insert(axis, tensors.pop(tensors.index(fitting[0] if fitting else tensors[axis])))
-    spans = (*size, evidence.checking.depth_scale)
 
-    def read(outputs: Outputs) -> KeypointSet:
-        rows = [numbers(outputs[t.name]).reshape(-1, evidence.shape(t)[2]) for t in tensors]
+    def read(outputs: Outputs, size: Size) -> KeypointSet:
+        rows = [numbers(outputs[t.name]).reshape(-1, outputs[t.name].shape[-1]) for t in tensors]
+        spans = (*size, evidence.checking.depth_scale)
         keypoints = {
             axis: row.argmax(1) * span / row.shape[1] for axis, row, span in zip("xyz", rows, spans, strict=False)
         }
         return keypoints | {"score": np.minimum(rows[0].max(1), rows[1].max(1))}
 
-    certain = [evidence.shape(t)[2] for t in tensors[:2]] == [SIMCC_BINS_A_PIXEL * pixels for pixels in size]
+    certain = all(_has_bins(evidence, tensors[axis], axis) for axis in (0, 1))
     reading = "SimCC, " + ", ".join(f"{axis} from {t.name}" for axis, t in zip("xyz", tensors, strict=False))
     return KeypointReader(tensors, reading, read, False, certain)
 
 
 def _table(evidence: Evidence) -> KeypointReader | None:
     """Return a reader for a row of coordinates per keypoint: in an output of a known length, or in the first."""
-    known = [t for t in evidence.tensors if math.prod(evidence.shape(t)) in FLAT_LAYOUTS]
+    known = [t for t in evidence.tensors if math.prod(evidence.shape(t)) in FLAT_LAYOUTS and not evidence.varying(t)]
     return next(filter(None, (_table_reader(evidence, tensor) for tensor in (*known, evidence.tensors[0]))), None)
 
 
@@ -89,26 +109,30 @@ def _columns(evidence: Evidence, shape: tuple[int, ...]) -> tuple[str, ...]:
 def _table_reader(evidence: Evidence, tensor: Tensor) -> KeypointReader | None:
     shape = evidence.shape(tensor)
     columns = _columns(evidence, shape)
-    if not columns or math.prod(shape) % len(columns):
+    varying = evidence.varying(tensor)
+    if not columns or any(math.prod(each) % len(columns) for each in evidence.shapes(tensor)):
+        return None
+    if len(shape) - 1 in varying and not evidence.checking.columns:
         return None
     blazepose = columns == BLAZEPOSE and math.prod(shape) in FLAT_LAYOUTS
-    usual_rows = len(shape) > 2 and shape[-2] in USUAL_KEYPOINT_COUNTS
+    usual_rows = len(shape) > 2 and shape[-2] in USUAL_KEYPOINT_COUNTS and len(shape) - 2 not in varying
     # Each column's extremes are all that is needed.
     pieces = evidence.pieces(tensor, len(columns))
     ends = np.concatenate([[rows.min(0, initial=0), rows.max(0, initial=0)] for rows in map(np.asfortranarray, pieces)])
     seen = dict(zip(columns, ends.T, strict=True))
     fractions = np.abs([seen["x"], seen["y"]]).max(initial=0) <= 2
-    width, height = _size(evidence) if fractions else (1, 1)
-    scales = {"x": width, "y": height, "z": evidence.checking.depth_scale, "score": 1}
     reading = f"{', '.join(columns)} for each joint"
     # The limit on the depth is in metres, and an input spans about as much as a body.
     in_pixels = "z" in seen and not fractions and np.abs(seen["z"]).max(initial=0) > DEEPEST_METRES
-    if in_pixels and evidence.image and evidence.checking.depth_scale == 1:
-        scales["z"] = 1 / max(_size(evidence))
+    relative_depth = bool(in_pixels and evidence.image and evidence.checking.depth_scale == 1)
+    if relative_depth:
         reading += "; z as a share of the input's side"
     logits = "score" in seen and (blazepose or seen["score"].min(initial=0) < -1)
 
-    def read(outputs: Outputs) -> KeypointSet:
+    def read(outputs: Outputs, size: Size) -> KeypointSet:
+        width, height = size if fractions else (1, 1)
+        depth = 1 / max(size) if relative_depth else evidence.checking.depth_scale
+        scales = {"x": width, "y": height, "z": depth, "score": 1}
         rows = numbers(outputs[tensor.name]).reshape(-1, len(columns))
         keypoints = {name: rows[:, k] * scales[name] for k, name in enumerate(columns) if name in scales}
         return keypoints | {"score": sigmoid(keypoints["score"])} if logits else keypoints
@@ -129,13 +153,14 @@ def _heatmaps(evidence: Evidence) -> KeypointReader | None:
     shape, named = evidence.shape(tensor), "heatmap" in tensor.name.lower()
     if len(shape) != 4 or (evidence.guessing and not named):
         return None
-    width, height = _size(evidence)
-    # The two axes with the image's proportions are the map's.
-    keypoints_first = abs(shape[2] * width - shape[3] * height) <= abs(shape[1] * width - shape[2] * height)
+    shapes = [each[1:] for each in evidence.shapes(tensor)]
+    if any(len(each) != 3 for each in shapes):
+        return None
+    keypoints_first = are_channels_first(shapes, [image for _, image in evidence.with_images()])
     logits = any((piece < -1).any() for piece in evidence.pieces(tensor))
 
-    def read(outputs: Outputs) -> KeypointSet:
-        maps = numbers(outputs[tensor.name])
+    def read(outputs: Outputs, size: Size) -> KeypointSet:
+        maps, (width, height) = numbers(outputs[tensor.name]), size
         maps = maps if keypoints_first else maps.transpose(0, 3, 1, 2)
         flat = maps.reshape(-1, maps.shape[2] * maps.shape[3])
         rows, columns = np.divmod(flat.argmax(1), maps.shape[3])
@@ -176,14 +201,13 @@ class Keypoints(Task):
     thresholds: ClassVar = {"score": 0.3}
     cost = "oks"
     reader: KeypointReader
-    side: int
 
     @classmethod
     def fit(cls, evidence: Evidence) -> Self | None:
         reader = find_reader(evidence)
         if reader is None or (evidence.guessing and not reader.certain):
             return None
-        count = len(reader.read(evidence.samples[0])["x"])
+        count = len(reader.read(evidence.samples[0], _size(evidence.image))["x"])
         for group, keypoints in evidence.checking.joints.items():
             if max(keypoints) >= count:
                 raise Refusal(
@@ -191,17 +215,19 @@ class Keypoints(Task):
                     f"Number them from 0 to {count - 1}.",
                 )
         task = cls(evidence, reader.tensors, f"{count} joints; {reader.reading}")
-        task.reader, task.jumps, task.side = reader, reader.listed, max((evidence.image or (1, 1))[:2])
+        task.reader, task.jumps = reader, reader.listed
         return task
 
     def observe(self, reference: Outputs, output: Outputs, sample: Sample) -> Seen:
-        expected = self.reader.read(reference)
+        size = _size(self.image_of(sample))
+        expected, side = self.reader.read(reference, size), max(size)
         same_size = all(reference[name].size == output[name].size for name in self.outputs)
-        found = self.reader.read(output) if same_size else {name: 0 * values for name, values in expected.items()}
+        found = self.reader.read(output, size) if same_size else {name: 0 * each for name, each in expected.items()}
         always = np.full(len(expected["x"]), np.inf)
         sure = expected.get("score", always) > self.settings["score"]
         seen = {
             "joint": np.arange(len(sure)),
+            "sides": np.full(len(sure), side),
             "distance": np.hypot(expected["x"] - found["x"], expected["y"] - found["y"]),
             "lost": found.get("score", always) <= self.settings["score"],
         }
@@ -209,19 +235,19 @@ class Keypoints(Task):
             seen["depth"] = np.abs(expected["z"] - found["z"])
         columns = {name: values[sure].astype(float).tolist() for name, values in seen.items()}
         width, height = (np.ptp(expected[axis][sure]) if sure.any() else 0 for axis in "xy")
-        size = max(np.sqrt(width * height), SMALLEST_OBJECT * self.side)
-        loss = -np.expm1(-0.5 * (seen["distance"][sure] / (OKS_FALLOFF * size)) ** 2).sum()
-        return columns | {"side": [float(self.side)]} | priced(loss, worth=sure.sum(), risk=loss)
+        extent = max(np.sqrt(width * height), SMALLEST_OBJECT * side)
+        loss = -np.expm1(-0.5 * (seen["distance"][sure] / (OKS_FALLOFF * extent)) ** 2).sum()
+        return columns | {"side": [float(side)]} | priced(loss, worth=sure.sum(), risk=loss)
 
-    def change(self, reference: Outputs, output: Outputs) -> float:
-        seen = self.observe(reference, output, Sample())
-        farthest = max(seen["distance"], default=0)
-        gross = sum(seen["lost"]) + sum(distance > ASTRAY * self.side for distance in seen["distance"])
-        return gross + (farthest / self.side if farthest >= VISIBLE_PX else 0)
+    def change(self, reference: Outputs, output: Outputs, sample: Sample = UNKNOWN) -> float:
+        seen = self.observe(reference, output, sample)
+        farthest, (side,) = max(seen["distance"], default=0), seen["side"]
+        gross = sum(seen["lost"]) + sum(distance > ASTRAY * side for distance in seen["distance"])
+        return gross + (farthest / side if farthest >= VISIBLE_PX else 0)
 
     def marks(self, outputs: Outputs, width: int, height: int) -> list[Mark]:
         try:
-            keypoints = self.reader.read(outputs)
+            keypoints = self.reader.read(outputs, (width, height))
         except (ValueError, IndexError):
             return []
         count = len(keypoints["x"])
@@ -239,15 +265,18 @@ class Keypoints(Task):
 
     @staticmethod
     def metrics(seen: Seen, checking: Checking) -> list[TaskMetric]:
-        columns = {name: np.array(seen[name]) for name in ("joint", "distance", "lost", "depth") if name in seen}
+        names = ["joint", "distance", "lost", "depth"]
+        columns = {name: np.array(seen[name]) for name in names if name in seen}
+        # Stored runs have one side for all their samples.
+        columns["side"] = np.array(seen["sides"] if "sides" in seen else seen["side"][:1] * len(seen["joint"]))
         found = []
         for group, keypoints in (checking.joints or {"": ()}).items():
             inside = np.isin(columns["joint"], keypoints) if group else slice(None)
-            found += _group_metrics(group, {name: each[inside] for name, each in columns.items()}, seen["side"][0])
+            found += _group_metrics(group, {name: each[inside] for name, each in columns.items()})
         return found
 
 
-def _group_metrics(group: str, columns: dict[str, Array], side: float) -> list[TaskMetric]:
+def _group_metrics(group: str, columns: dict[str, Array]) -> list[TaskMetric]:
     count, lost = len(columns["joint"]), int(columns["lost"].sum())
     # The keypoints of one image go wrong together. Each sample's keypoints are listed in rising order.
     samples = 1 + int((np.diff(columns["joint"]) <= 0).sum())
@@ -259,7 +288,11 @@ def _group_metrics(group: str, columns: dict[str, Array], side: float) -> list[T
     if not count:
         return [figure("lost", 0, f"{label}no sure joints")]
     median, tail = map(float, np.percentile(columns["distance"], [50, 95]))
-    astray = int((columns["distance"] > ASTRAY * side).sum())
+    sides = columns["side"]
+    astray = int((columns["distance"] > ASTRAY * sides).sum())
+    # Each keypoint counts against its own image's side. This is the one side at which the median says the same.
+    share = float(np.median(columns["distance"] / sides))
+    side = median / share if share and np.ptp(sides) else float(np.median(sides))
     found = [
         figure("lost", lost / count, f"{label}{lost}/{count} joints lost"),
         figure("median_px", median, f"median {median:.2g} px", side),

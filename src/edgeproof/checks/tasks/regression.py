@@ -11,6 +11,7 @@ import numpy as np
 from edgeproof.checks.pieces import every_row, row_pieces
 from edgeproof.checks.tasks.base import Evidence, Limit, Sample, Seen, Task, TaskMetric, numbers
 from edgeproof.checks.values import Array, Masking, Outputs
+from edgeproof.formats.description import Tensor
 from edgeproof.schema.plan import Checking
 
 NAMED_AS_REGRESSION = re.compile(r"regress", re.I)
@@ -25,12 +26,14 @@ FEWEST_ROWS = 7
 VALUES_KEPT = 10**6
 
 
-def column_axis(shape: Sequence[int]) -> int | None:
-    """Return the axis whose entries are different quantities: the shorter of the first and the last."""
+def column_axis(evidence: Evidence, tensor: Tensor) -> int | None:
+    """Return the axis whose entries are different quantities: the shorter of the first and the last, if fixed."""
+    shape, fixed = evidence.shape(tensor), evidence.fixed_axes(tensor)
     axes = [axis for axis, size in enumerate(shape) if size != 1]
-    if not axes or (len(axes) == 2 and len(shape) == 4 and 1 in (shape[1], shape[3])):  # A map of one quantity.
+    if not fixed or (len(axes) == 2 and len(shape) == 4 and 1 in (shape[1], shape[3])):  # A map of one quantity.
         return None
-    axis = min((axes[-1], axes[0]), key=lambda each: shape[each])
+    ends = [axis for axis in (axes[-1], axes[0]) if axis in fixed]
+    axis = min(ends or fixed, key=lambda each: shape[each])
     return axis if shape[axis] <= MOST_COLUMNS else None
 
 
@@ -52,7 +55,7 @@ class Regression(Task):
         if not tensors or (evidence.guessing and not named):
             return None
         task = cls(evidence, tensors, "each column on its own")
-        task.axes = {tensor.name: _steady_axis(evidence.samples, tensor.name) for tensor in tensors}
+        task.axes = {tensor.name: column_axis(evidence, tensor) for tensor in tensors}
         task.first = {name: task._some_rows(evidence.samples, name) for name in task.outputs}
         return task
 
@@ -94,20 +97,25 @@ class Regression(Task):
     def _losses(self, name: str, references: Sequence[Outputs], outputs: Sequence[Outputs]) -> tuple[Array, int]:
         """Return each sample's loss in each column, and how many rows the references have."""
         first = self.first[name]
-        width, count, maskings = first.shape[1], 0, {}
+        width, count, maskings, unlike = first.shape[1], 0, {}, {}
         for k, (reference, output) in enumerate(zip(references, outputs, strict=True)):
             size = output[name].size
             rows, columns = self._size(reference[name], name)
             count += rows
             if size == rows * columns and columns == width:
                 maskings[k] = Masking.of(self._tables(reference[name], name))
+            elif size == rows * columns:  # The first samples happened to have one length, which was taken for columns.
+                unlike[k] = _loss_of_one_column(reference[name], output[name])
         spread = _Spread(width, sum(maskings.values(), Masking.of(map(numbers, row_pieces(first)))).level)
         for table in row_pieces(first):
             spread.add(numbers(table))
         errors = np.full((len(references), width), np.inf)
         for k, masking in maskings.items():
             errors[k] = self._mean_squares(name, references[k][name], outputs[k][name], masking, spread)
-        return np.minimum(errors / spread.of_columns(), HIGHEST_LOSS), count
+        losses = errors / spread.of_columns()
+        for k, loss in unlike.items():
+            losses[k] = loss
+        return np.minimum(losses, HIGHEST_LOSS), count
 
     def _mean_squares(self, name: str, reference: Array, output: Array, masking: Masking, spread: "_Spread") -> Array:
         """Return each column's mean squared error, and add the reference to the spread."""
@@ -135,13 +143,13 @@ def luck(columns: int, rows: int) -> float:
     return math.exp(expected_highest * math.sqrt(4 / max(rows - 1, FEWEST_ROWS)))
 
 
-def _steady_axis(samples: Sequence[Outputs], name: str) -> int | None:
-    """Return the axis of the columns. Where the samples' shapes differ, it is the last, if that keeps its size."""
-    shapes = {sample[name].shape for sample in samples}
-    if len(shapes) == 1:
-        return column_axis(shapes.pop())
-    ends = {(len(shape) - 1, shape[-1]) for shape in shapes}
-    return ends.pop()[0] if len(ends) == 1 else None
+def _loss_of_one_column(reference: Array, output: Array) -> float:
+    spread, squares = _Spread(1, -np.inf), 0.0
+    for pair in zip(row_pieces(reference, None), row_pieces(output.reshape(reference.shape), None), strict=True):
+        expected, found = map(numbers, pair)
+        spread.add(expected)
+        squares += float(((found - expected) ** 2).sum())
+    return float(squares / max(reference.size, 1) / spread.of_columns()[0])
 
 
 class _Spread:

@@ -10,6 +10,7 @@ import numpy as np
 from edgeproof.checks.pieces import PIECE_VALUES, best_of_rows, cuts, every_row, row_pieces, shape_only
 from edgeproof.checks.tasks.base import (
     LEAST_CONFIDENCE,
+    UNKNOWN,
     Evidence,
     Limit,
     Sample,
@@ -17,6 +18,7 @@ from edgeproof.checks.tasks.base import (
     Seen,
     Task,
     TaskMetric,
+    are_channels_first,
     are_sure_logits,
     is_sigmoid,
     is_unit,
@@ -82,7 +84,12 @@ class Segmentation(Task):
         "pixels": Limit(True, 0.97, 0.998, loosest=0.93, replaced_by="iou", harmful=0.93),
     }
     cost = "miou"
+    # How many axes the output has, and those of size 1 that are no part of the map.
+    ndim: int
+    dropped: tuple[int, ...]
     class_axis: int | None
+    # None where each pixel holds its class.
+    classes: int | None
     threshold: float | None
     scale: Scale
     may_be_multilabel = False
@@ -100,20 +107,23 @@ class Segmentation(Task):
             value.ndim == 2 and all((piece == np.rint(piece)).all() for piece in evidence.pieces(tensor))
         )
         task = cls(evidence, [tensor], "a class for each pixel" if labels else "scores for each pixel")
-        task.jumps, task.class_axis, task.threshold = labels, None, None
+        task.jumps, task.class_axis, task.threshold, task.classes = labels, None, None, None
+        task.ndim = len(evidence.shape(tensor))
+        task.dropped = tuple(axis for axis, size in enumerate(evidence.shape(tensor)) if size == 1)
         rows = None
         if not labels and value.ndim == 2:
             task.threshold = 0.5 if all(map(is_unit, evidence.pieces(tensor))) else 0.0
+            task.classes = 2
         elif not labels:
-            height, width = (evidence.image or (1, 1))[:2]
-            # The two axes with the image's proportions are the map's.
-            first, last = (abs(np.log(a * width / (b * height))) for a, b in (value.shape[1:], value.shape[:2]))
-            task.class_axis = 0 if (first, value.shape[0]) <= (last, value.shape[2]) else 2
-            shapes = [np.squeeze(each[tensor.name]).shape for each in evidence.samples]
-            if any(len(shape) != 3 or shape[task.class_axis] != value.shape[task.class_axis] for shape in shapes):
+            shapes = [task._map(each).shape for each in evidence.samples]
+            if any(len(shape) != 3 for shape in shapes):
+                return None
+            task.class_axis = 0 if are_channels_first(shapes, [image for _, image in evidence.with_images()]) else 2
+            task.classes = value.shape[task.class_axis]
+            if any(shape[task.class_axis] != task.classes for shape in shapes):
                 return None  # A mask for each object, of which the samples hold different numbers.
             skipped = PIXELS_SKIPPED * (math.ceil(sum(map(math.prod, shapes)) / PIXELS_SKIPPED / VALUES_FITTED) | 1)
-            maps = (np.squeeze(each[tensor.name]) for each in evidence.samples)
+            maps = map(task._map, evidence.samples)
             rows = np.concatenate([every_row(scores, task.class_axis, skipped) for scores in maps])
         if evidence.guessing and not (picked or _is_named_mask(evidence) or task._has_regions(evidence, rows)):
             return None
@@ -130,7 +140,14 @@ class Segmentation(Task):
         # A backbone's features after a ReLU can peak too, but are never clearly negative.
         if not ((rows < -1).any() and are_sure_logits(rows, LEAST_CONFIDENCE)):
             return False
-        return bool(np.mean([np.mean(np.diff(self.decode(each)) == 0) for each in evidence.samples]) >= COHERENT)
+        steps = (np.diff(self.decode(each)) for each in evidence.samples)
+        return bool(np.mean([np.mean(each == 0) for each in steps if each.size]) >= COHERENT)
+
+    def _map(self, outputs: Outputs) -> Array:
+        """Return the output without its batch axis. A small image's map can be one cell high or wide."""
+        value = outputs[self.outputs[0]]
+        usual = value.ndim == self.ndim and all(value.shape[axis] == 1 for axis in self.dropped)
+        return value.squeeze(self.dropped if usual else None)
 
     def _prices(self, expected: Array, found: Array, pixels: Array) -> Array:
         """Return what each of these changed pixels loses, by the reference's confidence."""
@@ -145,7 +162,7 @@ class Segmentation(Task):
 
     def decode(self, outputs: Outputs) -> Array:
         """Return each pixel's class, at the size of the model's map."""
-        return self._classes(np.squeeze(outputs[self.outputs[0]]))
+        return self._classes(self._map(outputs))
 
     def _classes(self, value: Array) -> Array:
         if self.class_axis is not None and value.ndim == 3:
@@ -160,7 +177,7 @@ class Segmentation(Task):
         return classes
 
     def observe(self, reference: Outputs, output: Outputs, sample: Sample) -> Seen:
-        before, after = (np.squeeze(each[self.outputs[0]]) for each in (reference, output))
+        before, after = self._map(reference), self._map(output)
         expected, found = self._classes(before).ravel(), self._classes(after).ravel()
         found = found if found.shape == expected.shape else np.full(expected.shape, -1, np.int8)
         # By class: the pixels that both give it, those that either does, and what the changed ones lose.
@@ -198,7 +215,7 @@ class Segmentation(Task):
         loss, worth = (np.bincount(sample, weights * each, count).tolist() for each in (lost, own_union))
         return {"loss": loss, "smooth": loss, "worth": worth, "risk": loss}
 
-    def change(self, reference: Outputs, output: Outputs) -> float:
+    def change(self, reference: Outputs, output: Outputs, sample: Sample = UNKNOWN) -> float:
         expected, found = self.decode(reference), self.decode(output)
         share = float((expected != found).mean()) if expected.shape == found.shape and found.size else 1
         return share if share >= VISIBLE else 0

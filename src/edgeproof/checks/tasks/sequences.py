@@ -10,6 +10,7 @@ from rapidfuzz.distance import Levenshtein
 
 from edgeproof.checks.pieces import best_of_rows, row_pieces
 from edgeproof.checks.tasks.base import (
+    UNKNOWN,
     Evidence,
     Limit,
     Sample,
@@ -19,6 +20,7 @@ from edgeproof.checks.tasks.base import (
     TaskMetric,
     Total,
     are_sure_logits,
+    class_rows,
     is_unit,
     named_as_scores,
     numbers,
@@ -40,6 +42,8 @@ class Positions(Task):
 
     needs = "one output with a row of scores for each position"
     classes: int
+    # The classes' axis, counted from the end.
+    axis: int
     scale: Scale
     # The class that most positions have: a CTC model's blank, or a tagger's "no entity".
     usual: int
@@ -47,23 +51,24 @@ class Positions(Task):
     @classmethod
     def fit(cls, evidence: Evidence) -> Self | None:
         tensor = scored_output(evidence)
-        if tensor is None or len(evidence.shape(tensor)) < 2 or evidence.shape(tensor)[-1] < 2:
+        if tensor is None or len(shape := evidence.shape(tensor)) < 2 or shape[-1] < 2:
             return None
-        if evidence.guessing and not cls.may_be(evidence, tensor):
+        if not (fixed := evidence.fixed_axes(tensor)):
             return None
         task = cls(evidence, [tensor])
-        task.classes = evidence.shape(tensor)[-1]
+        task.classes, task.axis = shape[fixed[-1]], fixed[-1] - len(shape)
+        if evidence.guessing and not task.may_be(evidence, tensor):
+            return None
         most = max(1, VALUES_FITTED // (task.classes * len(evidence.samples)))
         rows = numbers(np.concatenate([_at_most(task.rows(each), most) for each in evidence.samples]))
         task.scale = Scale.fit(rows, is_unit(rows) and "logit" not in tensor.name.lower())
         task.usual = int(np.bincount(task.best_classes(evidence), minlength=1).argmax())
         task.reading = f"{task.classes} classes for each position in {tensor.name}"
         # Softmax ignores what a row's logits have in common. GPT-2's mean of -60 would add 25 dB to the SNR.
-        task.centred = [] if task.scale.probabilities else [tensor.name]
+        task.centred = [] if task.scale.probabilities or task.axis != -1 else [tensor.name]
         return task if task.settle(evidence, rows) else None
 
-    @staticmethod
-    def may_be(evidence: Evidence, tensor: Tensor) -> bool:
+    def may_be(self, evidence: Evidence, tensor: Tensor) -> bool:
         """Return whether the inputs and this output's name and shape allow a guess of the task."""
         raise NotImplementedError
 
@@ -73,8 +78,7 @@ class Positions(Task):
 
     def rows(self, outputs: Outputs) -> Array:
         """Return a row for each position, or none where the output has another number of classes."""
-        values = outputs[self.outputs[0]]
-        return values.reshape(-1, self.classes) if values.size % self.classes == 0 else np.zeros((0, self.classes))
+        return class_rows(outputs[self.outputs[0]], self.axis, self.classes)
 
     def best_classes(self, evidence: Evidence) -> Array:
         """Return the best class at every position of every sample."""
@@ -100,10 +104,8 @@ class Ctc(Positions):
     cost = "cer"
     limits: ClassVar = {"cer": Limit(False, 0.03, 0.0, share=True, replaced_by="exact"), "exact": Limit(True)}
 
-    @staticmethod
-    def may_be(evidence: Evidence, tensor: Tensor) -> bool:
-        *leading, _ = evidence.shape(tensor)
-        frames = [size for size in leading if size != 1]
+    def may_be(self, evidence: Evidence, tensor: Tensor) -> bool:
+        frames = [size for size in np.delete(evidence.shape(tensor), self.axis).tolist() if size != 1]
         return not evidence.tokens and len(evidence.tensors) == 1 and len(frames) == 1 and frames[0] >= FEWEST_FRAMES
 
     def settle(self, evidence: Evidence, rows: Array) -> bool:
@@ -113,8 +115,10 @@ class Ctc(Positions):
             return False
         path = self.best_classes(evidence)
         ends = (0, self.classes - 1)
-        # Dense text can have a letter more often than a blank, which exporters put first or last.
-        if np.mean(path == self.usual) < FEWEST_BLANKS:
+        if evidence.stated.blank is not None and evidence.stated.classes == self.classes:
+            self.usual = evidence.stated.blank
+        elif np.mean(path == self.usual) < FEWEST_BLANKS:
+            # Dense text can have a letter more often than a blank, which exporters put first or last.
             self.usual = max(ends, key=lambda end: np.count_nonzero(path == end))
         self.reading += f"; the blank is class {self.usual}"
         symbols = sum(len(self.decode(each)) for each in evidence.samples)
@@ -127,12 +131,12 @@ class Ctc(Positions):
         path = self.rows(outputs).argmax(1)
         return list(path[(path != self.usual) & (np.diff(path, prepend=-1) != 0)].tolist())
 
-    def change(self, reference: Outputs, output: Outputs) -> float:
+    def change(self, reference: Outputs, output: Outputs, sample: Sample = UNKNOWN) -> float:
         return Levenshtein.distance(self.decode(reference), self.decode(output))
 
     def observe(self, reference: Outputs, output: Outputs, sample: Sample) -> Seen:
         expected, found = self.rows(reference), self.rows(output)
-        edits, length = int(self.change(reference, output)), len(self.decode(reference))
+        edits, length = int(self.change(reference, output, sample)), len(self.decode(reference))
         seen = {"edits": [float(edits)]}
         if expected.shape != found.shape:
             return seen | priced(edits, worth=length)
@@ -176,14 +180,13 @@ class LanguageModel(Positions):
         "same_token": Limit(True),
     }
 
-    @staticmethod
-    def may_be(evidence: Evidence, tensor: Tensor) -> bool:
+    def may_be(self, evidence: Evidence, tensor: Tensor) -> bool:
         if evidence.tokens is None:
             return False
         shape, ids = evidence.shape(tensor), evidence.tokens.valid_range
-        if ids and ids[1] + 1 == shape[-1]:
-            return named_as_scores(tensor) or shape[-1] >= SMALLEST_VOCABULARY
-        return named_as_scores(tensor) and len(shape) == 3 and shape[-1] >= SMALLEST_VOCABULARY
+        if ids and ids[1] + 1 == self.classes:
+            return named_as_scores(tensor) or self.classes >= SMALLEST_VOCABULARY
+        return named_as_scores(tensor) and len(shape) == 3 and self.classes >= SMALLEST_VOCABULARY
 
     def settle(self, evidence: Evidence, rows: Array) -> bool:
         self.scale = Scale(self.scale.probabilities)
@@ -244,8 +247,7 @@ class TokenClassification(Positions):
     cost = "f1"
     limits: ClassVar = {"same_tag": Limit(True, 0.8, 0.99, share=True)}
 
-    @staticmethod
-    def may_be(evidence: Evidence, tensor: Tensor) -> bool:
+    def may_be(self, evidence: Evidence, tensor: Tensor) -> bool:
         return bool(evidence.tokens) and len(evidence.shape(tensor)) == 3 and named_as_scores(tensor)
 
     def decode(self, outputs: Outputs) -> Array:

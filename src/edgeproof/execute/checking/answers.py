@@ -14,6 +14,7 @@ from edgeproof.execute.batch import Batch
 from edgeproof.execute.checking.comparing import Comparer
 from edgeproof.execute.context import Context
 from edgeproof.execute.scoring.base import Scorer, adopt_names
+from edgeproof.execute.scoring.columns import MultilabelScorer
 from edgeproof.execute.scoring.selection import SCORERS, require_fitting
 from edgeproof.inputs.labels import Labels
 from edgeproof.inputs.labels.reading import HOW
@@ -104,6 +105,7 @@ class ScoreLog:
         self._baseline: dict[int, Any] = {}
         self._answered: Counter[int | None] = Counter()
         self._changed: Counter[int] = Counter()
+        self._found_something = not isinstance(scorer, MultilabelScorer)
         self._listed: dict[int, list[ChangedAnswer]] = defaultdict(list)
 
     def add(self, row: int | None, batch: Batch, outputs: list[Outputs]) -> None:
@@ -113,8 +115,11 @@ class ScoreLog:
             return
         if row is None:
             self._baseline = {}
-        for sample, each, padding in zip(batch.samples, outputs, self._comparer.paddings(0, batch), strict=True):
-            answer = scorer.answer(each, padding)
+        paddings, known = self._comparer.paddings(0, batch), self._comparer.samples(0, batch)
+        for sample, each, padding, facts in zip(batch.samples, outputs, paddings, known, strict=True):
+            answer = scorer.answer_to(facts, each, padding)
+            if row is None and isinstance(scorer, MultilabelScorer):
+                self._found_something |= bool(answer.any())
             if sample in scorer.truth:
                 scorer.add(row, sample, answer, padding)
             if row is None and scorer.has_words:
@@ -141,6 +146,12 @@ class ScoreLog:
         if scorer.has_words and None in whole:
             for row in (row for row in whole if row is not None):
                 context.writer.add(Changed(row, self._changed[row], self._listed[row]))
+        if None in whole and not self._found_something and not context.group.feed.generated:
+            message = (
+                "The baseline finds nothing in these samples, so they cannot show what a file would miss. "
+                "Give some in which it finds something."
+            )
+            context.note(None, Note("thin-evidence", message))
         if context.group.labels.form:
             _note_labels(context, [sample for sample in range(count) if sample not in scorer.truth])
 

@@ -10,14 +10,30 @@ import numpy as np
 from msgspec.structs import replace
 
 from edgeproof.checks.pairing import Pair, Pairing, pair_outputs, paired, reconcile_units, with_lone_pair
+from edgeproof.checks.pieces import Derived
 from edgeproof.checks.tasks.base import Sample, Task
+from edgeproof.checks.tasks.detection import Detection
+from edgeproof.checks.tasks.detection.units import size_in_box_units
 from edgeproof.checks.unknown_task import ScoreColumns, could_show_harm, find_score_columns
-from edgeproof.checks.values import Outputs, Padding, Tolerance, differences, faults, find_padding, staleness
+from edgeproof.checks.values import (
+    WRONG_SHAPE,
+    Outputs,
+    Padding,
+    Tolerance,
+    differences,
+    faults,
+    find_padding,
+    is_misshapen,
+    padding_ids,
+    staleness,
+    token_input,
+)
 from edgeproof.errors import Refusal, listing
 from edgeproof.execute import task_selection
-from edgeproof.execute.batch import Batch
+from edgeproof.execute.batch import LONGEST_NAME, Batch
 from edgeproof.execute.context import Context
 from edgeproof.formats.description import Model, Tensor
+from edgeproof.inputs.slots import shape_text
 from edgeproof.notes import Note
 from edgeproof.schema.record import Difference, Observations
 
@@ -27,6 +43,8 @@ APPROXIMATED = re.compile(r"sigmoid|logistic|tanh|erf", re.I)
 APPROXIMATION_ERROR = 1e-6
 MASKING = re.compile(r"where|select|^log|expand", re.I)
 SCORE_STEP = 1 / 255
+# With these, the values can set an output's size: the number of objects, of decoded tokens, or of a voice's frames.
+SIZES_BY_VALUE = re.compile(r"non_?max|nms|nonzero|compress|unique|loop|while|ceil|round", re.I)
 
 
 def tolerance(tensors: Sequence[Tensor], models: Sequence[Model]) -> Tolerance:
@@ -49,26 +67,64 @@ class Comparer:
         self.tasks: dict[int, Task] = {}
         self._scores: dict[int, list[ScoreColumns]] = {}
         self._readings: dict[int, dict[str, Task]] = {}
+        # By variant, the token ids that can be padding, where not all can.
+        self._pads: dict[int, set[int] | None] = {}
 
     def meet(self, batch: Batch, expected: dict[int, list[Outputs]]) -> None:
         """Settle the pairing and the task from each variant's first reference outputs."""
         for variant, whole in expected.items():
-            outputs = self.unpadded(variant, batch, whole)
+            self._pads[variant] = self._padding_ids(variant, batch)
+            outputs, known = self.unpadded(variant, batch, whole), self.samples(variant, batch)
+            evidence = task_selection.evidence_of(self._context, variant, outputs, known)
+            one_shape = len({tuple(value.shape for value in each) for each in batch.inputs(variant)}) == 1
+            evidence = dataclasses.replace(evidence, other_shapes=one_shape and self._group.feed.shapes_vary)
             if variant and 0 in expected and self._group.plan.checking.across_variants:
-                pairing = pair_outputs(self._models[0], self._models[variant], expected[0], whole)
+                baseline, model = self._without_state(0), self._without_state(variant)
+                pairing = pair_outputs(baseline, model, expected[0], whole)
                 if self._context.fixed_noise.operators(self._models[0]):  # An output's length can be random too.
-                    pairing = with_lone_pair(pairing, self._models[0], self._models[variant])
-                self._pairings[variant] = reconcile_units(pairing, self.tasks[0], expected[0], whole)
+                    pairing = with_lone_pair(pairing, baseline, model)
+                first = self.tasks[0]
+                self._pairings[variant] = reconcile_units(pairing, first, expected[0], whole, self.samples(0, batch))
                 self._explain(variant)
                 names = {pair.baseline.name: pair.variant.name for pair in pairing.pairs}
-                self.tasks[variant] = task_selection.same_task(self._context, variant, outputs, self.tasks[0], names)
+                self.tasks[variant] = task_selection.same_task(self._context, variant, evidence, first, names)
             else:
-                self.tasks[variant] = task_selection.first_task(self._context, variant, outputs)
-            self._scores[variant] = find_score_columns(outputs)
-            self._readings[variant] = task_selection.open_readings(self._context, variant, outputs, self.tasks[variant])
+                self.tasks[variant] = task_selection.first_task(self._context, variant, evidence)
+            self._scores[variant] = find_score_columns([self._answers(variant, each) for each in evidence.samples])
+            self._readings[variant] = task_selection.open_readings(self._context, evidence, self.tasks[variant])
+
+    def _without_state(self, variant: int) -> Model:
+        """Return the variant's model without the outputs that only carry a stream's state."""
+        model, state = self._models[variant], self._group.state_outputs(variant)
+        return replace(model, outputs=[tensor for tensor in model.outputs if tensor.name not in state])
+
+    def _answers(self, variant: int, outputs: Outputs) -> Outputs:
+        state = self._group.state_outputs(variant)
+        return Derived((name for name in outputs if name not in state), outputs.__getitem__)
+
+    def _padding_ids(self, variant: int, batch: Batch) -> set[int] | None:
+        """Return the ids that can be padding where no mask tells, or None if any can, as at one length for all."""
+        inputs = self._models[variant].inputs
+        if (tokens := token_input(inputs)) is None:
+            return None
+        slot = next(slot for slot in self._group.feed.slots if slot.ports[variant].tensor.name == tokens.name)
+        if slot.column.count and slot.column.sources[0].kind == "sentence" and None in (slot.wanted or (None,)):
+            return set()
+        given = [each[inputs.index(tokens)] for each in batch.inputs(variant)]
+        return padding_ids(given) if slot.baseline.varying else None
 
     def paddings(self, variant: int, batch: Batch, samples: list[int] | None = None) -> list[Padding]:
-        return [find_padding(self._models[variant].inputs, inputs) for inputs in batch.inputs(variant, samples)]
+        tensors, pads = self._models[variant].inputs, self._pads.get(variant)
+        return [find_padding(tensors, inputs, pads) for inputs in batch.inputs(variant, samples)]
+
+    def samples(self, variant: int, batch: Batch, samples: list[int] | None = None) -> list[Sample]:
+        """Return each sample's image size, and the unit of a detector's boxes on it."""
+        names, samples = [tensor.name for tensor in self._models[variant].inputs], samples or batch.samples
+        images = (self._group.feed.image(variant, sample) for sample in samples)
+        return [
+            Sample(image=image, box_size=size_in_box_units(dict(zip(names, inputs, strict=True)), image))
+            for image, inputs in zip(images, batch.inputs(variant, samples), strict=True)
+        ]
 
     def unpadded(self, variant: int, batch: Batch, outputs: list[Outputs]) -> list[Outputs]:
         """Return a whole batch's outputs as its task reads them."""
@@ -92,6 +148,7 @@ class Comparer:
         notes = self.faults(variant, batch, expected and expected[own], found[own])
         if expected is None:
             return Observations(batch.samples, faults=notes)
+        notes += self._wrong_shapes(variant, batch, expected[own], found[own], "its reference")
         moved, stale = staleness(expected, found, self.tolerances(variant))
         seen = self.observe(variant, batch, batch.samples, expected[own], found[own])
         return replace(seen, faults=notes, moved=moved, stale=stale)
@@ -101,20 +158,45 @@ class Comparer:
         may_be_empty = not batch.first or (variant in self.tasks and self.tasks[variant].name == "detection")
         return faults(found, expected, self.tolerances(variant), may_be_empty)
 
-    def as_baseline(self, variant: int, found: list[Outputs]) -> list[Outputs] | None:
+    def _wrong_shapes(
+        self, variant: int, batch: Batch, expected: list[Outputs], found: list[Outputs], against: str
+    ) -> list[Note]:
+        """Return a note on the first sample with an output of a wrong shape. Many good samples must not excuse one.
+
+        Both lists have the names of this variant's outputs.
+        """
+        model, task = self._models[variant], self.tasks[variant]
+        by_value = any(SIZES_BY_VALUE.search(each.type) for each in model.operators)
+        if by_value or self._context.fixed_noise.operators(model) or self._group.metric:
+            return []
+        lists = task.outputs if isinstance(task, Detection) and task.jumps else []
+        for sample, reference, output in zip(batch.samples, expected, found, strict=True):
+            for name in output:
+                if name not in lists and is_misshapen(reference[name], output[name]):
+                    message = (
+                        f"On {self._group.feed.name(sample)[:LONGEST_NAME]}, the output {name} has the shape "
+                        f"{shape_text(output[name].shape)}, and {against} gives {shape_text(reference[name].shape)}."
+                    )
+                    return [Note(WRONG_SHAPE, message)]
+        return []
+
+    def as_baseline(self, variant: int, found: list[Outputs], batch: Batch | None = None) -> list[Outputs] | None:
         """Return a variant's outputs under the baseline's names and in its layout, or None if it lacks some."""
         if variant == 0:
             return found
         pairs = self._pairings[variant].pairs if variant in self._pairings else []
-        if len(pairs) < len(self._models[0].outputs):
+        if len(pairs) < len(self._without_state(0).outputs):
             return None
-        return [paired(pairs, each) for each in found]
+        if not (isinstance(task := self.tasks[0], Detection) and any(pair.units for pair in pairs)):
+            return [paired(pairs, each) for each in found]
+        known = self.samples(0, batch) if batch else [Sample()] * len(found)
+        return [paired(pairs, each, task.box_size(sample)) for each, sample in zip(found, known, strict=True)]
 
     def against_baseline(
         self, variant: int, batch: Batch, expected: list[Outputs], found: list[Outputs]
     ) -> Observations:
-        baseline, model, pairs = self._models[0], self._models[variant], self._pairings[variant].pairs
-        aligned = self.as_baseline(variant, found)
+        baseline, model, pairs = self._without_state(0), self._models[variant], self._pairings[variant].pairs
+        aligned = self.as_baseline(variant, found, batch)
         if aligned is None:
             missing = [tensor.name for tensor in baseline.outputs if all(tensor is not p.baseline for p in pairs)]
             message = (
@@ -123,7 +205,12 @@ class Comparer:
             )
             return Observations(batch.samples, faults=[Note("outputs-unpaired", message)])
         tolerances = {p.baseline.name: tolerance([p.baseline, p.variant], [baseline, model]) for p in pairs}
-        return self.observe(0, batch, batch.samples, expected, aligned, tolerances=tolerances)
+        seen = self.observe(0, batch, batch.samples, [self._answers(0, e) for e in expected], aligned, tolerances)
+        # A file that gets its images at another size may well give maps and grids of another size.
+        ours, theirs = ([sorted(value.size for value in each) for each in batch.inputs(k)] for k in (0, variant))
+        if ours != theirs:
+            return seen
+        return replace(seen, faults=self._wrong_shapes(0, batch, expected, aligned, "the baseline"))
 
     def observe(
         self,
@@ -142,7 +229,10 @@ class Comparer:
         references, outputs = (
             [p.cut(each) for p, each in zip(paddings, side, strict=True)] for side in (expected, found)
         )
-        known = [Sample(steps, padding.tokens) for padding in paddings]
+        known = [
+            dataclasses.replace(sample, steps=steps, tokens=padding.tokens)
+            for sample, padding in zip(self.samples(variant, batch, samples), paddings, strict=True)
+        ]
         seen = task.observe_all(references, outputs, known)
         if self._group.metric and with_metric:
             seen["metric"] = list(map(self._metric, samples, expected, found))
@@ -194,7 +284,7 @@ class Comparer:
                 12,
             )
 
-        pairing, names = self._pairings[variant], [tensor.name for tensor in self._models[variant].outputs]
+        pairing, names = self._pairings[variant], [tensor.name for tensor in self._without_state(variant).outputs]
 
         def is_plain(place: int, pair: Pair) -> bool:
             in_place = pair.variant.name == pair.baseline.name and names.index(pair.variant.name) == place
@@ -204,9 +294,9 @@ class Comparer:
             message = f"Outputs were paired with the baseline's: {described(notable)}."
             self._context.note_variant(variant, Note("outputs-paired", message))
         for pair in pairing.pairs:
-            if pair.factors is not None:
+            if pair.units:
                 units = ["pixels", "shares of the input (0..1)"]
-                own, other = units if pair.factors.min() < 1 else reversed(units)
+                own, other = units if pair.units.to_shares else reversed(units)
                 message = (
                     f"Its output {pair.variant.name} has coordinates in {own}, and the baseline's in {other}. They "
                     "were converted for the comparison. A program that changes files must convert them too."

@@ -8,12 +8,14 @@ from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 
+from edgeproof.checks.tasks.base import Sample
 from edgeproof.checks.values import Array, Outputs, Padding
 from edgeproof.errors import Refusal
 from edgeproof.execute.context import Context
 from edgeproof.execute.group import PreparedGroup
+from edgeproof.execute.stated import statements
 from edgeproof.formats.base import format_of
-from edgeproof.inputs.labels.images import WHOLE, View, is_image, view_of
+from edgeproof.inputs.labels.images import View
 from edgeproof.inputs.labels.names import name_index, parse_vocabulary, plain, read_vocabulary, structured_names
 from edgeproof.inputs.shipped import Shipped
 from edgeproof.inputs.tables import MOST_MIB
@@ -58,6 +60,10 @@ class Scorer(Generic[Truth, Answer]):
 
     def answer(self, outputs: Outputs, padding: Padding) -> Answer:
         raise NotImplementedError
+
+    def answer_to(self, sample: Sample, outputs: Outputs, padding: Padding) -> Answer:
+        """Return the answer. A scorer that needs the image's size has this in place of `answer`."""
+        return self.answer(outputs, padding)
 
     def in_words(self, sample: int, before: Answer, after: Answer, padding: Padding) -> Words:
         raise NotImplementedError
@@ -119,6 +125,8 @@ def batch_size(group: PreparedGroup, variant: int = 0) -> int:
     """Return how many answers one inference gives."""
     shapes = group.feed.shapes(variant)
     if not shapes or len(shapes[0]) < 2 or (len(shapes[0]) == 3 and _takes_images(group)):
+        return 1
+    if 0 in group.feed.ports(variant)[0].varying:  # A sequence without a batch axis.
         return 1
     return shapes[0][0]
 
@@ -204,12 +212,7 @@ class Views:
 
     def __getitem__(self, sample: int) -> View:
         if sample not in self._known:
-            feed = self._group.feed
-            name, size = feed.name(sample), feed.image(0)
-            # An array goes into the model as it is.
-            if size is None or not (is_image(name) or feed.has_video):
-                return WHOLE
-            self._known[sample] = view_of(name, (size[1], size[0]), self._group.plan.inputs)
+            self._known[sample] = self._group.feed.view(sample)
         return self._known[sample]
 
 
@@ -234,18 +237,19 @@ def _metadata(context: Context, key: str) -> Iterator[str]:
         yield found[key]
 
 
-def adopt_names(context: Context, classes: int | None) -> None:
-    """Give labels that lack the classes' names those that the model has, if they are as many as its classes."""
-    labels = context.group.labels
+def adopt_names(context: Context, classes: int | None, detects: bool = False) -> None:
+    """Give labels that lack the classes' names those that the model has, if they are as many as its classes.
 
-    def candidates() -> Iterator[list[str]]:
-        yield from map(structured_names, _metadata(context, "names"))
-        yield _entries(_beside(context, "config.json"))
-
-    if not labels.names:
-        # Transformers calls classes without names LABEL_0 and so on.
-        named = (names for names in candidates() if names and names[0] != "LABEL_0")
-        labels.names = next((names for names in named if classes in (None, len(names))), [])
+    A detector may have one more, for the background. Its list of objects does not show how many it has.
+    """
+    group = context.group
+    if group.labels.names:
+        return
+    for stated in statements(group.models[0], Shipped(group.sources[0][1].source, context.progress)):
+        counts = (len(stated.names), len(stated.names) + detects)
+        if stated.names and (stated.task in ("", "detection") if classes is None else classes in counts):
+            group.labels.names = list(stated.names)
+            return
 
 
 def vocabularies(context: Context) -> Iterator[list[str]]:

@@ -26,7 +26,7 @@ class MultilabelScorer(Scorer[Array, Array]):
 
     def __init__(self, context: Context, task: Multilabel, first: list[Outputs]) -> None:
         super().__init__(context)
-        self._task = task
+        self._task, self._batch = task, batch_size(self.group)
         adopt_names(context, task.classes)
         if self.labels.form:
             truth, self._names = read_label_sets(self.labels, task.classes)
@@ -35,8 +35,7 @@ class MultilabelScorer(Scorer[Array, Array]):
             self._names = self.labels.names_for(task.classes)
 
     def answer(self, outputs: Outputs, padding: Padding) -> Array:
-        found = self._task.decode(outputs)
-        return found if found.size == self._task.classes else np.zeros(self._task.classes, bool)
+        return self._task.decode(outputs, self._batch)
 
     def _listed(self, chosen: Array) -> str:
         return listing((self._names[k] if self._names else str(k) for k in np.flatnonzero(chosen)), 8)
@@ -118,8 +117,16 @@ class RegressionScorer(Scorer[Array, Array]):
         parts = (outputs[name].ravel() for name in self._shapes)
         if self._sliced:
             parts = (part[: math.prod(shape)] for part, shape in zip(parts, self._shapes.values(), strict=True))
-        values = np.concatenate(list(parts))
-        return values if values.size == self._size else np.zeros(self._size)
+        return np.concatenate(list(parts))
+
+    def add(self, row: int | None, sample: int, answer: Array, padding: Padding) -> None:
+        if answer.size != self._size and row is None:
+            raise Refusal(
+                f"{self.labels.source} has {self._size} targets for each sample, but the model gives {answer.size} "
+                f"values for {self.group.feed.name(sample)}.",
+                "Give samples of one shape, pick outputs of a fixed size with --outputs, or leave out --labels.",
+            )
+        super().add(row, sample, answer if answer.size == self._size else np.zeros(self._size), padding)
 
     def tally(self, sample: int, answer: Array, padding: Padding) -> Array:
         """Return, for each column, the count of targets, their sum, their sum of squares, and the squared error."""

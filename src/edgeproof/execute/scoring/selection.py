@@ -39,12 +39,12 @@ TAKES = {
 LAID_OUT = ("segmentation", "keypoints", "ctc", "token-classification", "language-model")
 
 
-def task_of_labels(group: PreparedGroup, variant: int, evidence: Evidence) -> str | None:
-    """Return the guessed task if the labels can be for it, and else the likeliest that they and the outputs allow."""
+def task_of_labels(group: PreparedGroup, variant: int, evidence: Evidence, stated: str | None) -> str | None:
+    """Return the stated or guessed task if the labels can be for it, and else the likeliest that fits both."""
     tasks = group.labels.tasks
     if not tasks or group.labels.form in ("boxes", "masks"):
         return next(iter(tasks), None)
-    guess = next(name for name, kind in TASKS.items() if kind.fit(replace(evidence, guessing=True)))
+    guess = stated or next(name for name, kind in TASKS.items() if kind.fit(replace(evidence, guessing=True)))
     is_row = _is_row_of_scores(evidence, batch_size(group, variant))
     possible = {
         "classification": is_row,
@@ -64,7 +64,7 @@ def task_of_labels(group: PreparedGroup, variant: int, evidence: Evidence) -> st
 
 def _is_row_of_scores(evidence: Evidence, batch: int) -> bool:
     tensor = scored_output(evidence)
-    if tensor is None:
+    if tensor is None or evidence.varying(tensor):
         return False
     axes = [size for size in evidence.shape(tensor) if size != 1]
     return len(axes) <= 1 or (len(axes) == 2 and axes[0] == batch)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from edgeproof.checks.tasks.base import UNKNOWN, Sample
 from edgeproof.checks.tasks.detection import Detection
 from edgeproof.checks.tasks.segmentation import Segmentation
 from edgeproof.checks.values import Array, Outputs, Padding
@@ -110,13 +111,13 @@ class DetectionScorer(Scorer[Objects, Boxes]):
     def __init__(self, context: Context, task: Detection, first: list[Outputs]) -> None:
         super().__init__(context)
         self._task, labels = task, self.labels
-        adopt_names(context, None)
+        adopt_names(context, task.layout.classes, detects=True)
         if not labels.form:
             return
         require_single_image(self.group)
         try:
-            for outputs in first:
-                task.decode(outputs, LOWEST_SCORE)
+            for outputs in first if self.group.feed.image(0) is None else ():
+                task.decode(outputs, LOWEST_SCORE, UNKNOWN)
         except ValueError as error:
             raise Refusal(
                 f"mAP needs boxes that have a place in the image: {str(error).rstrip('.')}.",
@@ -143,9 +144,9 @@ class DetectionScorer(Scorer[Objects, Boxes]):
         crowds = objects.crowds | (seen < VISIBLE * whole)
         return Objects(corners[seen > 0], objects.categories[seen > 0], crowds[seen > 0])
 
-    def answer(self, outputs: Outputs, padding: Padding) -> Boxes:
+    def answer_to(self, sample: Sample, outputs: Outputs, padding: Padding) -> Boxes:
         try:
-            corners, scores, classes = self._task.decode(outputs, LOWEST_SCORE)
+            corners, scores, classes = self._task.decode(outputs, LOWEST_SCORE, sample)
         except (ValueError, IndexError):  # Outputs of another shape hold no boxes.
             return NO_BOXES
         best = np.argsort(-scores, kind="stable")[:MOST_BOXES]
@@ -223,11 +224,7 @@ class SegmentationScorer(Scorer[str | Array, Array]):
             raise Refusal(f"{labels.source} holds text, and the task is segmentation.", "Give a folder of masks.")
         self.take(masks)
         self._binary = are_binary(mask for mask in masks if mask is not None)
-        shape = np.squeeze(first[0][task.outputs[0]]).shape
-        if task.class_axis is not None:
-            self._classes = shape[task.class_axis]
-        else:
-            self._classes = MOST_CLASSES if task.threshold is None else 2
+        self._classes = task.classes or MOST_CLASSES
         highest = max(task.decode(each).max() for each in first) if self._classes == MOST_CLASSES else self._classes - 1
         if self._binary and highest > 1:
             raise Refusal(

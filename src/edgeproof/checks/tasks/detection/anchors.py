@@ -4,10 +4,11 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
-from edgeproof.checks.tasks.base import Evidence, is_unit, numbers, sigmoid, softmax
+from edgeproof.checks.tasks.base import Evidence, ImageSize, is_unit, numbers, sigmoid, softmax
 from edgeproof.checks.tasks.detection.objects import (
     MANY_ANCHORS,
     MOST_QUERIES,
@@ -119,12 +120,27 @@ def ssd_priors(size: Array) -> Iterator[Priors]:
     yield Priors("TensorFlow SSD", *_joined(grids), _ssd_y_first, background=True)
 
 
-def yunet_priors(size: Array) -> Priors:
-    return Priors("YuNet", *_joined([_grid(size, stride, [stride], 0) for stride in (8, 16, 32)]), _log_sizes)
+def yunet_priors(size: Array) -> Iterator[Priors]:
+    # Its first convolution rounds a size up, and its poolings round down. Some exports pad the image first.
+    own = [np.ceil(size / 2) // (stride // 2) * stride for stride in (8, 16, 32)]
+    for sizes in (own, [size] * 3, [np.ceil(size / 32) * 32] * 3):
+        grids = [_grid(each, stride, [stride], 0) for each, stride in zip(sizes, (8, 16, 32), strict=True)]
+        yield Priors("YuNet", *_joined(grids), _log_sizes)
 
 
-def scrfd_priors(size: Array) -> Priors:
-    return Priors("SCRFD", *_joined([_grid(size, stride, [stride] * 2, 0) for stride in (8, 16, 32)]), _sides)
+def scrfd_priors(size: Array) -> Iterator[Priors]:
+    yield Priors("SCRFD", *_joined([_grid(size, stride, [stride] * 2, 0) for stride in (8, 16, 32)]), _sides)
+
+
+Family = Callable[[Array], Iterator[Priors]]
+
+
+@lru_cache(maxsize=8)
+def _priors_at(family: Family, image: ImageSize | None, count: int, name: str = "") -> Priors | None:
+    """Return the family's priors, or those of this name, if they are this many on an image of this size."""
+    size = input_size(image)
+    candidates = () if size is None else family(size)
+    return next((each for each in candidates if len(each.centres) == count and name in ("", each.name)), None)
 
 
 NAMED_AS_BOXES = re.compile("box|loc|reg|dets", re.I)
@@ -153,7 +169,8 @@ def _find_head(evidence: Evidence) -> _Head | None:
     by_rows: dict[int, list[Tensor]] = {}
     for tensor in evidence.floats():
         shape = evidence.shape(tensor)
-        if len(shape) >= 2 and shape[-2] > 1 and np.prod(shape[:-2]) == 1:
+        has_columns = len(shape) - 1 not in evidence.varying(tensor)
+        if len(shape) >= 2 and shape[-2] > 1 and np.prod(shape[:-2]) == 1 and has_columns:
             by_rows.setdefault(shape[-2], []).append(tensor)
     levels = [level for rows in sorted(by_rows, reverse=True) if (level := _find_level(evidence, by_rows[rows]))]
     # Every stride must have the same kinds of output.
@@ -195,15 +212,15 @@ def per_anchor(evidence: Evidence) -> Iterator[Layout]:
     """Yield the layout of separate scores and boxes for each anchor, if the outputs have it."""
     head = _find_head(evidence)
     if head is None or any(
-        sample[t.name].shape != evidence.shape(t) for sample in evidence.samples for t in head.tensors
+        sample[t.name].shape != evidence.shape(t) for sample in evidence.like_first() for t in head.tensors
     ):
         return
     table = some_rows(evidence, lambda outputs: _stacked(outputs, head.boxes))
     # A stride's own output is relative to its cells, whatever its values look like.
     if len(head.boxes) == 1 and table.shape[1] == 4 and (layout := _decoded(evidence, head, table)):
         yield layout
-    elif priors := _find_priors(evidence, head):
-        yield _coded(evidence, head, priors)
+    elif family := _find_family(evidence, head):
+        yield from _coded(evidence, head, family)
 
 
 def _decoded(evidence: Evidence, head: _Head, table: Array) -> Layout | None:
@@ -217,7 +234,7 @@ def _decoded(evidence: Evidence, head: _Head, table: Array) -> Layout | None:
         return None
     class_scores, companions = _scorer(evidence, head, None), find_companions(evidence, boxes)
 
-    def read(outputs: Outputs) -> Objects:
+    def read(outputs: Outputs, image: ImageSize | None) -> Objects:
         table = _stacked(outputs, head.boxes)
         corners = table if cornered else corners_of(table[:, :2], table[:, 2:])
         return companions.attach(Objects.of_best_class(corners, class_scores(outputs)), outputs)
@@ -234,49 +251,53 @@ def _decoded(evidence: Evidence, head: _Head, table: Array) -> Layout | None:
         certain=bool(certain) and _mostly_background(evidence, class_scores),
         needs_nms=not queries,
         coordinates=[Coordinates(boxes.name, -1, [0, 2], [1, 3]), *companions.coordinates()],
+        classes=values.shape[1],
     )
 
 
-def _find_priors(evidence: Evidence, head: _Head) -> Priors | None:
-    """Return the priors of the one family that has outputs of these widths, and this many anchors at this size."""
-    size = input_size(evidence)
-    if size is None:
-        return None
-    width, classes = evidence.shape(head.boxes[0])[-1], evidence.shape(head.scores[0])[-1]
-    strides, families = len(head.boxes), list[Priors]()
+def _find_family(evidence: Evidence, head: _Head) -> Family | None:
+    """Return the one family of detectors that has outputs of these widths."""
+    width, classes, strides = evidence.shape(head.boxes[0])[-1], evidence.shape(head.scores[0])[-1], len(head.boxes)
     if width in MEDIAPIPE_WIDTHS:
-        if classes == 1:
-            families += mediapipe_priors(size)
-    elif head.objectness:
-        if strides == 3 and classes == 1 and head.landmarks:
-            families.append(yunet_priors(size))
-    elif classes > 1:
-        families += ssd_priors(size)
-    elif strides == 3:
-        families.append(scrfd_priors(size))
-    count = sum(evidence.shape(tensor)[-2] for tensor in head.boxes)
-    return next((priors for priors in families if len(priors.centres) == count), None)
+        return mediapipe_priors if classes == 1 else None
+    if head.objectness:
+        return yunet_priors if strides == 3 and classes == 1 and head.landmarks else None
+    if classes > 1:
+        return ssd_priors
+    return scrfd_priors if strides == 3 else None
 
 
-def _coded(evidence: Evidence, head: _Head, priors: Priors) -> Layout:
-    """Return the layout of boxes and keypoints that are offsets from these priors."""
-    class_scores = _scorer(evidence, head, priors)
+def _coded(evidence: Evidence, head: _Head, family: Family) -> Iterator[Layout]:
+    """Yield the layout of boxes and keypoints that are offsets from priors, if those fit every sample's size."""
 
-    def read(outputs: Outputs) -> Objects:
+    def count(outputs: Outputs) -> int:
+        return sum(math.prod(outputs[tensor.name].shape[:-1]) for tensor in head.boxes)
+
+    first = _priors_at(family, evidence.image, count(evidence.samples[0]))
+    if not first or not all(_priors_at(family, size, count(each), first.name) for each, size in evidence.with_images()):
+        return
+    class_scores = _scorer(evidence, head, first)
+
+    def read(outputs: Outputs, image: ImageSize | None) -> Objects:
+        if (priors := _priors_at(family, image, count(outputs), first.name)) is None:
+            raise ValueError(f"{first.name} has another number of anchors at this size.")
         table = _stacked(outputs, head.boxes)
         objects = Objects.of_best_class(priors.corners(table[:, :4]), class_scores(outputs))
         offsets = _stacked(outputs, head.landmarks) if head.landmarks else table[:, 4:]
         return replace(objects, keypoints=as_keypoints(priors.points(offsets), 2)) if offsets.size else objects
 
-    keypoints = read(evidence.samples[0]).keypoints
+    keypoints = read(evidence.samples[0], evidence.image).keypoints
     extras = "" if keypoints is None else f" with {keypoints.shape[1]} keypoints"
-    return Layout(
+    one_size = len(evidence.like_first()) == len(evidence.samples) and not evidence.other_shapes
+    anchors = f"{len(first.centres):,} anchors" if one_size else "anchors for each image's size"
+    yield Layout(
         head.tensors,
-        f"boxes{extras} on {priors.name}'s {len(priors.centres):,} anchors",
+        f"boxes{extras} on {first.name}'s {anchors}",
         read,
         certain=_mostly_background(evidence, class_scores),
         needs_nms=True,
         split=[head.scores, head.objectness],
+        classes=evidence.shape(head.scores[0])[-1],
     )
 
 
@@ -288,6 +309,9 @@ def _scorer(evidence: Evidence, head: _Head, priors: Priors | None) -> Callable[
     usual = int(np.bincount(values.argmax(1)).argmax())
     likely = (values.argmax(1) == usual) & (values[:, usual] > (0 if logits else 0.5))
     background = usual if classes > 1 and likely.mean() > 0.5 else None
+    # DETR adds "no object" to the classes that it names. Crowded images would not show that.
+    if evidence.stated.task == "detection" and evidence.stated.classes == classes - 1 and background is None:
+        background = classes - 1
     compete = background is not None
     if priors:
         background, compete = 0 if priors.background else None, priors.softmax

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from edgeproof.checks.tasks.base import Evidence
+from edgeproof.checks.tasks.base import Evidence, ImageSize
 from edgeproof.checks.values import Array, Outputs
 from edgeproof.formats.description import Tensor
 
@@ -154,7 +154,8 @@ class Layout:
 
     tensors: list[Tensor]
     reading: str
-    read: Callable[[Outputs], Objects]
+    # Takes a sample's outputs and its image's size.
+    read: Callable[[Outputs, ImageSize | None], Objects]
     # Whether the outputs can only be a detector's, in this layout.
     certain: bool
     # Whether the rows are sorted by score, so that their values cannot be compared one by one.
@@ -163,11 +164,17 @@ class Layout:
     coordinates: list[Coordinates] = field(default_factory=list)
     # Outputs that hold the same scores, each for one stride.
     split: list[list[Tensor]] = field(default_factory=list)
+    # How many scores a row has. A list does not show that.
+    classes: int | None = None
+
+    def has_classes(self, count: int | None) -> bool:
+        """Return whether a row has scores for this many classes, and perhaps for the background."""
+        return count is not None and self.classes in (count, count + 1)
 
 
-def input_size(evidence: Evidence) -> Array | None:
+def input_size(image: ImageSize | None) -> Array | None:
     """Return the width and height of the image input."""
-    return np.array(evidence.image[1::-1], float) if evidence.image else None
+    return np.array(image[1::-1], float) if image else None
 
 
 def some_rows(evidence: Evidence, rows: Callable[[Outputs], Array]) -> Array:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from edgeproof.checks.tasks.base import Evidence, is_sigmoid, is_unit, numbers, sums_to_one
+from edgeproof.checks.tasks.base import Evidence, ImageSize, is_sigmoid, is_unit, numbers, sums_to_one
 from edgeproof.checks.tasks.detection.objects import (
     MANY_ANCHORS,
     MOST_QUERIES,
@@ -95,7 +95,7 @@ def _keypoints(width: int, stride: int) -> Extras:
 
 def mask_columns(evidence: Evidence, columns: Array) -> Extras | None:
     """Read the last columns as coefficients, if another output has as many prototypes in the input's proportions."""
-    size = input_size(evidence)
+    size = input_size(evidence.image)
     for tensor in evidence.tensors:
         shape = evidence.shape(tensor)
         if len(shape) != 4 or size is None:
@@ -175,7 +175,10 @@ def separate_lists(evidence: Evidence) -> Iterator[Layout]:
     """
     for boxes in (tensor for tensor in evidence.tensors if evidence.shape(tensor)[-1:] in ((4,), (5,))):
         *rows, width = evidence.shape(boxes)
-        lists = [t for t in evidence.tensors if t is not boxes and rows and evidence.shape(t) == tuple(rows)]
+        if not rows or len(rows) in evidence.varying(boxes):
+            continue
+        shapes = [shape[:-1] for shape in evidence.shapes(boxes)]
+        lists = [t for t in evidence.tensors if t is not boxes and evidence.shapes(t) == shapes]
         classes = [t for t in lists if is_whole(evidence.values(t)) and "score" not in t.name.lower()][:1]
         scores = [t for t in lists if t not in classes and is_unit(evidence.values(t))][:1]
         scored_boxes = width == 5 and all(is_unit(rows[:, 4]) for rows in evidence.pieces(boxes, 5))
@@ -191,7 +194,7 @@ def _separate(evidence: Evidence, boxes: Tensor, classes: list[Tensor], scores: 
     tensorflow = "Detection_PostProcess" in (boxes.made_by or "") or "detection_boxes" in boxes.name
     order = [1, 0, 3, 2] if tensorflow else [0, 1, 2, 3]
 
-    def read(outputs: Outputs) -> Objects:
+    def read(outputs: Outputs, image: ImageSize | None) -> Objects:
         table = numbers(outputs[boxes.name]).reshape(-1, evidence.shape(boxes)[-1])
         score = numbers(outputs[scores[0].name]).ravel() if scores else table[:, 4]
         kind = numbers(outputs[classes[0].name]).ravel() if classes else np.zeros(len(table))
@@ -206,7 +209,7 @@ def _separate(evidence: Evidence, boxes: Tensor, classes: list[Tensor], scores: 
         certain=bool(classes),
         listed=True,
         # Some exports give every anchor's best class in this form.
-        needs_nms=all(sample[boxes.name][..., 0].size > MOST_QUERIES for sample in evidence.samples),
+        needs_nms=all(sample[boxes.name][..., 0].size > MOST_QUERIES for sample in evidence.like_first()),
         coordinates=[Coordinates(boxes.name, -1, order[::2], order[1::2]), *companions.coordinates()],
     )
 
@@ -224,11 +227,14 @@ class _Columns:
     def fit(self, table: Array) -> bool:
         if self.numbered and (table.shape[1] != 7 or not is_whole(table[:, 0])):
             return False
+        if self.kind == 0 and table.shape[1] != 6:
+            return False
         return is_unit(table[:, self.score]) and is_whole(table[:, self.kind])
 
 
-# OpenVINO's DetectionOutput, YOLOv7's list, and Ultralytics' end-to-end table, which may have further columns.
-TABLES = (_Columns(3, 2, 1, True), _Columns(1, 6, 5, True), _Columns(0, 4, 5, False))
+# OpenVINO's DetectionOutput, YOLOv7's list, Ultralytics' end-to-end table, which may have further columns, and
+# PaddleDetection's.
+TABLES = (_Columns(3, 2, 1, True), _Columns(1, 6, 5, True), _Columns(0, 4, 5, False), _Columns(2, 1, 0, False))
 
 
 def one_table(evidence: Evidence) -> Iterator[Layout]:
@@ -253,14 +259,14 @@ def _list_extras(evidence: Evidence, rows: Array) -> Extras | None:
         return Extras()
     if rest.shape[1] == 1:
         return ANGLE if len(rest) and are_angles(rest) and not is_whole(rest) else None
-    extras = mask_columns(evidence, rest) or keypoint_columns(rest, rows[:, :4], input_size(evidence))
+    extras = mask_columns(evidence, rest) or keypoint_columns(rest, rows[:, :4], input_size(evidence.image))
     return extras if extras and extras.width == rest.shape[1] else None
 
 
 def _table(evidence: Evidence, tensor: Tensor, columns: _Columns, extras: Extras, boxes: Array) -> Layout:
     width, start = evidence.shape(tensor)[-1], columns.box
 
-    def read(outputs: Outputs) -> Objects:
+    def read(outputs: Outputs, image: ImageSize | None) -> Objects:
         table = numbers(outputs[tensor.name]).reshape(-1, width)
         if columns.numbered:  # An image number of -1 ends the list.
             table = table[np.cumsum(table[:, 0] < 0) == 0]
@@ -281,7 +287,7 @@ def _table(evidence: Evidence, tensor: Tensor, columns: _Columns, extras: Extras
         read,
         certain=tensor.made_by == "DetectionOutput" or plausible,
         listed=True,
-        needs_nms=all(sample[tensor.name].size > MOST_QUERIES * width for sample in evidence.samples),
+        needs_nms=all(sample[tensor.name].size > MOST_QUERIES * width for sample in evidence.like_first()),
         coordinates=[box, *extras.coordinates(tensor.name, -1, 6)],
     )
 
@@ -303,9 +309,11 @@ def yolo_table(evidence: Evidence) -> Iterator[Layout]:
 
 def _layout(evidence: Evidence, tensor: Tensor) -> Layout | None:
     shape = evidence.shape(tensor)
-    axis, width, count = -2 if shape[2] > shape[1] else -1, min(shape[1:]), max(shape[1:])
-    if any(sample[tensor.name].shape[axis] != width for sample in evidence.samples):
+    if not (fixed := evidence.fixed_axes(tensor)):
         return None
+    # The columns lie along the shorter axis that keeps its size. A small image can have fewer anchors than those.
+    axis = min(reversed(fixed), key=lambda each: shape[each]) - len(shape)
+    width, count = shape[axis], shape[-3 - axis]
 
     def rows(outputs: Outputs, columns: int | None = None) -> Array:
         return numbers(np.moveaxis(outputs[tensor.name], axis, -1)[..., :columns]).reshape(-1, columns or width)
@@ -322,13 +330,14 @@ def _layout(evidence: Evidence, tensor: Tensor) -> Layout | None:
     if sizes.min() < SMALLEST_SIZE * max(1, sizes.max()) or (count > MOST_QUERIES and not sweeps):
         return None
     table = some_rows(evidence, rows)
-    extras = _yolo_extras(evidence, table, corners(table), sweeps, anchors_last=axis == -2)
+    stated = _stated_extras(evidence, table)
+    extras = stated or _yolo_extras(evidence, table, corners(table), sweeps, anchors_last=axis == -2)
     end = width - extras.width
     if end < 5 or not is_unit(table[:, 4:end]):
         return None
-    objectness = axis == -1 and _has_objectness(table[:, 4:end])
+    objectness = end - 4 != evidence.stated.classes if stated else axis == -1 and _has_objectness(table[:, 4:end])
 
-    def read(outputs: Outputs) -> Objects:
+    def read(outputs: Outputs, image: ImageSize | None) -> Objects:
         table = rows(outputs)
         scores = table[:, 4:5] * table[:, 5:end] if objectness else table[:, 4:end]
         return extras.attach(Objects.of_best_class(corners(table), scores), table[:, end:], outputs)
@@ -337,15 +346,33 @@ def _layout(evidence: Evidence, tensor: Tensor) -> Layout | None:
     if count > MOST_QUERIES and not objectness and np.median(table[:, 4:end], axis=0).max() > 4 * BACKGROUND:
         return None
     shares = are_shares(table[:, :4])
+    # Ultralytics' RT-DETR has YOLO's columns for each of its queries.
+    queries = bool(stated) and axis == -1 and shares and count <= MOST_QUERIES and not (sweeps or objectness)
     alone_in_pixels = len(evidence.tensors) == 1 and count >= MANY_ANCHORS and not shares
     return Layout(
         [tensor, *extras.tensors],
-        f"a YOLO grid in {'0..1' if shares else 'pixels'}{extras.reading}",
+        f"{'a row for each query' if queries else 'a YOLO grid'} in {'0..1' if shares else 'pixels'}{extras.reading}",
         read,
         certain=bool(evidence.image and (sweeps or alone_in_pixels)),
-        needs_nms=True,
+        needs_nms=not queries,
         coordinates=[Coordinates(tensor.name, axis, [0, 2], [1, 3]), *extras.coordinates(tensor.name, axis, end)],
+        classes=end - 4 - objectness,
     )
+
+
+def _stated_extras(evidence: Evidence, table: Array) -> Extras | None:
+    """Return what the model's files say follows the scores, if that leaves a box, their classes and no more.
+
+    YOLOv5 has one more score, for "an object is here".
+    """
+    stated = evidence.stated
+    extras = {"nothing": Extras(), "angles": ANGLE}.get(stated.extras)
+    if stated.extras == "masks":
+        extras = mask_columns(evidence, table[:, 5:])
+    elif stated.extras == "keypoints" and stated.keypoints:
+        count, stride = stated.keypoints
+        extras = _keypoints(count * stride, stride)
+    return extras if extras and stated.classes and table.shape[1] - extras.width - stated.classes in (4, 5) else None
 
 
 def _yolo_extras(evidence: Evidence, table: Array, corners: Array, sweeps: bool, anchors_last: bool) -> Extras:
@@ -357,7 +384,7 @@ def _yolo_extras(evidence: Evidence, table: Array, corners: Array, sweeps: bool,
     centres, _ = centres_and_sizes(corners)
     for start in range(5, table.shape[1] - 1):
         if follows(table[:, start], centres[:, 0]) and follows(table[:, start + 1], centres[:, 1]):
-            return keypoint_columns(table[:, start:], corners, input_size(evidence)) or Extras()
+            return keypoint_columns(table[:, start:], corners, input_size(evidence.image)) or Extras()
     last, typical = table[:, -1], np.median(table[:, 4:], axis=0)
     no_score = not is_unit(last) or typical[-1] > BACKGROUND > typical[:-1].max(initial=0)
     # With the anchors first, as in YOLOv5, a class can be high everywhere.

@@ -1,6 +1,5 @@
 """Detectors agree when, after NMS, each finds the other's confident objects, with the same class and place."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import ClassVar, Self
@@ -8,6 +7,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from edgeproof.checks.tasks.base import (
+    UNKNOWN,
     Evidence,
     Limit,
     Sample,
@@ -23,7 +23,6 @@ from edgeproof.checks.tasks.detection.anchors import per_anchor
 from edgeproof.checks.tasks.detection.objects import (
     MOST_QUERIES,
     Boxes,
-    Coordinates,
     Layout,
     Objects,
     are_shares,
@@ -33,7 +32,7 @@ from edgeproof.checks.tasks.detection.objects import (
     surviving_rows,
 )
 from edgeproof.checks.tasks.detection.tables import one_table, separate_lists, yolo_table
-from edgeproof.checks.values import Array, Outputs
+from edgeproof.checks.values import Array, Outputs, Tolerance, measure
 from edgeproof.schema.plan import Checking
 from edgeproof.schema.record import Mark
 
@@ -212,17 +211,16 @@ class Detection(Task):
     thresholds: ClassVar = {"score": 0.4, "score_margin": 0.05, "match_iou": 0.5, "nms_iou": 0.45}
     layout: Layout
     rules: Rules
-    # The width and height of the image input, if there is one.
-    size: Array | None
 
     @classmethod
     def fit(cls, evidence: Evidence) -> Self | None:
         layouts = [layout for reader in READERS for layout in reader(evidence) if not _misread(layout, evidence)]
-        layout = max(layouts, key=lambda each: each.certain, default=None)
+        named = evidence.stated.classes
+        layout = max(layouts, key=lambda each: (each.certain, each.has_classes(named)), default=None)
         if layout is None or (evidence.guessing and not layout.certain):
             return None
         task = cls(evidence, layout.tensors, layout.reading)
-        task.layout, task.jumps, task.size = layout, layout.listed, input_size(evidence)
+        task.layout, task.jumps = layout, layout.listed
         task.wholes = [[tensor.name for tensor in parts] for parts in layout.split if len(parts) > 1]
         settings = task.settings
         nms_iou = settings["nms_iou"] if layout.needs_nms else None
@@ -232,36 +230,46 @@ class Detection(Task):
             task.reading += f" after NMS at IoU {nms_iou:g}"
         return task
 
-    def decode(self, outputs: Outputs, lowest: float) -> Boxes:
+    def decode(self, outputs: Outputs, lowest: float, sample: Sample = UNKNOWN) -> Boxes:
         """Return the objects with at least this score, after NMS. Corners are x, y, x, y, as shares of the input.
 
         An oriented box gives the upright box around it. Raises ValueError if the boxes have no place in the image.
         """
-        objects = self.layout.read(outputs)
-        if self.size is None and not are_shares(objects.corners):
+        image, size = self.image_of(sample), self.box_size(sample)
+        objects = self.layout.read(outputs, image)
+        if image is None and not are_shares(objects.corners):
             raise ValueError("The boxes are in pixels, and the model has no image input to give their scale.")
-        objects = objects.in_pixels(self._size, objects)
+        objects = objects.in_pixels(size, objects)
         objects = objects.take(surviving_rows(objects, lowest, self.rules.nms_iou))
-        return objects.upright() / np.tile(self._size, 2), objects.scores, objects.classes
+        return objects.upright() / np.tile(size, 2), objects.scores, objects.classes
 
-    @property
-    def _size(self) -> Array:
-        return np.ones(2) if self.size is None else self.size
+    def box_size(self, sample: Sample) -> Array:
+        """Return the input's width and height in the pixels that the boxes have. Priors lie in the input's own."""
+        if sample.box_size and self.layout.coordinates:
+            return np.array(sample.box_size)
+        size = input_size(self.image_of(sample))
+        return np.ones(2) if size is None else size
 
     def observe(self, reference: Outputs, output: Outputs, sample: Sample) -> Seen:
-        before = self.layout.read(reference)
+        image, size = self.image_of(sample), self.box_size(sample)
         try:
-            return self._match(before, self.layout.read(output))
+            before = self.layout.read(reference, image)
+        except (ValueError, IndexError):
+            # Where the layout does not hold at this sample's size, only equal values show that nothing was lost.
+            same = all(measure(reference[name], output[name], Tolerance())[3] for name in self.outputs)
+            return self._match(Objects.none(), Objects.none(), size) | {"missed": [float(not same)]}
+        try:
+            return self._match(before, self.layout.read(output, image), size)
         except (ValueError, IndexError):  # Outputs of another shape hold no objects.
-            return self._match(before, Objects.none())
+            return self._match(before, Objects.none(), size)
 
-    def _match(self, before: Objects, after: Objects) -> Seen:
+    def _match(self, before: Objects, after: Objects, size: Array) -> Seen:
         # Both sides are taken in the reference's unit, so that a wrong unit shows.
-        ours, theirs = (each.in_pixels(self._size, like=before) for each in (before, after))
-        return Matching(ours, theirs, self._size, self.rules).observe()
+        ours, theirs = (each.in_pixels(size, like=before) for each in (before, after))
+        return Matching(ours, theirs, size, self.rules).observe()
 
-    def change(self, reference: Outputs, output: Outputs) -> float:
-        seen = self.observe(reference, output, Sample())
+    def change(self, reference: Outputs, output: Outputs, sample: Sample = UNKNOWN) -> float:
+        seen = self.observe(reference, output, sample)
         crossed = sum(seen[name][0] for name in ("missed", "extra", "slipped_out", "slipped_in"))
         return crossed + sum(1 - each for name in ("iou", *EXTRAS) for each in seen.get(name, ()) if each < MOVED_IOU)
 
@@ -312,39 +320,5 @@ def _misread(layout: Layout, evidence: Evidence) -> bool:
 
     The scores that were read are then not the model's whole answer.
     """
-    scores = (layout.read(sample).scores for sample in evidence.samples)
+    scores = (layout.read(sample, evidence.image).scores for sample in evidence.like_first())
     return all(len(each) > MOST_QUERIES and np.median(each) > Detection.thresholds["score"] for each in scores)
-
-
-# Reconciling two exports of a detector, of which one gives pixels and the other shares of the input.
-
-# Two lists need not hold quite the same objects, so their typical coordinates can differ by this factor.
-SLACK = 1.25
-
-
-def unit_factors(
-    groups: Sequence[Coordinates], size: Array, expected: Sequence[Array], found: Sequence[Array]
-) -> Array | None:
-    """Return what to multiply one output by to give it the baseline's unit, or None if it needs no such change.
-
-    The factor is always exactly the input's width or height, or one over it. So any other scale stays an error.
-    """
-    axis, width = groups[0].axis, expected[0].shape[groups[0].axis]
-    if any(value.ndim < -axis or value.shape[axis] != width for value in (*expected, *found)):
-        return None
-    factors = np.ones(width)
-    for group in groups:
-        columns = [*group.x, *group.y]
-        to_pixels = np.repeat(size, [len(group.x), len(group.y)])
-        ours, theirs = (_magnitudes(side, axis, columns) for side in (expected, found))
-        for factor in (to_pixels, 1 / to_pixels):
-            if ours.sum() / SLACK < theirs @ factor < ours.sum() * SLACK:
-                factors[columns] = factor
-    return None if (factors == 1).all() else factors.reshape(-1, *[1] * (-axis - 1))
-
-
-def _magnitudes(values: Sequence[Array], axis: int, columns: list[int]) -> Array:
-    """Return each column's mean magnitude over the rows that are not padding."""
-    tables = [np.moveaxis(value, axis, -1)[..., columns].reshape(-1, len(columns)) for value in values]
-    table = np.abs(numbers(np.concatenate(tables)))
-    return np.asarray(table.sum(0) / max(1, table.any(1).sum()))

@@ -1,0 +1,87 @@
+"""The unit of a detector's boxes: the input's pixels, shares of it, or the pixels of the original image."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgeproof.checks.tasks.base import ImageSize, numbers
+from edgeproof.checks.tasks.detection.objects import Coordinates
+from edgeproof.checks.values import Array
+
+# RT-DETR and its descendants multiply shares of the input by this width and height.
+TARGET_SIZE = re.compile(r"orig(inal)?_(target_|image_|img_)?sizes?", re.I)
+# PaddleDetection divides the input's pixels by this, and takes the input's size from `im_shape`. Both have y first.
+SCALE, SCALED_SIZE = "scale_factor", "im_shape"
+
+
+def size_in_box_units(inputs: Mapping[str, Array], image: ImageSize | None) -> tuple[float, float] | None:
+    """Return the input's width and height in the unit of the boxes, if another input sets that unit."""
+    pairs = {
+        name: numbers(value).ravel()[:2]
+        for name, value in inputs.items()
+        if value.shape[-1:] == (2,) and value.dtype.kind in "iuf" and value.size and (value > 0).all()
+    }
+    if target := next(filter(TARGET_SIZE.fullmatch, pairs), None):
+        width, height = pairs[target]
+    elif image and SCALE in pairs:
+        height, width = pairs.get(SCALED_SIZE, np.array(image[:2])) / pairs[SCALE]
+    else:
+        return None
+    return float(width), float(height)
+
+
+# Reconciling two exports of a detector, of which one gives pixels and the other shares of the input.
+
+# Two lists need not hold quite the same objects, so their typical coordinates can differ by this factor.
+SLACK = 1.25
+
+
+@dataclass(frozen=True)
+class Units:
+    """How one output's columns are converted: for each, the powers of the input's width and height (columns x 2)."""
+
+    axis: int
+    powers: Array
+
+    @property
+    def to_shares(self) -> bool:
+        return bool(self.powers.min() < 0)
+
+    def factors(self, size: Array) -> Array:
+        return np.asarray((size**self.powers).prod(1))
+
+    def convert(self, value: Array, size: Array) -> Array:
+        if value.ndim < -self.axis or value.shape[self.axis] != len(self.powers):
+            return value
+        return np.asarray(value * self.factors(size).reshape(-1, *[1] * (-self.axis - 1)), np.float32)
+
+
+def find_units(
+    groups: Sequence[Coordinates], sizes: Sequence[Array], expected: Sequence[Array], found: Sequence[Array]
+) -> Units | None:
+    """Return what gives one output the baseline's unit, or None if it needs no such change.
+
+    The factor is always exactly a sample's width or height, or one over it. So any other scale stays an error.
+    """
+    axis, width = groups[0].axis, expected[0].shape[groups[0].axis]
+    if any(value.ndim < -axis or value.shape[axis] != width for value in (*expected, *found)):
+        return None
+    powers = np.zeros((width, 2))
+    for group in groups:
+        columns, counts = [*group.x, *group.y], [len(group.x), len(group.y)]
+        ours, theirs = (
+            [np.abs(numbers(np.moveaxis(value, axis, -1)[..., columns])).reshape(-1, len(columns)) for value in side]
+            for side in (expected, found)
+        )
+        for power in (1, -1):
+            converted = [table * np.repeat(size, counts) ** power for table, size in zip(theirs, sizes, strict=True)]
+            if _magnitude(ours) / SLACK < _magnitude(converted) < _magnitude(ours) * SLACK:
+                powers[list(group.x), 0] = powers[list(group.y), 1] = power
+    return Units(axis, powers) if powers.any() else None
+
+
+def _magnitude(tables: Sequence[Array]) -> float:
+    """Return the mean sum of the rows that are not padding."""
+    return float(sum(table.sum() for table in tables) / max(1, sum(table.any(1).sum() for table in tables)))
