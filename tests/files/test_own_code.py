@@ -156,3 +156,8 @@ def test_a_function_that_asks_for_text_gets_the_rows_of_a_table():
     settings = {"inputs": "s.csv", "labels": "s.csv", "on": "ort:cpu"}
     result = checked(builders.double(), **settings, preprocess=lambda text, other: [len(text), len(other)])
     assert (outputs(result)["y"].tolist(), result.rows[0].accuracy.top1) == ([[[16, 10]], [[2, 6]]], 0.5)
+
+
+def test_a_function_runs_on_python_37(old_python):
+    name = script("import sys", "def f(x): return [sys.version_info[1], x.sum()]")
+    assert load_function(name, {}, str(old_python))("a", np.ones(2)).tolist() == [7, 2]

@@ -12,6 +12,7 @@ from PIL import Image
 from edgeproof.execute.lab.packing import Finder, Packing
 from edgeproof.inputs.labels import read_labels
 from edgeproof.inputs.labels.names import read_vocabulary
+from edgeproof.inputs.labels.texts import read_label_sets
 from edgeproof.inputs.text_files import read_text_file
 from edgeproof.progress import no_progress
 from edgeproof.schema.plan import Checking, GroupPlan, Inputs, Plan
@@ -252,3 +253,16 @@ def test_a_job_for_a_cluster_takes_the_tokenizer_with_its_settings():
     group = GroupPlan(variants=(model,), inputs=Inputs((written("s.csv", "text\ngood\n"),)))
     places = {place for parcel in Packing(Plan((group,)), Finder(no_progress)).parcels for place, _ in parcel}
     assert places >= {str(Path("export", name).absolute()) for name in ("vocab.txt", "tokenizer_config.json")}
+
+
+def test_scores_beside_pairs_are_a_regression():
+    path = written("s.csv", "sentence1;sentence2;score\ngood;film;2,5\nbad;film;0,5\nbad film;bad;1\n")
+    labels = read_labels(Checking(labels=path), ["good | film", "bad | film", "bad film | bad"], [])
+    assert (labels.tasks, np.ravel(labels.grid.rows).tolist()) == (("regression",), [2.5, 0.5, 1])
+
+
+def test_a_list_in_each_record_is_several_labels():
+    records = [{"text": "good", "labels": [1]}, {"text": "good bad", "labels": [0, 1]}, {"text": "bad", "labels": []}]
+    path = written("s.jsonl", "\n".join(map(json.dumps, records)))
+    sets, _ = read_label_sets(read_labels(Checking(labels=path), ["good", "good bad", "bad"], []), 2)
+    assert np.array(sets).tolist() == [[False, True], [True, True], [False, False]]

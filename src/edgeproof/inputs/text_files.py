@@ -108,6 +108,9 @@ class TextFile:
 def read_text_file(path: str) -> TextFile:
     """Read a file's rows, and find the columns that hold the text. Rows without any are left out."""
     text, suffix = read_text(path, MOST_MIB), Path(path).suffix.lower()
+    # A table that was copied from Markdown keeps its fences. Their lines stay, so that messages count right.
+    if fenced := re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.S):
+        text = fenced[1]
     if suffix in RECORDS:
         return _with_texts(_from_json(path, text))
     if found := _from_conll(path, text, suffix):
@@ -210,7 +213,8 @@ def _from_table(path: str, text: str) -> TextFile:
                 f"{path}, line {_parse(text, delimiter)[1]} has a quote that does not close its cell.",
                 "Write each quote inside a text twice, and put quotes around that text.",
             )
-    if best and not is_one_column and evenness(best)[1] > 0.9:
+    # Sentences often hold commas, but seldom tabs.
+    if best and not is_one_column and evenness(best)[1] > (0.9 if best is not tried.get("\t") else 0):
         return _headed(path, best)
     # One column, whose commas belong to the text.
     rows, broken = _parse(text, "\0")

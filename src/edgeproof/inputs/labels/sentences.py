@@ -14,7 +14,7 @@ from edgeproof.inputs.tables import Line
 from edgeproof.inputs.text_files import LABELS, NUMBER, Row, TextFile, joined, name_of, read_text_file
 
 # SNLI writes a dash where its annotators did not agree.
-NO_LABEL = ("", "-", "nan", "NaN")
+NO_LABEL = ("", "-", "nan", "NaN", "n/a", "N/A", "#N/A")
 FILE_HEADING = re.compile(r"(file|image|audio)([ _]?(name|path))?", re.I)
 
 
