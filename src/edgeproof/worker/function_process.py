@@ -91,7 +91,7 @@ class FunctionProcess:
         printed = self._unread().strip()
         if "Fatal Python error" not in printed and "Windows fatal exception" not in printed:
             return cause + (f", after: {printed.splitlines()[-1][:300].rstrip('.')}" if printed else "")
-        frames = FRAME.findall(printed)
+        frames = FRAME.findall(printed.rpartition("Current thread")[2])
         own = [frame for frame in frames if frame[0] == self._script] or frames
         return cause + (f" ({os.path.basename(own[0][0])}, line {own[0][1]})" if own else "")
 
@@ -106,7 +106,7 @@ def _start(python: str, log: IO[bytes]) -> subprocess.Popen[bytes]:
     def keep() -> None:
         try:
             process = subprocess.Popen(
-                [python, BOOT, "functions"],
+                [python, "-X", "faulthandler", BOOT, "functions"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import importlib
 import importlib.util
 import inspect
@@ -116,7 +115,6 @@ def main() -> None:
     """Answer a request to load a function, and then each request to call it."""
     system.become_expendable()
     incoming, outgoing = protocol.take_standard_streams()
-    faulthandler.enable(all_threads=False)
     with contextlib.suppress(protocol.Closed):
         protocol.send(outgoing, {"ready": True})
         request = protocol.receive(incoming)
