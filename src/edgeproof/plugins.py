@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import logging
 import os
 import pkgutil
 import shutil
@@ -194,7 +195,7 @@ class UserFunction:
         first = None
         while True:
             try:
-                return self._runner.call(arguments)
+                value = self._runner.call(arguments)
             except _Failed as failed:
                 problem = f"{self.name} failed on {subject}"
                 if not failed.lacks_module or is_from_python(self.name):
@@ -203,6 +204,11 @@ class UserFunction:
                 first = first or failed
                 self._tried += [f"{python} ({failed})"] if (python := self._runner.python) else []
                 self._move(problem, first)
+            else:
+                # A metric is first called after the run's notes were gathered.
+                for note in self.notes if first else ():
+                    logging.getLogger("edgeproof").warning("note: %s", note.message)
+                return value
 
     def _move(self, problem: str, first: _Failed | None) -> None:
         """Load the function in the next interpreter that has what it imports. `first` is what has gone wrong so far."""

@@ -136,7 +136,10 @@ def _wanted(slot: Slot) -> Shape | None:
 class _Prepared:
     preprocessor: Preprocessor
     slot: str
-    kind = "preprocessed sample"
+
+    @property
+    def kind(self) -> str:
+        return "sentence" if isinstance(self.preprocessor.raw.sources[0], _Texts) else "preprocessed sample"
 
     @property
     def count(self) -> int:
