@@ -45,6 +45,10 @@ WAVS = {
     "double, stereo": wav(np.stack([2 * TONE, 0 * TONE], 1).tobytes(), 64, 3, 2),
     "tags": wav(before=b"JUNK\3\0\0\0abc\0", after=TAG),
     "rf64": wav(size=2**32 - 1, riff=b"RF64", before=b"ds64" + struct.pack("<IQQ12x", 28, 0, len(PCM16)), after=TAG),
+    "big-endian": struct.pack(
+        ">4sI8sIHHIIHH4sI", b"RIFX", 0, b"WAVEfmt ", 16, 1, 1, 48000, 96000, 2, 16, b"data", len(PCM16)
+    )
+    + np.frombuffer(PCM16, "<i2").byteswap().tobytes(),
     "piped": wav(size=2**32 - 1),
     "never closed": wav(size=0),
     "last closed midway": wav(size=4096),

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import IO, Any, BinaryIO
+from typing import IO, Any, BinaryIO, Literal
 
 import numpy as np
 
@@ -23,6 +23,7 @@ SUFFIXES = {
 CONTAINERS = video.CONTAINERS + ",wav,w64,aiff,au,caf,nistsphere,mp3,flac,ogg,aac,amr"
 RATES = range(1000, 10**6 + 1)
 BLOCK = 2**16
+ByteOrder = Literal["little", "big"]
 PCM, FLOAT, EXTENSIBLE = 1, 3, 0xFFFE
 # What SciPy's resample_poly designs by default: a Kaiser window over this many zero crossings on each side.
 CROSSINGS, KAISER_BETA = 10, 5.0
@@ -44,12 +45,15 @@ class _Wav:
     channels: int
     sample_bytes: int
     is_float: bool
+    big_endian: bool
 
     def read(self, start: int, stop: int) -> Array:
         size, frame_bytes = self.sample_bytes, self.sample_bytes * self.channels
         raw = np.fromfile(self.path, np.uint8, (stop - start) * frame_bytes, offset=self.offset + start * frame_bytes)
         if len(raw) != (stop - start) * frame_bytes:
             raise _unreadable(self.path, "it became shorter while it was being read")
+        if self.big_endian:
+            raw = raw.reshape(-1, size)[:, ::-1].flatten()
         if size == 3:
             raw, size = np.pad(raw.reshape(-1, 3), ((0, 0), (1, 0))), 4
         stored = raw.view(f"<f{size}" if self.is_float else f"<i{size}" if size > 1 else "u1")
@@ -58,17 +62,17 @@ class _Wav:
 
 def _mono(stored: Array) -> Array:
     """Mix frames x channels of any sample type."""
-    mixed: Array = stored.astype(np.float32).mean(axis=1)
+    mixed: Array = stored.T.astype(np.float32, order="C").mean(axis=0)  # Far quicker than along the short axis.
     if stored.dtype.kind == "f":
         return mixed
     full = 2.0 ** (8 * stored.dtype.itemsize - 1)
     return (mixed - full if stored.dtype.kind == "u" else mixed) / full
 
 
-def _chunks(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
+def _chunks(file: BinaryIO, order: ByteOrder) -> Iterator[tuple[bytes, int]]:
     """Yield each chunk's name and stated size, with the file at its content."""
     while len(header := file.read(8)) == 8 and any(header):
-        start, size = file.tell(), int.from_bytes(header[4:], "little")
+        start, size = file.tell(), int.from_bytes(header[4:], order)
         yield header[:4], size
         file.seek(start + size + size % 2)
 
@@ -77,31 +81,32 @@ def _open_wav(path: str) -> _Wav | None:
     """Read the header. Return None for another kind of file, and for a WAV file that needs a codec."""
     with open(path, "rb") as file:
         riff, form, long_size = file.read(12), b"", None
-        if riff[:4] not in (b"RIFF", b"RF64", b"BW64") or riff[8:] != b"WAVE":
+        if riff[:4] not in (b"RIFF", b"RIFX", b"RF64", b"BW64") or riff[8:] != b"WAVE":
             return None
-        for name, size in _chunks(file):
+        order: ByteOrder = "big" if riff.startswith(b"RIFX") else "little"
+        for name, size in _chunks(file, order):
             if name == b"fmt ":
                 form = file.read(min(size, 40))
             elif name == b"ds64":
                 long_size = int.from_bytes(file.read(16)[8:], "little")
             elif name == b"data" and len(form) >= 16:
                 offset = file.tell()
-                size = _data_bytes(file, size if long_size is None else long_size)
+                size = _data_bytes(file, size if long_size is None else long_size, order)
                 break
         else:
             raise _unreadable(path, "its header is incomplete")
-    codec, channels, rate, _, frame_bytes, _ = struct.unpack("<HHIIHH", form[:16])
+    codec, channels, rate, _, frame_bytes, _ = struct.unpack((">" if order == "big" else "<") + "HHIIHH", form[:16])
     if codec == EXTENSIBLE:
-        codec = int.from_bytes(form[24:26], "little")
+        codec = int.from_bytes(form[24:28], order)
     if codec not in (PCM, FLOAT):
         return None
     sample_bytes, rest = divmod(frame_bytes, channels or 1)
     if rest or not channels or sample_bytes not in ((4, 8) if codec == FLOAT else (1, 2, 3, 4, 8)):
         raise _unreadable(path, "its header is damaged")
-    return _Wav(path, rate, size // frame_bytes, offset, channels, sample_bytes, codec == FLOAT)
+    return _Wav(path, rate, size // frame_bytes, offset, channels, sample_bytes, codec == FLOAT, order == "big")
 
 
-def _data_bytes(file: BinaryIO, stated: int) -> int:
+def _data_bytes(file: BinaryIO, stated: int, order: ByteOrder) -> int:
     """Return the size of the samples. A recorder that was stopped, or wrote to a pipe, leaves a wrong one."""
     start = file.tell()
     left = file.seek(0, os.SEEK_END) - start
@@ -111,7 +116,7 @@ def _data_bytes(file: BinaryIO, stated: int) -> int:
     for end in (stated, stated + stated % 2):
         file.seek(start + end)
         after = file.read(8)
-        is_chunk = all(32 <= byte < 127 for byte in after[:4]) and int.from_bytes(after[4:], "little") <= left - end
+        is_chunk = all(32 <= byte < 127 for byte in after[:4]) and int.from_bytes(after[4:], order) <= left - end
         if is_chunk or after[:3] in (b"ID3", b"TAG", b"APE") or len(after) < 8:
             return stated
     return left
