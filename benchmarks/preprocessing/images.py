@@ -162,7 +162,7 @@ def build_resnet(origin, folder, files):
 
     (model := folder / "resnet-50" / "model.onnx").parent.mkdir(exist_ok=True)
     if not model.exists():
-        network = origin.hub(transformers.AutoModelForImageClassification, RESNET, return_dict=False).eval()
+        network = origin.hub(transformers.AutoModelForImageClassification, RESNET).eval()
         names = {"input_names": ["pixel_values"], "output_names": ["logits"]}
         axes = {"pixel_values": dict(enumerate(DYNAMIC)), "logits": {0: DYNAMIC[0]}}
         torch.onnx.export(network, (torch.zeros(1, 3, 224, 224),), model, dynamic_axes=axes, dynamo=False, **names)

@@ -1,4 +1,4 @@
-"""Labels located in an image: objects and masks, and the part of the image that the model gets."""
+"""Labels located in an image: objects and masks."""
 
 import math
 import os
@@ -15,13 +15,11 @@ from edgeproof.errors import Refusal
 from edgeproof.inputs import images
 from edgeproof.inputs.framing import WHOLE as WHOLE
 from edgeproof.inputs.framing import View as View
-from edgeproof.inputs.framing import from_flags
 from edgeproof.inputs.images import opened
 from edgeproof.inputs.labels.given import Labels
 from edgeproof.inputs.labels.names import read_class_names
 from edgeproof.inputs.slots import Array
 from edgeproof.inputs.tables import text_lines, whole_number
-from edgeproof.schema.plan import Inputs
 from edgeproof.textfile import read_text
 
 # Masks: images with a class for each pixel.
@@ -61,7 +59,7 @@ def are_binary(masks: Iterable[str | Array]) -> bool:
     return white
 
 
-# The part of an image that the model gets, so that labels and answers can be laid over each other.
+# The size of a sample's image, in which its labels are located.
 
 
 def is_image(sample: str) -> bool:
@@ -73,13 +71,6 @@ def image_size(path: str) -> tuple[int, int]:
     if not is_image(path):
         raise Refusal(f"Boxes and masks cannot be placed in {path}.", "Give image files with --inputs.")
     return images.upright_size(path)
-
-
-def view_of(sample: str, size: tuple[int, int], inputs: Inputs) -> View:
-    """Return what an input of this width and height shows of a sample, by the flags alone."""
-    if inputs.resize in (None, "stretch") and not inputs.roi:
-        return WHOLE
-    return from_flags(inputs.resize, inputs.roi).view(image_size(sample), size)
 
 
 # The objects in each image, from COCO's JSON or from YOLO's text files.
