@@ -22,6 +22,9 @@ from edgeproof.schema.record import Mark
 Seen = dict[str, list[float]]
 # An image input's height, width and channels.
 ImageSize = tuple[int, int, int]
+# Left, top, width and height, as shares of the input.
+Part = tuple[float, float, float, float]
+WHOLE: Part = (0, 0, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Sample:
     image: ImageSize | None = None
     # The input's width and height in the unit of a detector's boxes, where another input sets that unit.
     box_size: tuple[float, float] | None = None
+    # What a mask of the padding leaves of the image input.
+    unpadded: Part = WHOLE
 
 
 UNKNOWN = Sample()

@@ -13,7 +13,7 @@ from edgeproof.checks.pairing import Pair, Pairing, pair_outputs, paired, reconc
 from edgeproof.checks.pieces import Derived
 from edgeproof.checks.tasks.base import Sample, Task
 from edgeproof.checks.tasks.detection import Detection
-from edgeproof.checks.tasks.detection.units import size_in_box_units
+from edgeproof.checks.tasks.detection.units import size_in_box_units, unpadded_part
 from edgeproof.checks.unknown_task import ScoreColumns, could_show_harm, find_score_columns
 from edgeproof.checks.values import (
     WRONG_SHAPE,
@@ -33,7 +33,7 @@ from edgeproof.execute import task_selection
 from edgeproof.execute.batch import LONGEST_NAME, Batch
 from edgeproof.execute.context import Context
 from edgeproof.formats.description import Model, Tensor
-from edgeproof.inputs.slots import shape_text
+from edgeproof.inputs.slots import plain_name, shape_text
 from edgeproof.notes import Note
 from edgeproof.schema.record import Difference, Observations
 
@@ -119,12 +119,12 @@ class Comparer:
 
     def samples(self, variant: int, batch: Batch, samples: list[int] | None = None) -> list[Sample]:
         """Return each sample's image size, and the unit of a detector's boxes on it."""
-        names, samples = [tensor.name for tensor in self._models[variant].inputs], samples or batch.samples
-        images = (self._group.feed.image(variant, sample) for sample in samples)
-        return [
-            Sample(image=image, box_size=size_in_box_units(dict(zip(names, inputs, strict=True)), image))
-            for image, inputs in zip(images, batch.inputs(variant, samples), strict=True)
-        ]
+        names = [plain_name(tensor.name).lower() for tensor in self._models[variant].inputs]
+        found = []
+        for sample, values in zip(samples or batch.samples, batch.inputs(variant, samples), strict=True):
+            image, inputs = self._group.feed.image(variant, sample), dict(zip(names, values, strict=True))
+            found.append(Sample(image=image, box_size=size_in_box_units(inputs, image), unpadded=unpadded_part(inputs)))
+        return found
 
     def unpadded(self, variant: int, batch: Batch, outputs: list[Outputs]) -> list[Outputs]:
         """Return a whole batch's outputs as its task reads them."""

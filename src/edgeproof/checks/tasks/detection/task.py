@@ -241,7 +241,8 @@ class Detection(Task):
             raise ValueError("The boxes are in pixels, and the model has no image input to give their scale.")
         objects = objects.in_pixels(size, objects)
         objects = objects.take(surviving_rows(objects, lowest, self.rules.nms_iou))
-        return objects.upright() / np.tile(size, 2), objects.scores, objects.classes
+        start, extent = np.tile(sample.unpadded[:2], 2), np.tile(sample.unpadded[2:], 2)
+        return start + objects.upright() / np.tile(size, 2) * extent, objects.scores, objects.classes
 
     def box_size(self, sample: Sample) -> Array:
         """Return the input's width and height in the pixels that the boxes have. Priors lie in the input's own."""

@@ -6,30 +6,49 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edgeproof.checks.tasks.base import ImageSize, numbers
+from edgeproof.checks.tasks.base import WHOLE, ImageSize, Part, numbers
 from edgeproof.checks.tasks.detection.objects import Coordinates
 from edgeproof.checks.values import Array
 
 # RT-DETR and its descendants multiply shares of the input by this width and height.
-TARGET_SIZE = re.compile(r"orig(inal)?_(target_|image_|img_)?sizes?", re.I)
+TARGET_SIZE = re.compile(r"orig(inal)?_(target_|image_|img_)?sizes?")
+# transformers has the height first.
+TURNED_TARGET_SIZE = "target_sizes"
 # PaddleDetection divides the input's pixels by this, and takes the input's size from `im_shape`. Both have y first.
+# MMDetection's four factors are for x, y, x, y.
 SCALE, SCALED_SIZE = "scale_factor", "im_shape"
+PIXEL_MASK = "pixel_mask"
 
 
 def size_in_box_units(inputs: Mapping[str, Array], image: ImageSize | None) -> tuple[float, float] | None:
     """Return the input's width and height in the unit of the boxes, if another input sets that unit."""
-    pairs = {
-        name: numbers(value).ravel()[:2]
+    rows = {
+        name: numbers(value).ravel()[: value.shape[-1]]
         for name, value in inputs.items()
-        if value.shape[-1:] == (2,) and value.dtype.kind in "iuf" and value.size and (value > 0).all()
+        if value.shape[-1:] in ((2,), (4,)) and value.dtype.kind in "iuf" and value.size and (value > 0).all()
     }
-    if target := next(filter(TARGET_SIZE.fullmatch, pairs), None):
-        width, height = pairs[target]
-    elif image and SCALE in pairs:
-        height, width = pairs.get(SCALED_SIZE, np.array(image[:2])) / pairs[SCALE]
+    if target := next(filter(TARGET_SIZE.fullmatch, rows), None):
+        width, height = rows[target][:2]
+    elif TURNED_TARGET_SIZE in rows:
+        height, width = rows[TURNED_TARGET_SIZE][:2]
+    elif image and SCALE in rows:
+        scale = rows[SCALE] if len(rows[SCALE]) == 2 else rows[SCALE][1::-1]
+        height, width = rows.get(SCALED_SIZE, np.array(image))[:2] / scale
     else:
         return None
     return float(width), float(height)
+
+
+def unpadded_part(inputs: Mapping[str, Array]) -> Part:
+    """Return the part of the input that DETR's mask leaves. Its boxes are shares of that part."""
+    mask = inputs.get(PIXEL_MASK)
+    if mask is None or mask.ndim < 2 or not mask.size or mask.dtype.kind not in "biuf":
+        return WHOLE
+    first = mask.reshape(-1, *mask.shape[-2:])[0]
+    if not first.any():
+        return WHOLE
+    columns, rows = first.any(0), first.any(1)
+    return float(columns.argmax() / len(columns)), float(rows.argmax() / len(rows)), columns.mean(), rows.mean()
 
 
 # Reconciling two exports of a detector, of which one gives pixels and the other shares of the input.
