@@ -194,7 +194,7 @@ def test_a_wrong_shape_on_one_sample_fails_a_lossy_file():
     row = checked(passing_on("m.onnx", "1,t,4"), cut, inputs=arrays(values), on="ort:cpu").rows[1]
     assert row.verdict == "fail"
     (message,) = (note.message for note in row.notes if "has the shape" in note.message)
-    assert "005.npy, the output y has the shape 1x9x4, and the baseline gives 1x10x4" in message
+    assert message == "On sample 6 (1x10x4), the output y has the shape 1x9x4, and the baseline gives 1x10x4."
 
 
 def test_a_constant_is_no_variation_between_samples_of_different_sizes():

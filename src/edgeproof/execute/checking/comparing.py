@@ -30,10 +30,10 @@ from edgeproof.checks.values import (
 )
 from edgeproof.errors import Refusal, listing
 from edgeproof.execute import task_selection
-from edgeproof.execute.batch import LONGEST_NAME, Batch
+from edgeproof.execute.batch import Batch
 from edgeproof.execute.context import Context
 from edgeproof.formats.description import Model, Tensor
-from edgeproof.inputs.slots import plain_name, shape_text
+from edgeproof.inputs.slots import plain_name, shape_text, shapes_text
 from edgeproof.notes import Note
 from edgeproof.schema.record import Difference, Observations
 
@@ -173,8 +173,10 @@ class Comparer:
         for sample, reference, output in zip(batch.samples, expected, found, strict=True):
             for name in output:
                 if name not in lists and is_misshapen(reference[name], output[name]):
+                    # By its number, since an anonymous record keeps this message.
+                    given = shapes_text(value.shape for value in batch.inputs(variant, [sample])[0])
                     message = (
-                        f"On {self._group.feed.name(sample)[:LONGEST_NAME]}, the output {name} has the shape "
+                        f"On sample {sample + 1} ({given}), the output {name} has the shape "
                         f"{shape_text(output[name].shape)}, and {against} gives {shape_text(reference[name].shape)}."
                     )
                     return [Note(WRONG_SHAPE, message)]
