@@ -58,6 +58,7 @@ def test_convnext_crops_by_crop_pct_and_says_so():
     ("kind", "keys", "size", "box", "resample"),
     [
         ("ViTFeatureExtractor", {"size": 16}, (16, 16), None, BILINEAR),
+        ("ViTFeatureExtractor", {"size": "16", "resample": "3"}, (16, 16), None, BICUBIC),
         ("ViTImageProcessorFast", {"size": {"height": 8, "width": 20}, "resample": 3}, (20, 8), None, BICUBIC),
         ("DeiTFeatureExtractor", {"size": 21, "crop_size": 16}, (21, 21), (2, 2, 18, 18), BICUBIC),
         ("CLIPFeatureExtractor", {"size": 18, "crop_size": 18}, (27, 18), (4, 0, 22, 18), BICUBIC),

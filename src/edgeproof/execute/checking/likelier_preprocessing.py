@@ -79,7 +79,7 @@ def is_clearly_better(other: Answers, guess: Answers) -> bool:
 
 
 def suggest_preprocessing(context: Context, task: Task | None, route: Route | None) -> None:
-    """Add the note `preprocessing-likelier` if the baseline's reference, on `route`, clearly favours another setting."""
+    """Add the note `preprocessing-likelier` if the baseline's reference, on `route`, clearly favours other values."""
     group = context.group
     feed, is_trial = group.feed, bool(group.plan.candidates)
     guess = feed.guess

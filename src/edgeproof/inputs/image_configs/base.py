@@ -1,6 +1,6 @@
 """What a publisher's settings say about images, and the reading of their values."""
 
-import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,9 @@ class Unusable(Exception):
 
 
 def number(value: Any, key: str) -> float:
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = float(value)
     if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e9:
         raise Unusable(f"has no number for {key}")
     return float(value)
@@ -40,9 +43,9 @@ def positive(value: Any, key: str, least: float = 1e-9) -> float:
 
 
 def side(value: Any, key: str) -> int:
-    if not 1 <= number(value, key) <= LONGEST_SIDE or value != math.floor(value):
+    if not 1 <= (found := number(value, key)) <= LONGEST_SIDE or not found.is_integer():
         raise Unusable(f"has {value} for {key}")
-    return int(value)
+    return int(found)
 
 
 def height_width(value: Any, key: str) -> Size:

@@ -24,6 +24,7 @@ from edgeproof.inputs.image_configs.base import (
     ImageConfig,
     Unusable,
     height_width,
+    number,
     per_channel,
     positive,
     scaled,
@@ -128,9 +129,9 @@ def _normalization(kind: str, settings: Settings, source: str) -> Normalization:
 
 
 def _framing(kind: str, settings: Settings) -> Framing | None:
-    if settings["resample"] not in range(len(Image.Resampling)):
+    if (code := number(settings["resample"], "resample")) not in range(len(Image.Resampling)):
         raise Unusable(f"has {settings['resample']!r} for resample")
-    resample = Image.Resampling(settings["resample"])
+    resample = Image.Resampling(int(code))
     rule = _rule(kind, settings) if settings["do_resize"] else Rule("not resized", lambda image: image)
     if kind == "convnext" and settings["do_resize"]:
         edge = side(_edges(settings).get("shortest_edge"), "shortest_edge")
