@@ -120,6 +120,7 @@ def test_a_streams_score_is_judged_and_its_state_is_not():
     result = checked(*files, inputs=recording([0] * 20 + [0.4] * 12), on="ort:cpu")
     assert (result.groups[0].task, verdicts(result)) == ("multilabel", ["pass", "pass", "fail"])
     assert "found in 12 of 32 windows" in result.rows[1].checks.precision.summary
+    assert "found in 0 of 32 windows (was 12)" in result.rows[2].checks.precision.summary
     assert [error.output for error in result.rows[1].checks.precision.errors] == ["output"]
     assert [error.output for error in result.rows[1].checks.runtime.errors] == ["output", "stateN"]
     assert "only carries state" in refusal(checked, files[0], inputs="a.wav", on="ort:cpu", outputs="stateN")

@@ -98,7 +98,7 @@ class Multilabel(Task):
         had, has, prices = before > 0, after > 0, price_threshold(self.sharpness * before, self.sharpness * after)
         counts = {"kept": had & has, "missed": had & ~has, "extra": has & ~had}
         if self.streamed:
-            counts["windows"] = np.array(had.any())
+            counts |= {"windows_before": np.array(had.any()), "windows": np.array(has.any())}
         risk = prices.risk.mean() if before.size else 0
         # F1 counts each error against twice the number of labels.
         price = priced(prices.loss.sum() / 2, prices.smooth.sum() / 2, had.sum(), risk / 2)
@@ -110,7 +110,8 @@ class Multilabel(Task):
         count = kept + missed + extra
         text = f"{kept}/{kept + missed} labels kept" + (f", {extra} added" if extra else "")
         if windows := seen.get("windows"):
-            found = f"found in {int(sum(windows)):,} of {len(windows):,} windows"
+            now, before = int(sum(windows)), int(sum(seen["windows_before"]))
+            found = f"found in {now:,} of {len(windows):,} windows" + (f" (was {before:,})" if now != before else "")
             text = f"{found}, {text}" if count else found
         return [TaskMetric("matched", kept / max(count, 1), count, text)]
 

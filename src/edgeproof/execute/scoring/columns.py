@@ -41,6 +41,9 @@ class MultilabelScorer(Scorer[Array, Array]):
         return listing((self._names[k] if self._names else str(k) for k in np.flatnonzero(chosen)), 8)
 
     def in_words(self, sample: int, before: Array, after: Array, padding: Padding) -> Words:
+        if self._task.classes == 1 and not self._names:
+            old, new = ("found" if each.any() else NOTHING for each in (before, after))
+            return old, new, ("found" if self.truth[sample].any() else NOTHING) if sample in self.truth else None
         changes = {"lost": before & ~after, "added": after & ~before}
         change = "; ".join(f"{word} {self._listed(chosen)}" for word, chosen in changes.items() if chosen.any())
         label = (self._listed(self.truth[sample]) or NOTHING) if sample in self.truth else None
