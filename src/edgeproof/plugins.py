@@ -293,6 +293,7 @@ def load_function(name: str | None, given: Mapping[str, Function], python: str |
 
 PACKAGES = {
     "app": ("starlette", "uvicorn"),
+    "audio": ("av",),
     "lab": ("cloudpickle", "distributed"),
     "text": ("tokenizers",),
     "video": ("av",),

@@ -7,9 +7,10 @@ import tracemalloc
 from pathlib import Path
 
 import av
+import builders
 import numpy as np
 import pytest
-from helpers import refusal
+from helpers import checked, feed, refusal
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.io import wavfile
 from scipy.signal import resample_poly
@@ -129,3 +130,17 @@ def test_a_file_beyond_four_gibibytes_is_read_in_little_memory():
     tracemalloc.stop()
     assert_allclose(found, TONE, atol=2**-16)
     assert peak < 2**22
+
+
+def test_a_video_gives_its_audio_to_a_model_that_takes_no_images(corpus):
+    fed = feed(builders.identity("m.onnx", "1,t"), paths=encoded("a.mkv", "flac"))
+    assert_allclose(fed.sample(0)[0][0][0], TONE, atol=1e-4)
+    assert feed(builders.identity("mel.onnx", "1,80,3000"), paths="a.mkv").describe() == "1 audio clip"
+    assert feed(corpus / "onnx/silero_vad.onnx", paths="a.mkv").count == 32
+
+
+def test_a_transcript_is_refused_for_a_recording_in_pieces():
+    Path("a.wav").write_bytes(wav())
+    Path("said.tsv").write_text("a.wav\tone long tone\n")
+    given = {"inputs": "a.wav", "labels": "said.tsv", "window": "0.4s", "on": "ort:cpu"}
+    assert "cut into 3 samples" in refusal(checked, builders.identity("m.onnx", "1,t"), **given)

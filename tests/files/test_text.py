@@ -266,3 +266,9 @@ def test_a_list_in_each_record_is_several_labels():
     path = written("s.jsonl", "\n".join(map(json.dumps, records)))
     sets, _ = read_label_sets(read_labels(Checking(labels=path), ["good", "good bad", "bad"], []), 2)
     assert np.array(sets).tolist() == [[False, True], [True, True], [False, False]]
+
+
+def test_json_records_are_text_but_the_index_of_saved_inputs_is_not():
+    model = classifier(length=4)
+    checked(model, inputs=written("s.json", [{"text": "good"}]), on="ort:cpu", save_inputs="fed")
+    assert parts(feed(model, paths="fed")) == [[CLS, GOOD, SEP, 0]]

@@ -228,7 +228,7 @@ class Preparation:
                 feed_for = partial(feed, places, inputs=plan.inputs)
                 assembly = Assembly(number, plan, metric, self.plan.skips, self.browsers, self.progress)
                 group = assembly.group(sources, models, feed_for)
-                group.notes += notes
+                group.notes += notes + [note for each in (preprocess, metric) if each for note in each.notes]
                 self.groups.append(group)
             except Refusal as refusal:
                 reason = self._excuse(refusal)

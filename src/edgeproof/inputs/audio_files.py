@@ -144,7 +144,7 @@ class _Decoded:
 
 
 def _decode(path: str) -> _Decoded:
-    av = require_extra("av", "video", f"Reading {os.path.basename(path)}, which is not a PCM WAV file,")
+    av = require_extra("av", "audio", f"Reading {os.path.basename(path)}, which is not a PCM WAV file,")
     # /tmp is often held in memory, and /var/tmp is not.
     on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
     store = tempfile.TemporaryFile(dir="/var/tmp" if on_disk else None)  # noqa: SIM115

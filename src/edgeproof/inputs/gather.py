@@ -11,7 +11,6 @@ from edgeproof.inputs import arrays, audio, images, text, video
 from edgeproof.inputs.arrays import ArraySource, Division, Expected, StoredArray, divide, list_arrays
 from edgeproof.inputs.files import files_in
 from edgeproof.inputs.generated import STATE
-from edgeproof.inputs.normalization import size_from_images
 from edgeproof.inputs.preprocessed import AnyFile, Preprocessor
 from edgeproof.inputs.slots import Column, Slot, find_slot, shape_text
 from edgeproof.inputs.streams import NONE, VARIABLES, Carried, Stream, carried_states, start_from_zeros, unpaired_note
@@ -42,7 +41,6 @@ class Gatherer:
         self.kinds: set[str] = set()
         self._skipped: list[str] = []
         self._texts: list[str] = []
-        self._images: dict[str, list[images.ImageFile | video.VideoFile]] = defaultdict(list)
         self._audio: dict[str, list[str]] = defaultdict(list)
 
     def gather(self, preprocess: UserFunction | None) -> list[Note]:
@@ -64,19 +62,19 @@ class Gatherer:
             for file, kind in self._files(place, anything=preprocess is not None)
         ]
         for named, file, kind in found:
-            if preprocess is None:
+            if preprocess is None and self._is_soundtrack(file, [named] if named else self.slots):
+                self._add_audio(file, [named] if named else self.slots)
+            elif preprocess is None:
                 adders[kind](file, [named] if named else self.slots)
             else:
                 raw.add(self._image(file) if kind == "picture" else AnyFile(file))
         if preprocess:
-            Preprocessor(preprocess, raw, self.slots).attach()
+            self._note(*Preprocessor(preprocess, raw, self.slots).attach())
         if self._texts:
             self._note(*text.add_sentences(self._texts, self.slots, self.inputs))
         fed = [slot for slot in self.slots if slot.column.count or slot.name in self._audio]
         carried, variables = self._state(fed)
         for slot in self.slots:
-            if slot.name in self._images and slot.baseline.open:
-                self._note(*size_from_images(slot, self._images[slot.name], self.inputs))
             if slot.name in self._audio:
                 streamed = bool(carried or variables)
                 self._note(*audio.add_recordings(self._audio[slot.name], slot, self.slots, self.inputs, streamed))
@@ -137,7 +135,10 @@ class Gatherer:
         """
         kinds = {file: SUFFIXES.get(os.path.splitext(file)[1].lower(), "other") for file in files_in(place)}
         first = ["picture"] if anything or self._image_slots(self.slots) else []
-        likeliest = [*first, "array", *(["text"] if text.takes_text(self.slots) else []), "sound", "raw", "picture"]
+        texts = ["text"] if text.takes_text(self.slots) else []
+        # Beside other inputs, a table holds their labels, and a JSON file describes them.
+        has_lines = any(file.lower().endswith(".txt") for file in kinds)
+        likeliest = [*first, "array", *(texts if has_lines else []), "sound", "raw", *texts, "picture"]
         present = set(kinds.values())
         if anything and "picture" not in present:
             wanted = present
@@ -168,6 +169,15 @@ class Gatherer:
         self.kinds.add("video" if is_video else "picture")
         return video.VideoFile(file, self.inputs.frames) if is_video else images.ImageFile(file)
 
+    def _is_soundtrack(self, file: str, choices: list[Slot]) -> bool:
+        """Return whether a file is a video, given to a model that takes audio and no images."""
+        if os.path.splitext(file)[1].lower() not in video.SUFFIXES:
+            return False
+        # A spectrogram has the shape of a gray image.
+        return audio.takes_audio(choices) and all(
+            audio.takes_audio([slot]) for slot in self._image_slots(choices) if not STATE.search(slot.name)
+        )
+
     def _image_slots(self, slots: Sequence[Slot]) -> list[Slot]:
         return [s for s in slots if all(p.layout and p.tensor.dtype not in ("bool", "string") for p in s.ports)]
 
@@ -183,7 +193,6 @@ class Gatherer:
             raise self._takes_none(file, "a picture", choices)
         slot, source = max(takers, key=lambda slot: len(slot.baseline.shape or ())), self._image(file)
         slot.column.add(source)
-        self._images[slot.name].append(source)
 
     def _add_audio(self, file: str, choices: list[Slot]) -> None:
         slot = audio.taker(file, choices)

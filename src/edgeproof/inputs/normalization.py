@@ -10,7 +10,6 @@ from edgeproof.errors import Refusal, suggest
 from edgeproof.formats.base import format_of
 from edgeproof.formats.description import BUILT_IN, BuiltIn, Normalization
 from edgeproof.inputs.slots import Port, Slot
-from edgeproof.notes import Note
 from edgeproof.schema.plan import Inputs, VariantInputs
 
 PRESETS = {
@@ -240,8 +239,3 @@ def describe(normalization: Normalization) -> str:
         return f"{low:.3g}..{high:.3g} ({normalization.source})"
     mean, std = (",".join(f"{v:.4g}" for v in values) for values in (normalization.mean, normalization.std))
     return f"mean {mean} std {std} ({normalization.source})"
-
-
-def size_from_images(slot: Slot, sources: Sequence[object], inputs: Inputs) -> list[Note]:
-    """Leave the slot's dynamic dimensions to `ImageInput`, which knows the model's config."""
-    return []

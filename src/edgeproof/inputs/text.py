@@ -19,7 +19,7 @@ from edgeproof.schema.plan import Inputs
 
 # In the order in which they count as the texts of a folder.
 KINDS = ({".txt"}, CONLL, TABLES, RECORDS - {".json"}, {".json"})
-SUFFIXES = {".txt", *CONLL, *TABLES, *RECORDS} - {".json"}
+SUFFIXES = {".txt", *CONLL, *TABLES, *RECORDS}
 # One text, or the two of a pair.
 Texts = tuple[str, ...]
 # An input's name says which part of an encoding it takes. The first pattern that fits decides.

@@ -92,7 +92,7 @@ def changed_lines(result: Result, group: Group, most: int) -> list[tuple[str, st
     lines = [
         (
             numbers(tuple(about[c])),
-            PurePath(c.name).name,
+            " ".join(c.name.split()) if "sentence" in group.data else PurePath(c.name).name,
             f"{c.baseline} -> {c.answer}" + (f" (label: {c.label})" if c.label else ""),
         )
         for c in sorted(about, key=lambda change: change.sample)

@@ -63,7 +63,9 @@ def answer_log(batch: Batch, comparer: Comparer, first: list[Outputs]) -> Answer
 def _note_labels(context: Context, unlabelled: list[int]) -> None:
     for note in context.group.labels.notes:
         context.note(None, note)
-    if names := [Path(context.group.feed.name(sample)).name for sample in unlabelled]:
+    feed = context.group.feed
+    is_text = "sentence" in feed.describe()
+    if names := [repr(name[:40]) if is_text else Path(name).name for name in map(feed.name, unlabelled)]:
         context.note(None, Note("labels-missing", f"{len(names)} samples have no label: {listing(names)}."))
 
 

@@ -16,6 +16,7 @@ from edgeproof.execute.batch import Batch
 from edgeproof.execute.checking.answers import AnswerLog, answer_log
 from edgeproof.execute.checking.by_shape import ByShape
 from edgeproof.execute.checking.comparing import Comparer
+from edgeproof.execute.checking.likelier_preprocessing import suggest_preprocessing
 from edgeproof.execute.checking.references import RandomProbes, References, RoundingProbes
 from edgeproof.execute.checking.timed_samples import TimedSamples
 from edgeproof.execute.context import Context
@@ -178,6 +179,8 @@ class CheckPass:
             self.answers.record()
         if self.gallery:
             self.gallery.record()
+        if self.answers and self.context.alive:
+            suggest_preprocessing(self.context, self.comparer.tasks.get(0), self.references.route(0))
         self.context.writer.add(Checked(self.group.number))
 
     def _announce(self, stream: Stream) -> None:

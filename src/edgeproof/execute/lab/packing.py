@@ -94,7 +94,8 @@ class Packing:
             packed["function_python"] = os.path.abspath(python)
         if not group.inputs.tokenizer:
             self._tokenizer_beside(group, baseline)
-        self._vocabularies(group, baseline)
+        for source, there in variants.items():
+            self._side_files(source, group.hashes.get(source), there)
         return replace(
             with_settings(group, packed),
             variants=tuple(variants[source] for source in group.variants),
@@ -124,10 +125,10 @@ class Packing:
             self._add(each for each in files if each[0].lower().endswith(kinds))
         return self._path(path, with_contents=False)
 
-    def _vocabularies(self, group: GroupPlan, baseline: str) -> None:
-        """Add the files beside the baseline that name its classes."""
-        if found := self._finder.model(group.variants[0], group.hashes.get(group.variants[0])):
-            folder = Path(baseline.removeprefix(ROOT)).parent
+    def _side_files(self, source: str, sha256: str | None, there: str) -> None:
+        """Add the files beside a variant that name its classes, or say how its inputs are prepared."""
+        if found := self._finder.model(source, sha256):
+            folder = Path(there.removeprefix(ROOT)).parent
             shipped = Shipped(found[0].source, self._finder.progress)
             files = {name: shipped.file(name) for name in SIDE_FILES}
             self._add((str(folder / name), str(file)) for name, file in files.items() if file)

@@ -203,7 +203,7 @@ class Views:
     def __init__(self, group: PreparedGroup) -> None:
         self._group, inputs = group, group.plan.inputs
         self._known: dict[int, View] = {}
-        if inputs.preprocess and inputs.resize == "stretch" and not inputs.roi:
+        if inputs.preprocess and inputs.resize is None and not inputs.roi:
             message = (
                 "The labels are placed as if --preprocess stretched the whole image. "
                 "If it crops or letterboxes, say so with --resize."

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from edgeproof.errors import Refusal, listing
+from edgeproof.inputs.files import file_of
 from edgeproof.inputs.tables import Line, text_lines, whole_number
 
 LABEL_HEADING = re.compile(r"label|class|categor|target|truth|^y$|^gt$|species|digit", re.I)
@@ -39,7 +40,14 @@ class SampleIndex:
     def only(self, cell: str, place: str) -> set[int]:
         """Return the samples of the one file that a cell names. `place` says where the cell is, for a refusal."""
         found = self.named(cell)
-        if len({self.samples[sample] for sample in found}) > 1:
+        names = {self.samples[sample] for sample in found}
+        if len(names) > 1 and len(set(map(file_of, names))) == 1 and all(name.endswith("s") for name in names):
+            raise Refusal(
+                f"{place} labels all of {cell}, which is cut into {len(names):,} samples, such as {min(names)}.",
+                "Label each sample by such a name, or cut the file into clips. Audio stays whole with a --window as "
+                "long as the recording, if the model's length is dynamic.",
+            )
+        if len(names) > 1:
             problem = f"{place}: {cell} could be {listing(self.samples[sample] for sample in sorted(found))}."
             raise Refusal(problem, "Write its folder and extension too.")
         return found
