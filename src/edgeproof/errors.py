@@ -1,5 +1,6 @@
 """The errors that a user is meant to read."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -38,3 +39,10 @@ def listing(words: Iterable[str], limit: int = 5) -> str:
 def plural(noun: str, count: int) -> str:
     """Return the noun in the form that follows this count."""
     return noun if count == 1 else noun + ("es" if noun.endswith("s") else "s")
+
+
+def sample_title(name: str) -> str:
+    """Return a sample's file name without its folders, or the start of its text in quotes."""
+    if re.search(r"\.\w{1,5}(@[\d.]+s|\[\d+\])?$|^(generated|sample) \d+$", name):
+        return re.split(r"[/\\]", name)[-1]
+    return repr(name if len(name) <= 40 else f"{name[:40]}...")

@@ -52,7 +52,7 @@ BY_SUBJECT: dict[str, dict[str, Code]] = {
             "act", "Some input values lie outside what the model can hold, and were clipped.", "meaning"
         ),
         "flags-unused": Code("act", "Some flags had no effect on these inputs.", "message"),
-        "size-from-data": Code("info", "A dynamic dimension was taken from the first sample."),
+        "size-from-data": Code("info", "How the samples settled a dynamic dimension."),
         "sound": Code("info", "The sample rate and the window with which audio was read."),
         "text": Code("info", "Which columns of a table were read as text."),
         "function-python": Code("info", "The interpreter in which the user's functions ran."),

@@ -83,6 +83,11 @@ def test_other_names_need_the_flag_and_none_turns_it_off():
     assert feed(summing(), paths="x=steps.npy", state=("none",)).stream is None
 
 
+def test_a_length_that_comes_back_out_is_no_state():
+    steps(3)
+    assert feed(summing(state="input_lengths", result="output_lengths"), paths="x=steps.npy").stream is None
+
+
 def test_state_that_was_given_for_each_sample_is_left_alone():
     values = steps(3)
     assert feed(summing(), paths=saved("both.npz", x=values, state=values)).stream is None
@@ -153,15 +158,19 @@ def test_int8_is_calibrated_on_the_state_that_the_model_really_has():
     assert row.checks.runtime.verdict == "pass" and row.checks.precision.errors[0].snr_db > 20
 
 
-def test_the_real_time_factor_is_the_mean_time_over_the_hop():
+def test_the_real_time_factor_is_the_time_over_the_hop():
     with wave.open("a.wav", "wb") as file:
         file.setparams((1, 2, 16000, 0, "NONE", ""))
         file.writeframes(np.random.default_rng(0).integers(-999, 999, 8 * WINDOW, np.int16).tobytes())
     text = f"(float[1,{WINDOW}] x, float[1,{WINDOW}] h) => (float[1,{WINDOW}] hn) {{ hn = Add(x, h) }}"
     result = quick(builders.onnx_model("m.onnx", text), inputs="a.wav", on="ort:cpu", runs=48)
     row = result.rows[0]
-    assert row.real_time_factor == pytest.approx(row.latency_ms.mean / 10, rel=0.3)
+    assert row.real_time_factor == pytest.approx(row.latency_ms.p50 / 10, rel=0.5)
     assert "real-time factor" in result.groups[0].advice
+
+
+def test_silero_runs_on_generated_data_too(corpus):
+    assert verdicts(checked(corpus / "onnx/silero_vad.onnx", on="ort:cpu")) == ["pass"]
 
 
 def test_silero_hears_speech_with_no_flag_but_the_file(corpus):

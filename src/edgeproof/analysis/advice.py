@@ -127,7 +127,7 @@ def advise(rows: Mapping[int, Row], names: Mapping[int, str], compare: Callable[
         only = "it passes" if len(rows) == 1 else "it is the only candidate that passes"
         if any(row.verdict == "pass" for k, row in timed.items() if k != best):
             only = "it is the only candidate that passes on a device known to be real"
-        sentences = [f"Use {names[best]}: {only}, at {timed[best].latency_ms.p50:.3g} ms a call."]
+        sentences = [f"Use {names[best]}: {only}, at {milliseconds(timed[best].latency_ms.p50 or 0)} a call."]
     else:
         rival = passing[1] if best == baseline or not timed[baseline].placement.proven else baseline
         gain = times(compare(rival, best))
@@ -212,6 +212,10 @@ def fault(row: Row) -> str:
     if failed == {"offload"}:
         return "falls back to the CPU" if row.placement.evidence == "observed" else "did not prove where it ran"
     return "gives wrong answers" if row.verdict == "fail" else "is unchecked"
+
+
+def milliseconds(value: float) -> str:
+    return f"{value:.3g} ms" if value < 999.5 else f"{value:,.0f} ms"
 
 
 def times(speedup: Speedup) -> str:

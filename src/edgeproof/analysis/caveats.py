@@ -1,13 +1,12 @@
 """Notes on a measurement: what disturbed it, what it lacks, and where it was not what the route's name says."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import PurePath
 from statistics import fmean
 
-from edgeproof.analysis.advice import PLAN
+from edgeproof.analysis.advice import PLAN, milliseconds
 from edgeproof.analysis.speed import CALLS_NEEDED, MIN_SETS, RowTimes
 from edgeproof.checks.placement import counted, describe
-from edgeproof.errors import listing
+from edgeproof.errors import listing, sample_title
 from edgeproof.notes import Note
 from edgeproof.schema.performance import Placement
 from edgeproof.schema.plan import Route, Timing
@@ -71,13 +70,13 @@ def on_samples(times: RowTimes, sampled: Sampled | None) -> Iterator[Note]:
         return
     medians, names = times.medians, sampled.names if sampled else {}
     quickest, slowest = (
-        f"{medians[k] / 1e6:.3g} ms for {PurePath(names[k]).name if k in names else f'sample {k + 1}'}"
+        f"{milliseconds(medians[k] / 1e6)} for {sample_title(names[k]) if k in names else f'sample {k + 1}'}"
         for k in (min(medians, key=medians.__getitem__), max(medians, key=medians.__getitem__))
     )
     message = (
-        f"Its time depends on the input: from {quickest} to {slowest}, and {fmean(medians.values()) / 1e6:.3g} ms on "
-        f"average over the {len(medians)} samples that were timed. p50 is over all calls, and speed-ups compare the "
-        "time for all of those samples. Give data like that of production."
+        f"Its time depends on the input: from {quickest} to {slowest}, and {milliseconds(fmean(medians.values()) / 1e6)} "
+        f"on average over the {len(medians)} samples that were timed. p50 is over all calls, and speed-ups compare "
+        "the time for all of those samples. Give data like that of production."
     )
     yield Note("time-depends-on-input", message)
 

@@ -188,10 +188,10 @@ class RowTimes:
         return found
 
     def real_time_factor(self, seconds: Mapping[int, float]) -> float | None:
-        """Return the mean time of an inference over the audio that it covers. `seconds` has that for each sample."""
-        timed = self._calls.keys() & seconds.keys()
+        """Return the time for the timed samples over the audio that they cover. `seconds` has that for each."""
+        timed = self.medians.keys() & seconds.keys()
         audio = sum(seconds[sample] for sample in timed)
-        return sum(fmean(self._calls[sample]) for sample in timed) / 1e9 / audio if audio else None
+        return sum(self.medians[sample] for sample in timed) / 1e9 / audio if audio else None
 
     def levelled(self) -> Rounds:
         """Return the rounds as if each sample took the mean time, so that turns on other samples can be compared."""

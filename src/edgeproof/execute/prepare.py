@@ -12,6 +12,7 @@ from edgeproof.analysis.naming import variant_labels
 from edgeproof.errors import Refusal, in_one_line, listing, plural
 from edgeproof.execute import route_selection
 from edgeproof.execute.group import Browsers, PreparedGroup, unprepared
+from edgeproof.execute.real_states import with_real_states
 from edgeproof.execute.task_selection import require_limits_of
 from edgeproof.formats.compiled import Compiled, Target, target_of, target_on, targets
 from edgeproof.formats.description import Model
@@ -23,6 +24,7 @@ from edgeproof.inputs.labels.names import embedded_class_names
 from edgeproof.inputs.saving import destinations
 from edgeproof.inputs.shipped import Shipped
 from edgeproof.inputs.slots import batch_axes
+from edgeproof.inputs.streams import compared_steps
 from edgeproof.notes import Note
 from edgeproof.planning import routes
 from edgeproof.plugins import Function, UserFunction, load_function
@@ -64,6 +66,9 @@ class Assembly:
                 raise Refusal(f"--portion {portion} leaves none of the {feed.count} samples.", "Use fewer portions.")
             labels.kept = places
             feed.keep(places)
+        if feed.stream:
+            labels.kept = compared_steps(feed.kept)
+            feed.keep(labels.kept)
         group = PreparedGroup(
             *(self.number, plan, sources, models, feed, labels, self.metric, self.among_others, self.browsers),
             notes=[*feed.notes, *encodings],
@@ -166,7 +171,7 @@ def calibration_feed(plan: GroupPlan, feed: Feed, feed_of: FeedOf, judging: Port
             "Give at least 10 different samples with --inputs, or other ones with --calibration.",
         )
     source.keep(spread(free))
-    return source
+    return with_real_states(source, plan.timing.timeout)
 
 
 @dataclass

@@ -73,6 +73,15 @@ def takes_audio(slots: Sequence[Slot]) -> bool:
     return any(_form(slot, slots) for slot in _signals(slots))
 
 
+def size_for_known_model(slots: Sequence[Slot]) -> bool:
+    """Give generated data the length of a window, if the model is one that works with no other. Return whether so."""
+    for slot in _signals(slots):
+        if known := silero(slot, slots):
+            slot.settle(known.length(known.rates[0]))
+            return True
+    return False
+
+
 def add_recordings(
     files: Sequence[str], slot: Slot, slots: Sequence[Slot], inputs: Inputs, streamed: bool
 ) -> list[Note]:

@@ -329,6 +329,9 @@ def _without_effect(inputs: Inputs, kinds: set[str], preprocessed: bool) -> list
         "--roi": inputs.roi and not framed,
         "--resize": inputs.resize not in (None, "stretch") and (not framed or inputs.roi),
         "--sample-rate": inputs.sample_rate and "sound" not in kinds,
+        "--window": inputs.window and "sound" not in kinds,
+        "--hop": inputs.hop and "sound" not in kinds,
+        "--context": inputs.context and "sound" not in kinds,
         "--tokenizer": inputs.tokenizer and "text" not in kinds,
     }
     flags = [flag for flag, given in unused.items() if given]

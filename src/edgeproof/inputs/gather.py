@@ -82,8 +82,9 @@ class Gatherer:
             self._start_stream(carried, variables)
         elif self._audio and NONE not in self.inputs.state:
             self._note(*unpaired_note(self.slots))
-        for slot in self.slots if self.inputs.paths else ():
-            # With real data, a state input's only dynamic dimension must be the batch.
+        sized = bool(self.inputs.paths) or audio.size_for_known_model(self.slots)
+        for slot in self.slots if sized else ():
+            # Once the data has a size, a state input's only dynamic dimension must be the batch.
             if STATE.search(slot.name) and "past" not in slot.name and (slot.baseline.shape or ()).count(None) == 1:
                 slot.settle(1)
         if self._skipped:
@@ -99,8 +100,8 @@ class Gatherer:
         if VARIABLES in asked and not has_variables:
             raise Refusal("The model has no variables inside it.", "Name an output and an input: --state OUTPUT=INPUT.")
         # Images and sentences are unrelated to each other, unless the user says otherwise.
-        steps = (source.count > 1 and source.kind != "sentence" for slot in fed for source in slot.column.sources)
-        if NONE in self.inputs.state or not (asked or self._audio or any(steps)):
+        steps = (source.count > 1 and source.kind == "array" for slot in fed for source in slot.column.sources)
+        if NONE in self.inputs.state or not (asked or self._audio or "video" in self.kinds or any(steps)):
             return [], False
         return carried_states(self.slots, asked, fed), has_variables and bool(asked or self._audio)
 

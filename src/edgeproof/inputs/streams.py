@@ -19,6 +19,8 @@ from edgeproof.notes import Note
 
 VARIABLES, NONE = "variables", "none"
 NAMED_AS_STATE = re.compile(r"state|cache|hidden|cell|memory|(^|[^a-z])([hc]|r\d)[inotx\d]?($|[^a-z])", re.I)
+# An output's length or mask is named after the input's, and is no state.
+BESIDE_THE_DATA = re.compile(r"mask|len|size", re.I)
 # What exporters add to a state's name on the way in, and on the way out.
 SIDE_WORDS = {"in", "input", "inputs", "old", "prev", "previous", "init", "initial", "cached"}
 SIDE_WORDS |= {"out", "output", "outputs", "new", "next", "final", "updated"}
@@ -39,6 +41,8 @@ def _fits(output: Tensor, port: Port) -> bool:
 def _plain_output(port: Port, taken: Sequence[Tensor]) -> Tensor | None:
     """Return the output that plainly continues this input: by its name, or as the only state of that shape."""
     name = port.tensor.name
+    if BESIDE_THE_DATA.search(name) and not NAMED_AS_STATE.search(name):
+        return None
     fitting = [output for output in port.model.outputs if output not in taken and _fits(output, port)]
     named = [output for output in fitting if _stem(name) and _stem(output.name) == _stem(name)]
     if not named and NAMED_AS_STATE.search(name):

@@ -170,7 +170,9 @@ class Inputs(Struct, frozen=True):
     ] = ()
     tokenizer: Annotated[
         str | None,
-        Setting(values.text, "FILE", "a tokenizer.json for text (default: the one beside the model)", path="tokenizer"),
+        Setting(
+            values.text, "FILE", "a tokenizer.json or vocab.txt (default: the one beside the model)", path="tokenizer"
+        ),
     ] = None
     preprocess: Annotated[
         str | None,

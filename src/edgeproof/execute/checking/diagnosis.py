@@ -17,7 +17,7 @@ from edgeproof.checks.layers import BothSides, Clipped, Coarse, find_clipping, f
 from edgeproof.checks.pairing import pair_outputs, paired
 from edgeproof.checks.values import Array, Outputs
 from edgeproof.checks.verdict import judge_row
-from edgeproof.errors import listing
+from edgeproof.errors import listing, sample_title
 from edgeproof.execute.batch import Batch
 from edgeproof.execute.context import Context
 from edgeproof.formats.base import Layer, format_of
@@ -387,7 +387,7 @@ class Diagnosis(Investigation):
                     if values.dtype.kind == "f" and (signed > FP16_MAX).any():
                         return (
                             f"{layer.type} {layer.name} exceeds {FP16_MAX}, the largest fp16 number, on "
-                            f"{Path(self.group.feed.name(sample)).name}. A CPU may hide that by computing in fp32, but "
+                            f"{sample_title(self.group.feed.name(sample))}. A CPU may hide that by computing in fp32, but "
                             "true fp16 gives wrong answers. Keep that layer in fp32, or scale its input down."
                         )
         return None
