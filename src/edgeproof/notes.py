@@ -74,6 +74,7 @@ BY_SUBJECT: dict[str, dict[str, Code]] = {
     "The checks": {
         "non-finite": Code("act", "An output holds NaN or an infinity.", "message"),
         "empty-output": Code("act", "An output is empty for every sample.", "message"),
+        "wrong-shape": Code("act", "An output has another shape than its reference's on some sample.", "message"),
         "stale-output": Code("act", "The outputs do not follow the inputs."),
         "not-repeatable": Code("act", "The same input gave different outputs.", "message"),
         "timed-outputs-differ": Code("act", "The outputs of timed inferences are not the ones that were checked."),

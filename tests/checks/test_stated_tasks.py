@@ -67,6 +67,11 @@ def test_labels_may_be_the_configs_names(config):
     assert run(np.eye(3)[[0, 1, 2, 2], None] * 3, config, labels="labels.txt").rows[0].accuracy.top1 == 0.75
 
 
+def test_labels_that_all_differ_are_no_list_of_the_classes():
+    Path("labels.txt").write_text("eel\ncat\ndog\n")
+    assert run(np.eye(3)[[2, 0, 1], None] * 3, CLASSIFIER, labels="labels.txt").rows[0].accuracy.top1 == 1
+
+
 @pytest.mark.parametrize("inside", [True, False])
 @pytest.mark.parametrize(
     ("metadata", "columns", "reading"),

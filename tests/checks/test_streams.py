@@ -169,6 +169,21 @@ def test_the_real_time_factor_is_the_time_over_the_hop():
     assert "real-time factor" in result.groups[0].advice
 
 
+def test_a_lossy_detector_on_silence_is_neither_passed_nor_failed():
+    def detector(name, bias, dtype):
+        text = """(float[1,4] x) => (float[1,1] speech_prob) {
+            wide = Cast<to = 1>(w)
+            summed = MatMul(x, wide)
+            shifted = Add(summed, b)
+            speech_prob = Sigmoid(shifted)
+        }"""
+        return builders.onnx_model(name, text, w=np.ones((4, 1), dtype), b=np.float32(bias))
+
+    steps(40)
+    files = detector("a.onnx", -12, np.float32), detector("b.onnx", -11, np.float16)
+    assert verdicts(checked(*files, inputs="steps.npy", on="ort:cpu")) == ["pass", "unchecked"]
+
+
 def test_silero_runs_on_generated_data_too(corpus):
     assert verdicts(checked(corpus / "onnx/silero_vad.onnx", on="ort:cpu")) == ["pass"]
 

@@ -86,7 +86,7 @@ def test_blazepose_is_guessed_with_logits_for_scores_and_a_depth_in_pixels():
     assert deeper.missed == ["depth"]
     # Its joint 23, the left hip, is COCO's 11.
     (hip,) = (
-        m for m in fitted(samples, picture=picture).marks(samples[0], 256, 256) if (m.kind, m.number) == ("body", 11)
+        m for m in fitted(samples, picture=picture).marks(samples[0], Sample()) if (m.kind, m.number) == ("body", 11)
     )
     assert [hip.x, hip.y] == pytest.approx(samples[0]["y"][0, 115:117] / 2.56, abs=0.06)
 
@@ -177,10 +177,10 @@ def test_a_mask_is_drawn_as_its_outline():
     mask = np.zeros((1, 20, 40), np.int64)
     mask[:, 5:15, 4:] = 3
     task = fitted([{"y": mask}], made_by="ArgMax")
-    lines = {(m.x, m.y, m.width, m.height) for m in task.marks({"y": mask}, 100, 100)}
+    lines = {(m.x, m.y, m.width, m.height) for m in task.marks({"y": mask}, Sample())}
     assert lines == {(10, 25, 90, 0), (10, 75, 90, 0), (10, 25, 0, 50)}
-    assert [task.change({"y": mask}, {"y": other}) for other in (mask, mask * 0)] == [0, 0.45]
-    assert 0 < len(task.marks({"y": np.random.default_rng(0).integers(0, 9, (1, 500, 500))}, 100, 100)) <= 400
+    assert [task.change({"y": mask}, {"y": other}, Sample()) for other in (mask, mask * 0)] == [0, 0.45]
+    assert 0 < len(task.marks({"y": np.random.default_rng(0).integers(0, 9, (1, 500, 500))}, Sample())) <= 400
 
 
 def test_embedding_goes_by_direction():

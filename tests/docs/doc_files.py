@@ -168,6 +168,7 @@ FILES = {
     **dict.fromkeys(("pose_fp32.onnx", "pose_fp16.onnx", "pose_int8_backbone.onnx"), pose),
     **dict.fromkeys(("arm_fp32.onnx", "arm_fp16.onnx"), arm),
     **dict.fromkeys(("face.onnx", "detector.onnx"), shared("corpus/onnx/ultraface_slim320.onnx")),
+    "open.onnx": lambda path, *_: builders.open_convolution(str(path)),
     "movenet.tflite": movenet,
     "person.bmp": shared("corpus/data/squat.bmp"),
     "clip.mkv": shared("corpus/video/asl_book.mkv"),

@@ -73,8 +73,9 @@ def on_samples(times: RowTimes, sampled: Sampled | None) -> Iterator[Note]:
         f"{milliseconds(medians[k] / 1e6)} for {sample_title(names[k]) if k in names else f'sample {k + 1}'}"
         for k in (min(medians, key=medians.__getitem__), max(medians, key=medians.__getitem__))
     )
+    mean = milliseconds(fmean(medians.values()) / 1e6)
     message = (
-        f"Its time depends on the input: from {quickest} to {slowest}, and {milliseconds(fmean(medians.values()) / 1e6)} "
+        f"Its time depends on the input: from {quickest} to {slowest}, and {mean} "
         f"on average over the {len(medians)} samples that were timed. p50 is over all calls, and speed-ups compare "
         "the time for all of those samples. Give data like that of production."
     )

@@ -33,6 +33,7 @@ LOSSY_DB = {"tensor": 20.0, "classification": 12.0, "embedding": 8.0}
 NOISIEST_SOUND_DB = 10.0
 # Where all values agree tightly, only a reading that is ruined counts: its column or its scores are that small.
 RUINED = 0.25
+SMALL_SCORE = 0.1
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
@@ -114,10 +115,17 @@ class Comparison:
             verdict = judge_variant(difference, limit or GROSS_DB, lossy, self.thin and bool(limit))
             if task == "tensor":
                 verdict = self._as_plain_tensor(difference, verdict, lossy)
+            elif verdict == "fail" and lossy and self._finds_nothing(difference):
+                verdict = "unchecked"
             self.values[name] = verdict, output_error(name, difference, limit, None)
         limits = self._limits(lossy or own_gate, lenient=lossy)
         overruled = set(self.tasked.outputs) if self.tasked.jumps or own_gate else set()
         return self._conclude(limits, overruled, Observations(), lossy)
+
+    def _finds_nothing(self, difference: Difference) -> bool:
+        """Return whether scores with a threshold stay near zero on both sides, where their SNR means nothing."""
+        quiet = self.tasked.task == "multilabel" and max(difference.largest) < SMALL_SCORE
+        return quiet and not any(metric.count for metric in self._task_metrics(self.seen))
 
     def _as_plain_tensor(self, difference: Difference, verdict: Verdict, lossy: bool) -> Verdict:
         """Adjust the verdict on an output that no task reads.

@@ -82,7 +82,6 @@ Outputs = Mapping[str, Array]
 MOVED_DB = 20
 # Sums of squares of the largest doubles would overflow, and JSON has no infinity.
 HUGE = 1e100
-WRONG_SHAPE = "outputs-unpaired"
 
 
 @dataclass(frozen=True)
@@ -284,7 +283,7 @@ def merge(parts: Iterable[Observations]) -> Observations:
         for name, columns in part.readings.items():
             _extend(readings.setdefault(name, {}), columns)
         for note in part.faults:  # Each batch names its first sample of a wrong shape, and one says it all.
-            notes.setdefault(note.code if note.code == WRONG_SHAPE else note.message, note)
+            notes.setdefault(note.code if note.code == "wrong-shape" else note.message, note)
         moved, stale = moved + part.moved, stale + part.stale
     return Observations(samples, outputs, task, list(notes.values()), moved, stale, readings)
 

@@ -13,6 +13,7 @@ from edgeproof.errors import Refusal, in_one_line, listing, plural
 from edgeproof.execute import route_selection
 from edgeproof.execute.group import Browsers, PreparedGroup, unprepared
 from edgeproof.execute.real_states import with_real_states
+from edgeproof.execute.stated import class_names
 from edgeproof.execute.task_selection import require_limits_of
 from edgeproof.formats.compiled import Compiled, Target, target_of, target_on, targets
 from edgeproof.formats.description import Model
@@ -60,7 +61,7 @@ class Assembly:
             feed = feed_for(models)
             feed.sample(0)
             self._require_fitting(feed, models, given[0])
-            labels = self._truth(feed, models)
+            labels = self._truth(feed, models, sources[0][1].source)
         if portion := plan.inputs.portion:
             if not (places := feed.indices_in(portion)):
                 raise Refusal(f"--portion {portion} leaves none of the {feed.count} samples.", "Use fewer portions.")
@@ -101,7 +102,7 @@ class Assembly:
                 "Export the model with a dynamic first axis, or measure throughput with --streams.",
             )
 
-    def _truth(self, feed: Feed, models: list[Model]) -> Labels:
+    def _truth(self, feed: Feed, models: list[Model], source: str) -> Labels:
         """Give the feed its expected outputs, and return the labels."""
         checking = self.plan.checking
         if checking.expected:
@@ -110,7 +111,10 @@ class Assembly:
         names = list(map(feed.name, range(feed.count))) if checking.labels else []
         mapped = next((list(map(str, tensor.keys)) for tensor in models[0].outputs if tensor.keys), [])
         embedded = filter(None, (embedded_class_names(model.path) for model in models))
-        return read_labels(checking, names, mapped or next(embedded, []))
+        known = mapped or next(embedded, [])
+        if checking.labels and not known:  # They tell a label for each sample from a list of the classes.
+            known = class_names(models[0], Shipped(source, self.progress))
+        return read_labels(checking, names, known)
 
 
 # `--precision`: making the variants before a run, with the calibration samples kept apart from those that judge.

@@ -54,6 +54,14 @@ def statements(model: Model, shipped: Shipped) -> list[Stated]:
     return [each for each in found if each.task or each.names]
 
 
+def class_names(model: Model, shipped: Shipped) -> list[str]:
+    """Return the stated names if an output is a row of as many scores. Only then is that known before a run."""
+    widths = {tensor.shape[-1] for tensor in model.outputs if tensor.shape and len(tensor.shape) <= 2}
+    return next(
+        (list(each.names) for each in statements(model, shipped) if each.names and len(each.names) in widths), []
+    )
+
+
 def _yaml(shipped: Shipped) -> dict[str, str]:
     """Return the entries of metadata.yaml as text, which is how a model holds them."""
     if (file := shipped.file("metadata.yaml")) is None:

@@ -140,6 +140,7 @@ class Worker:
         if stream and lead:
             stream.lead(lead, inputs)
         outputs = list(map(as_array, workload.episode(inputs, unmarked), self.keys))
+        session = session.current if isinstance(session, shapes.SessionPerShape) else session
         session.verify(inputs, outputs)
         return {
             "outputs": outputs + (stream.state if stream else []),

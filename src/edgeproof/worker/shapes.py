@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Tuple
 
-from .messages import Counters, InputSpec, Spec, Tensors
+from .messages import InputSpec, Spec, Tensors
 from .runtimes.base import Session
 
 Shapes = Tuple[Tuple[int, ...], ...]
@@ -33,7 +33,7 @@ class SessionPerShape(Session):
     def __init__(
         self, first: Session, inputs: Tensors, spec: Spec, open_session: Callable[[Spec], Session], most: int
     ) -> None:
-        self._first = self._current = first
+        self._first = self.current = first
         self._spec, self._open, self._most = spec, open_session, most
         self._own = shapes_of(inputs)
         self._others: dict[Shapes, Session] = {}
@@ -42,31 +42,22 @@ class SessionPerShape(Session):
     def select(self, inputs: Tensors) -> Session:
         shapes = shapes_of(inputs)
         if shapes == self._own or self._first.takes(shapes):
-            self._current = self._first
+            self.current = self._first
         elif shapes in self._others:
-            self._current = self._others[shapes] = self._others.pop(shapes)
+            self.current = self._others[shapes] = self._others.pop(shapes)
         else:
-            self._current = self._first
+            self.current = self._first
             if len(self._others) >= self._most:
                 del self._others[next(iter(self._others))]
-            self._current = self._others[shapes] = self._open(for_inputs(self._spec, inputs))
-        return self._current
+            self.current = self._others[shapes] = self._open(for_inputs(self._spec, inputs))
+        return self.current
 
     def submit(self, inputs: Tensors) -> None:
         self.select(inputs).submit(inputs)
 
     def read(self) -> list[Any]:
-        return self._current.read()
+        return self.current.read()
 
     def reset(self) -> None:
         for session in (self._first, *self._others.values()):
             session.reset()
-
-    def verify(self, inputs: Tensors, outputs: Tensors) -> None:
-        self._current.verify(inputs, outputs)
-
-    def faults(self) -> dict[str, str]:
-        return self._current.faults()
-
-    def counted(self) -> Counters | None:
-        return self._current.counted()

@@ -220,12 +220,12 @@ class Task:
                 seen.setdefault(name, []).extend(values)
         return seen
 
-    def change(self, reference: Outputs, output: Outputs, sample: Sample = UNKNOWN) -> float:
+    def change(self, reference: Outputs, output: Outputs, sample: Sample) -> float:
         """Return how much the answer changed, or 0 if it did not. This picks the samples worth showing."""
         return 0
 
-    def marks(self, outputs: Outputs, width: int, height: int) -> list[Mark]:
-        """Return the answer as marks to draw on an input of this size."""
+    def marks(self, outputs: Outputs, sample: Sample) -> list[Mark]:
+        """Return the answer as marks to draw on the sample's input."""
         return []
 
     @staticmethod

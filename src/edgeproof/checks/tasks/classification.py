@@ -7,7 +7,6 @@ from typing import ClassVar, Self
 import numpy as np
 
 from edgeproof.checks.tasks.base import (
-    UNKNOWN,
     Evidence,
     Limit,
     Sample,
@@ -85,7 +84,7 @@ class Classification(Task):
             return np.array([[0 if self.logits else 1 - values.item(), values.item()]])
         return class_rows(values, self.axis, self.classes)
 
-    def change(self, reference: Outputs, output: Outputs, sample: Sample = UNKNOWN) -> float:
+    def change(self, reference: Outputs, output: Outputs, sample: Sample) -> float:
         expected, found = (self.scores(each)[:1].ravel() for each in (reference, output))
         if not expected.size or expected.shape != found.shape or expected.argmax() == found.argmax():
             return 0

@@ -8,7 +8,6 @@ from typing import ClassVar, Self
 import numpy as np
 
 from edgeproof.checks.tasks.base import (
-    UNKNOWN,
     Evidence,
     ImageSize,
     Limit,
@@ -239,13 +238,14 @@ class Keypoints(Task):
         loss = -np.expm1(-0.5 * (seen["distance"][sure] / (OKS_FALLOFF * extent)) ** 2).sum()
         return columns | {"side": [float(side)]} | priced(loss, worth=sure.sum(), risk=loss)
 
-    def change(self, reference: Outputs, output: Outputs, sample: Sample = UNKNOWN) -> float:
+    def change(self, reference: Outputs, output: Outputs, sample: Sample) -> float:
         seen = self.observe(reference, output, sample)
         farthest, (side,) = max(seen["distance"], default=0), seen["side"]
         gross = sum(seen["lost"]) + sum(distance > ASTRAY * side for distance in seen["distance"])
         return gross + (farthest / side if farthest >= VISIBLE_PX else 0)
 
-    def marks(self, outputs: Outputs, width: int, height: int) -> list[Mark]:
+    def marks(self, outputs: Outputs, sample: Sample) -> list[Mark]:
+        width, height = _size(self.image_of(sample))
         try:
             keypoints = self.reader.read(outputs, (width, height))
         except (ValueError, IndexError):

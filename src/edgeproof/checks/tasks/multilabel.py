@@ -5,7 +5,6 @@ from typing import ClassVar, Self
 import numpy as np
 
 from edgeproof.checks.tasks.base import (
-    UNKNOWN,
     Evidence,
     Limit,
     Sample,
@@ -89,7 +88,7 @@ class Multilabel(Task):
         rows = class_rows(values, self.axis, self.classes)
         return np.asarray((self.margins({self.outputs[0]: rows}).reshape(rows.shape) > 0).any(0))
 
-    def change(self, reference: Outputs, output: Outputs, sample: Sample = UNKNOWN) -> float:
+    def change(self, reference: Outputs, output: Outputs, sample: Sample) -> float:
         return self.observe(reference, output, sample)["loss"][0]
 
     def observe(self, reference: Outputs, output: Outputs, sample: Sample) -> Seen:

@@ -10,7 +10,6 @@ import numpy as np
 from edgeproof.checks.pieces import PIECE_VALUES, best_of_rows, cuts, every_row, row_pieces, shape_only
 from edgeproof.checks.tasks.base import (
     LEAST_CONFIDENCE,
-    UNKNOWN,
     Evidence,
     Limit,
     Sample,
@@ -215,12 +214,12 @@ class Segmentation(Task):
         loss, worth = (np.bincount(sample, weights * each, count).tolist() for each in (lost, own_union))
         return {"loss": loss, "smooth": loss, "worth": worth, "risk": loss}
 
-    def change(self, reference: Outputs, output: Outputs, sample: Sample = UNKNOWN) -> float:
+    def change(self, reference: Outputs, output: Outputs, sample: Sample) -> float:
         expected, found = self.decode(reference), self.decode(output)
         share = float((expected != found).mean()) if expected.shape == found.shape and found.size else 1
         return share if share >= VISIBLE else 0
 
-    def marks(self, outputs: Outputs, width: int, height: int) -> list[Mark]:
+    def marks(self, outputs: Outputs, sample: Sample) -> list[Mark]:
         classes = self.decode(outputs)
         return outline(classes) if classes.ndim == 2 and classes.size else []
 

@@ -10,7 +10,6 @@ from rapidfuzz.distance import Levenshtein
 
 from edgeproof.checks.pieces import best_of_rows, row_pieces
 from edgeproof.checks.tasks.base import (
-    UNKNOWN,
     Evidence,
     Limit,
     Sample,
@@ -131,7 +130,7 @@ class Ctc(Positions):
         path = self.rows(outputs).argmax(1)
         return list(path[(path != self.usual) & (np.diff(path, prepend=-1) != 0)].tolist())
 
-    def change(self, reference: Outputs, output: Outputs, sample: Sample = UNKNOWN) -> float:
+    def change(self, reference: Outputs, output: Outputs, sample: Sample) -> float:
         return Levenshtein.distance(self.decode(reference), self.decode(output))
 
     def observe(self, reference: Outputs, output: Outputs, sample: Sample) -> Seen:

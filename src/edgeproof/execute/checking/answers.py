@@ -9,7 +9,7 @@ import numpy as np
 from edgeproof.checks.accuracy import MOST_LISTED
 from edgeproof.checks.tasks.classification import Classification
 from edgeproof.checks.values import Outputs, Padding
-from edgeproof.errors import Refusal, in_one_line, listing
+from edgeproof.errors import Refusal, in_one_line, listing, sample_title
 from edgeproof.execute.batch import Batch
 from edgeproof.execute.checking.comparing import Comparer
 from edgeproof.execute.context import Context
@@ -63,9 +63,7 @@ def answer_log(batch: Batch, comparer: Comparer, first: list[Outputs]) -> Answer
 def _note_labels(context: Context, unlabelled: list[int]) -> None:
     for note in context.group.labels.notes:
         context.note(None, note)
-    feed = context.group.feed
-    is_text = "sentence" in feed.describe()
-    if names := [repr(name[:40]) if is_text else Path(name).name for name in map(feed.name, unlabelled)]:
+    if names := [sample_title(context.group.feed.name(sample)) for sample in unlabelled]:
         context.note(None, Note("labels-missing", f"{len(names)} samples have no label: {listing(names)}."))
 
 

@@ -1,7 +1,5 @@
 """The check pass: run every sample through every candidate and every reference, a batch at a time."""
 
-import heapq
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Literal
 
@@ -9,13 +7,13 @@ from msgspec.structs import replace
 
 from edgeproof.checks import values
 from edgeproof.checks.comparison import SAME_PRECISION_DB
-from edgeproof.checks.tasks.base import Task
 from edgeproof.checks.values import Array, Outputs, Tolerance, differences
 from edgeproof.errors import suggest
 from edgeproof.execute.batch import Batch
 from edgeproof.execute.checking.answers import AnswerLog, answer_log
 from edgeproof.execute.checking.by_shape import ByShape
 from edgeproof.execute.checking.comparing import Comparer
+from edgeproof.execute.checking.gallery import Gallery
 from edgeproof.execute.checking.likelier_preprocessing import suggest_preprocessing
 from edgeproof.execute.checking.references import RandomProbes, References, RoundingProbes
 from edgeproof.execute.checking.timed_samples import TimedSamples
@@ -30,7 +28,7 @@ from edgeproof.inputs.streams import Stream
 from edgeproof.notes import Note
 from edgeproof.planning import routes
 from edgeproof.schema.plan import Route
-from edgeproof.schema.record import Checked, Compared, Labelled, Observations, Opened, Shown, Stepped
+from edgeproof.schema.record import Checked, Compared, Observations, Opened, Stepped
 from edgeproof.worker.messages import OutputsEvent
 
 FORCED = "forceCpuNodeNames"
@@ -98,41 +96,6 @@ def given_outputs(
         )
         batch.context.note(None, Note("expected-differs", message))
     return decoys + given
-
-
-MOST_A_ROW = 4
-MOST_IMAGES = 48
-LONGER_SIDE = 360
-
-
-class Gallery:
-    """The images on which each row's answer changed most, kept for the report."""
-
-    def __init__(self, context: Context, task: Task) -> None:
-        self._context, self._task = context, task
-        self._size = context.group.feed.image(0)
-        self._kept: dict[int, list[tuple[float, Shown]]] = defaultdict(list)
-
-    def add(self, row: int, samples: list[int], baseline: list[Outputs], found: list[Outputs]) -> None:
-        """Keep the samples whose answers changed most. Both lists of outputs have the baseline's names."""
-        if self._size is None or self._context.group.feed.generated:
-            return
-        for sample, before, after in zip(samples, baseline, found, strict=True):
-            if change := self._task.change(before, after):
-                marks = (self._task.marks(each, self._size[1], self._size[0]) for each in (before, after))
-                self._kept[row].append((change, Shown(row, sample, self._context.group.feed.name(sample), *marks)))
-        self._kept[row] = heapq.nlargest(MOST_A_ROW, self._kept[row], key=lambda kept: kept[0])
-
-    def record(self) -> None:
-        """Write the kept images. Every row's worst comes before any row's second."""
-        group, writer = self._context.group, self._context.writer
-        ranked = [kept[rank][1] for rank in range(MOST_A_ROW) for kept in self._kept.values() if rank < len(kept)]
-        if ranked and self._task.name == "detection" and (names := group.labels.names):
-            writer.add(Labelled(group.number, len(names), [], names))
-        for sample in list(dict.fromkeys(shown.sample for shown in ranked))[:MOST_IMAGES]:
-            if image := group.feed.as_framed(sample, LONGER_SIDE):
-                writer.add_image(group.number, sample, image)
-                writer.add(*(shown for shown in ranked if shown.sample == sample))
 
 
 KEPT_SAMPLES = 16
@@ -223,7 +186,7 @@ class CheckPass:
             self.timed.choose(batch)
             task = self.comparer.tasks.get(0)
             self.answers = answer_log(batch, self.comparer, shown[0]) if task else None
-            self.gallery = Gallery(self.context, task) if task and across else None
+            self.gallery = Gallery(self.context, self.comparer) if task and across else None
         if not across:
             own.clear()
         if self.answers and 0 in own:
@@ -301,11 +264,11 @@ class CheckPass:
             self._faulted.add(row)
             seen = replace(seen, faults=[*seen.faults, *(Note(*fault) for fault in reply["faults"].items())])
         self._add("runtime", row, seen)
-        aligned = self.comparer.as_baseline(variant, own)
+        aligned = self.comparer.as_baseline(variant, batch, own)
         if aligned and self.answers:
             self.answers.add(row, batch, aligned)
         if baseline and aligned and self.gallery:
-            self.gallery.add(row, batch.samples, baseline, aligned)
+            self.gallery.add(row, batch, baseline, aligned)
         # It gives the row's error. And two steps that each keep the user's limits can break them together.
         if baseline and aligned and variant:
             self._add("overall", row, self.comparer.against_baseline(variant, batch, baseline, own))

@@ -16,7 +16,6 @@ from edgeproof.checks.tasks.detection import Detection
 from edgeproof.checks.tasks.detection.units import size_in_box_units, unpadded_part
 from edgeproof.checks.unknown_task import ScoreColumns, could_show_harm, find_score_columns
 from edgeproof.checks.values import (
-    WRONG_SHAPE,
     Outputs,
     Padding,
     Tolerance,
@@ -179,10 +178,10 @@ class Comparer:
                         f"On sample {sample + 1} ({given}), the output {name} has the shape "
                         f"{shape_text(output[name].shape)}, and {against} gives {shape_text(reference[name].shape)}."
                     )
-                    return [Note(WRONG_SHAPE, message)]
+                    return [Note("wrong-shape", message)]
         return []
 
-    def as_baseline(self, variant: int, found: list[Outputs], batch: Batch | None = None) -> list[Outputs] | None:
+    def as_baseline(self, variant: int, batch: Batch, found: list[Outputs]) -> list[Outputs] | None:
         """Return a variant's outputs under the baseline's names and in its layout, or None if it lacks some."""
         if variant == 0:
             return found
@@ -191,14 +190,14 @@ class Comparer:
             return None
         if not (isinstance(task := self.tasks[0], Detection) and any(pair.units for pair in pairs)):
             return [paired(pairs, each) for each in found]
-        known = self.samples(0, batch) if batch else [Sample()] * len(found)
+        known = self.samples(0, batch)
         return [paired(pairs, each, task.box_size(sample)) for each, sample in zip(found, known, strict=True)]
 
     def against_baseline(
         self, variant: int, batch: Batch, expected: list[Outputs], found: list[Outputs]
     ) -> Observations:
         baseline, model, pairs = self._without_state(0), self._models[variant], self._pairings[variant].pairs
-        aligned = self.as_baseline(variant, found, batch)
+        aligned = self.as_baseline(variant, batch, found)
         if aligned is None:
             missing = [tensor.name for tensor in baseline.outputs if all(tensor is not p.baseline for p in pairs)]
             message = (

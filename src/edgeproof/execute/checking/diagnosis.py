@@ -387,8 +387,8 @@ class Diagnosis(Investigation):
                     if values.dtype.kind == "f" and (signed > FP16_MAX).any():
                         return (
                             f"{layer.type} {layer.name} exceeds {FP16_MAX}, the largest fp16 number, on "
-                            f"{sample_title(self.group.feed.name(sample))}. A CPU may hide that by computing in fp32, but "
-                            "true fp16 gives wrong answers. Keep that layer in fp32, or scale its input down."
+                            f"{sample_title(self.group.feed.name(sample))}. A CPU may hide that by computing in fp32, "
+                            "but true fp16 gives wrong answers. Keep that layer in fp32, or scale its input down."
                         )
         return None
 

@@ -269,14 +269,14 @@ class Detection(Task):
         ours, theirs = (each.in_pixels(size, like=before) for each in (before, after))
         return Matching(ours, theirs, size, self.rules).observe()
 
-    def change(self, reference: Outputs, output: Outputs, sample: Sample = UNKNOWN) -> float:
+    def change(self, reference: Outputs, output: Outputs, sample: Sample) -> float:
         seen = self.observe(reference, output, sample)
         crossed = sum(seen[name][0] for name in ("missed", "extra", "slipped_out", "slipped_in"))
         return crossed + sum(1 - each for name in ("iou", *EXTRAS) for each in seen.get(name, ()) if each < MOVED_IOU)
 
-    def marks(self, outputs: Outputs, width: int, height: int) -> list[Mark]:
+    def marks(self, outputs: Outputs, sample: Sample) -> list[Mark]:
         try:
-            corners, scores, classes = (each[:MOST_DRAWN] for each in self.decode(outputs, self.rules.score))
+            corners, scores, classes = (each[:MOST_DRAWN] for each in self.decode(outputs, self.rules.score, sample))
         except (ValueError, IndexError):
             return []
         marks = []
