@@ -115,6 +115,8 @@ def _dequantized(stored: Array, tensor: Tensor) -> Array:
 
 BATCH_BYTES = 32 * 2**20
 LARGEST_BATCH = 128
+# The steps that lead up to a sample are held by the command, the agent and a worker, and by each while it is sent.
+LEAD_COPIES = 6
 # A text sample is named by its whole line.
 LONGEST_NAME = 200
 # By the number of their inference, the outputs that were sent ahead of a reply.
@@ -266,6 +268,6 @@ class Batch:
         """Return how many samples keep the next batch's tensors within a fixed amount of memory."""
         inputs = (value for sample in self._tensors.values() for variant in sample for value in variant)
         outputs = (value for calls in (*self.raw.values(), *self.states.values()) for call in calls for value in call)
-        leading = self._steps.nbytes * len(self.raw) if self._steps else 0
+        leading = LEAD_COPIES * self._steps.nbytes * len(self.raw) if self._steps else 0
         each = (leading + sum(value.nbytes for values in (inputs, outputs) for value in values)) / len(self.samples)
         return max(2, min(LARGEST_BATCH, int(BATCH_BYTES / max(each, 1))))

@@ -4,6 +4,7 @@ import math
 import os
 import struct
 import tempfile
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -124,6 +125,9 @@ def _data_bytes(file: BinaryIO, stated: int, order: ByteOrder) -> int:
 
 # Every other file, through PyAV.
 
+# The runs for several boards share a decoded file.
+_SEEKING = threading.Lock()
+
 
 @dataclass(frozen=True)
 class _Decoded:
@@ -137,7 +141,9 @@ class _Decoded:
     store: IO[bytes]
 
     def read(self, start: int, stop: int) -> Array:
-        return np.frombuffer(os.pread(self.store.fileno(), 4 * (stop - start), 4 * start), np.float32)
+        with _SEEKING:
+            self.store.seek(4 * start)
+            return np.frombuffer(self.store.read(4 * (stop - start)), np.float32)
 
     def __del__(self) -> None:
         self.store.close()

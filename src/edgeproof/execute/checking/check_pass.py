@@ -127,7 +127,8 @@ class CheckPass:
             probes.announce()
         if self.group.feed.stream:
             self._announce(self.group.feed.stream)
-        feed, start, size = self.group.feed, 0, KEPT_STEPS if self.group.feed.stream else KEPT_SAMPLES
+        feed, start = self.group.feed, 0
+        size = KEPT_STEPS if feed.stream and feed.kept[:KEPT_SAMPLES][-1] < 4 * KEPT_STEPS else KEPT_SAMPLES
         while start < feed.count and self.context.alive:
             end = min(start + size, feed.count)
             self.context.progress(f"Checking {self.group.name}", start / feed.count)
