@@ -14,9 +14,10 @@ from edgeproof.schema.ranges import Count, Magnitude
 
 # Recipes: how to convert a float model, and their text form `PRECISION[:PART]`.
 
-PRECISIONS = ("repaired", "fp16", "int8", "int8-7bit", "int8-dynamic")
+PRECISIONS = ("repaired", "fp16", "int8", "int8-7bit", "int8-dynamic", "int8-dynamic-7bit")
 OTHER_NAMES = {"float16": "fp16", "f16": "fp16", "half": "fp16", "dynamic": "int8-dynamic", "int8-static": "int8"}
 OTHER_NAMES |= {"fp32": "repaired"}
+STATIC = ("int8", "int8-7bit")
 
 
 class Recipe(Struct, frozen=True):
@@ -28,30 +29,45 @@ class Recipe(Struct, frozen=True):
     precision: str
     part: str = ""
     in_float: tuple[str, ...] = ()
+    # Whether activations' ranges leave out rare outliers, and whether outlying channels are moved into the weights.
+    clipped: bool = False
+    smoothed: bool = False
+    # Whether dynamic dimensions are fixed at the samples' shape.
+    fixed: bool = False
 
     def __str__(self) -> str:
-        return f"{self.precision}:{self.part}" if self.part else self.precision
+        return f"{self._name}:{self.part}" if self.part else self._name
+
+    @property
+    def _name(self) -> str:
+        return "-".join([self.precision, *(word for word in ("clipped", "smoothed") if getattr(self, word))])
 
     @property
     def calibrated(self) -> bool:
-        return self.precision in ("int8", "int8-7bit")
+        return self.precision in STATIC or self.smoothed
 
     @property
     def label(self) -> str:
         """The recipe in a form that is safe in a file name."""
         part = "".join(char if char.isalnum() else "-" for char in self.part.replace("except=", "no-")).strip("-")
         kept = f"keep{len(self.in_float)}" if self.in_float else ""
-        return "-".join(filter(None, [self.precision, part[:24], kept]))
+        return "-".join(filter(None, [self._name, part[:24], kept, "fixed" if self.fixed else ""]))
 
 
 def read_recipe(text: str) -> Recipe:
     written, colon, part = text.partition(":")
-    precision = OTHER_NAMES.get(name := written.lower().replace("_", "-"), name)
-    if precision not in PRECISIONS:
+    words = written.lower().replace("_", "-").split("-")
+    name = "-".join(word for word in words if word not in ("clipped", "smoothed"))
+    recipe = Recipe(OTHER_NAMES.get(name, name), part, clipped="clipped" in words, smoothed="smoothed" in words)
+    if recipe.precision not in PRECISIONS:
         raise Refusal(f"There is no precision {written!r}.", suggest(name, PRECISIONS))
-    if colon and (precision == "repaired" or not all(part.removeprefix("except=").split("+"))):
+    if (recipe.clipped and recipe.precision not in STATIC) or (recipe.smoothed and "int8" not in recipe.precision):
+        raise Refusal(
+            f"There is no precision {written!r}.", "Any int8 can be -smoothed, and int8 or int8-7bit can be -clipped."
+        )
+    if colon and (recipe.precision == "repaired" or not all(part.removeprefix("except=").split("+"))):
         raise Refusal(f"{text!r} names no part to convert.", "Write int8:backbone+neck, int8:Conv or int8:except=head.")
-    return Recipe(precision, part)
+    return recipe
 
 
 # Parsers for a setting's value. Each takes it from the command line, TOML or Python. An invalid value raises Unreadable
