@@ -9,7 +9,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.helper import make_node
 
-from edgeproof.variants.tools.for_onnx import convert, graphs, planning, repair, sensitivity
+from edgeproof.variants.tools.for_onnx import calibration, convert, graphs, repair, sensitivity
 
 PRECISIONS = ["fp16", "int8", "int8-7bit", "int8-dynamic"]
 IMAGE = [1, 4, 8, 8]
@@ -168,7 +168,7 @@ def test_openvino_reads_the_int8_file():
 def test_a_layer_left_out_stays_float_between_integer_ones_and_calibration_runs_once(monkeypatch):
     model = three_convs(opset=9)
     convert(model, "all.onnx", "int8", None, "samples.npz")
-    monkeypatch.setattr(planning, "read_samples", None)
+    monkeypatch.setattr(calibration, "read_samples", None)
     convert(model, "out.onnx", "int8", ["a", "y"], "samples.npz")
     ran = kernels()
     assert (ran["QLinearConv"], ran["Conv"] + ran["FusedConv"]) == (2, 1)

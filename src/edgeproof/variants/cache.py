@@ -37,6 +37,18 @@ def _converters() -> dict[str, str]:
     return found
 
 
+_HASHES: dict[tuple[int, ...], str] = {}
+
+
+def _hash(path: Path) -> str:
+    """Return a file's hash. It is read again only if it has been written since, and not if its folder has moved."""
+    status = path.stat()
+    key = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    if key not in _HASHES or not status.st_ino:
+        _HASHES[key] = sha256_of(path)
+    return _HASHES[key]
+
+
 def obtain(made_from: dict[str, Any], name: str, make: Callable[[Path], list[str]]) -> tuple[Path | None, list[str]]:
     """Return the variant's file under this name, and what was changed. `make` runs only without a valid cached copy."""
     made_from = {**made_from, "converters": _converters()}
@@ -46,14 +58,14 @@ def obtain(made_from: dict[str, Any], name: str, make: Callable[[Path], list[str
         with cache.replacing(folder.parent) as draft:
             draft.mkdir()
             changes = make(draft / name)
-            hashes = {file.name: sha256_of(file) for file in sorted(draft.iterdir())}
+            hashes = {file.name: _hash(file) for file in sorted(draft.iterdir())}
             entry = Entry(SCHEMA, made_from, changes, name if name in hashes else None, hashes)
             (draft / RECIPE).write_bytes(msgspec.json.format(msgspec.json.encode(entry)))
             cache.put_folder(draft, folder, lambda: _valid_entry(folder) is not None)
         entry = _valid_entry(folder) or entry  # Another command may have been quicker.
     if entry.file is None:
         return None, entry.changes
-    if name != entry.file and not ((folder / name).is_file() and sha256_of(folder / name) == entry.hashes[entry.file]):
+    if name != entry.file and not ((folder / name).is_file() and _hash(folder / name) == entry.hashes[entry.file]):
         cache.copy(folder / entry.file, folder / name)
     return folder / name, entry.changes
 
@@ -63,7 +75,5 @@ def _valid_entry(folder: Path) -> Entry | None:
         entry = msgspec.json.decode((folder / RECIPE).read_bytes(), type=Entry)
     except (OSError, msgspec.DecodeError, UnicodeDecodeError):
         return None
-    whole = all(
-        (folder / name).is_file() and sha256_of(folder / name) == hashed for name, hashed in entry.hashes.items()
-    )
+    whole = all((folder / name).is_file() and _hash(folder / name) == hashed for name, hashed in entry.hashes.items())
     return entry if entry.schema == SCHEMA and whole and entry.file in (None, *entry.hashes) else None

@@ -11,9 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from edgeproof.errors import Refusal, listing, plural
 from edgeproof.formats.base import format_of
-from edgeproof.formats.description import Model
+from edgeproof.formats.description import Model, Tensor
 from edgeproof.formats.graph import Node
 from edgeproof.formats.read import read_graph, read_model
 from edgeproof.inputs.feed import Feed
@@ -117,19 +119,45 @@ def spread(places: Sequence[int], most: int = MOST_CALIBRATION_SAMPLES) -> list[
     return [places[k * len(places) // count] for k in range(count)]
 
 
+def _origin(model: Model) -> dict[str, Any]:
+    return {"sha256": list(model.hashes.values()), "signature": model.signature}
+
+
+def _method(recipe: Recipe) -> dict[str, Any]:
+    return {"precision": recipe.precision, "clipped": recipe.clipped, "smoothed": recipe.smoothed}
+
+
+def _shapes_of(inputs: Sequence[Tensor]) -> dict[str, object]:
+    return {tensor.name: tensor.shape for tensor in inputs}
+
+
+def _require_same_inputs(source: Model, made: Path) -> None:
+    before, after = _shapes_of(source.inputs), _shapes_of(read_graph(replace(source, path=str(made))).inputs)
+    if changed := [name for name in before | after if before.get(name, "absent") != after.get(name, "absent")]:
+        raise NotMade(f"The converter changed the shapes that the file takes for {listing(changed)}.")
+
+
 class Maker:
-    """Makes variants. `feed` gives the shapes. `calibration` has the samples to calibrate on, and may be set later."""
+    """Makes variants. `feed` gives the shapes. `calibration` has the samples to calibrate on, and may be set later.
+
+    A variant takes every shape that the model takes, unless its recipe is `fixed`. With `fix_shapes`, the recipe
+    `repaired` also fixes them where it can.
+    """
 
     def __init__(self, model: Model, feed: Feed, fix_shapes: bool, progress: Progress) -> None:
         self.model, self.progress = model, progress
         self.calibration: Feed | None = None
         self.converter = Converter(model.format, progress)
         self._shapes = feed.shapes(0)
-        self._fix_shapes = fix_shapes and any(t.shape is None or None in t.shape for t in model.inputs)
+        self._dynamic = any(t.shape is None or None in t.shape for t in model.inputs)
+        self.may_fix = self._dynamic and not feed.shapes_vary
+        self._fix_shapes = fix_shapes and self.may_fix
         # A TFLite file is folded when it is converted, so only its shapes can need a repair.
         self.may_repair = model.format == "onnx" or (model.format == "tflite" and self._fix_shapes)
         self._held = ExitStack()
-        self._repair: tuple[Model, list[str]] | None = None
+        # By whether the shapes are fixed.
+        self._repairs: dict[bool, tuple[Model, list[str]]] = {}
+        self._nodes: dict[str, list[Node]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -145,21 +173,21 @@ class Maker:
         """Make a variant, or take it from the cache. `limit` is in seconds. Raises NotMade."""
         self.progress(doing := f"Making {self.name(recipe)}", 0)
         if recipe.precision == "repaired":
-            repaired, changes = self._repaired(limit)
+            repaired, changes = self._fixed(limit) if recipe.fixed else self._repaired(self._fix_shapes, limit)
             if not changes:
                 raise NotMade("There is nothing to repair.")
             return Made(repaired.path, "; ".join(changes))
-        source, changes = self._source(limit)
-        layers = self._layers(recipe, source)
+        source, changes = self._source(recipe, limit)
+        method = _method(recipe) | {"layers": self._layers(recipe, source)}
         samples, hashed = self._samples if recipe.calibrated else (None, None)
 
         def convert(out: Path) -> list[str]:
-            arguments = {"precision": recipe.precision, "layers": layers, "calibration": samples}
-            self.converter.call(doing, "convert", limit, model=self._described(source), out=str(out), **arguments)
+            described = self._described(source)
+            self.converter.call(doing, "convert", limit, model=described, out=str(out), calibration=samples, **method)
+            _require_same_inputs(source, out)
             return []
 
-        made_from = self._origin(source) | {"precision": recipe.precision, "layers": layers, "calibration": hashed}
-        path, _ = cache.obtain(made_from, self.name(recipe), convert)
+        path, _ = cache.obtain(_origin(source) | method | {"calibration": hashed}, self.name(recipe), convert)
         count = self.calibration.count if recipe.calibrated and self.calibration else 0
         words = [*changes, str(recipe) + (f" calibrated on {count} {plural('sample', count)}" if count else "")]
         return Made(
@@ -169,44 +197,59 @@ class Maker:
     def most_sensitive(self, recipe: Recipe, seconds: float) -> list[str]:
         """Return the layers, with the one that suffers most from this precision first."""
         doing = f"Ranking the layers by what {recipe.precision} does to them"
-        source = self._source(seconds)[0]
-        arguments = {"precision": recipe.precision, "calibration": self._samples[0], "seconds": seconds}
-        ranked = self.converter.call(doing, "sensitivity", 2 * seconds + 3, model=self._described(source), **arguments)
+        source = self._source(recipe, seconds)[0]
+        arguments = _method(recipe) | {"calibration": self._samples[0], "seconds": seconds}
+        limit = 2 * seconds + 3
+        ranked = self.converter.call(doing, "sensitivity", limit, model=self._described(source), **arguments)
         converted = self._layers(recipe, source)
         return [name for name, _ in ranked if converted is None or name in converted]
 
     def require_part(self, recipe: Recipe, limit: float | None) -> None:
         if recipe.part:
-            self._layers(recipe, self._source(limit)[0])
+            self._layers(recipe, self._source(recipe, limit)[0])
 
-    def _repaired(self, limit: float | None) -> tuple[Model, list[str]]:
+    def _repaired(self, fix: bool, limit: float | None) -> tuple[Model, list[str]]:
         def repair(out: Path) -> list[str]:
-            arguments = {"model": self._described(self.model), "out": str(out), "fix_shapes": self._fix_shapes}
-            return list(self.converter.call(f"Repairing {Path(self.model.path).name}", "repair", limit, **arguments))
+            arguments = {"model": self._described(self.model), "out": str(out), "fix_shapes": fix}
+            changes = list(self.converter.call(f"Repairing {Path(self.model.path).name}", "repair", limit, **arguments))
+            if changes and not fix:
+                _require_same_inputs(self.model, out)
+            return changes
 
-        if self._repair is None and self.may_repair:
-            made_from = self._origin(self.model) | {"repair": True, "fix_shapes": self._fix_shapes}
-            path, changes = cache.obtain(made_from, self.name(Recipe("repaired")), repair)
-            self._repair = (read_model(path, self.model.signature), changes) if path else (self.model, [])
-        return self._repair or (self.model, [])
+        if fix not in self._repairs and (self.model.format == "onnx" or fix):
+            made_from = _origin(self.model) | {"repair": True, "shapes": self._shapes if fix else None}
+            path, changes = cache.obtain(
+                made_from, self.name(Recipe("repaired", fixed=fix and not self._fix_shapes)), repair
+            )
+            self._repairs[fix] = (read_model(path, self.model.signature), changes) if path else (self.model, [])
+        return self._repairs.get(fix, (self.model, []))
 
-    def _source(self, limit: float | None) -> tuple[Model, list[str]]:
-        """Return the model that conversions start from, which is the repaired one if there is one, and its changes."""
+    def _fixed(self, limit: float | None) -> tuple[Model, list[str]]:
+        """Return the repaired model without dynamic dimensions, and its changes."""
+        if self._dynamic and not self.may_fix:
+            raise NotMade("The samples differ in shape, so there is no one shape to fix the file at.")
+        repaired, changes = self._repaired(self._dynamic, limit)
+        if self._dynamic and _shapes_of(repaired.inputs) == _shapes_of(self.model.inputs):
+            raise NotMade("Its dynamic dimensions cannot be fixed.")
+        return repaired, changes
+
+    def _source(self, recipe: Recipe, limit: float | None) -> tuple[Model, list[str]]:
+        """Return the model that a conversion starts from, which is the repaired one if any, and its changes."""
+        if recipe.fixed and self._dynamic:
+            return self._fixed(limit)
         try:
-            return self._repaired(limit)
+            return self._repaired(False, limit)
         except NotMade:
-            self._repair = self.model, []
-            return self._repair
+            return self._repairs.setdefault(False, (self.model, []))
 
     def _layers(self, recipe: Recipe, source: Model) -> list[str] | None:
         if not recipe.part and not recipe.in_float:
             return None
-        nodes: Sequence[Node] = [node for node in read_graph(source).nodes if node.outputs]
+        if source.path not in self._nodes:
+            self._nodes[source.path] = [node for node in read_graph(source).nodes if node.outputs]
+        nodes = self._nodes[source.path]
         chosen = sorted(operators_in(recipe.part, nodes)) if recipe.part else range(len(nodes))
         return [nodes[k].outputs[0] for k in chosen if nodes[k].outputs[0] not in recipe.in_float]
-
-    def _origin(self, model: Model) -> dict[str, Any]:
-        return {"sha256": list(model.hashes.values()), "signature": model.signature, "shapes": self._shapes}
 
     def _described(self, model: Model) -> dict[str, Any]:
         inputs = [
@@ -227,6 +270,7 @@ class Maker:
             for sample in range(feed.count):
                 self.progress("Reading the samples to calibrate on", sample / feed.count)
                 for k, value in enumerate(feed.sample(sample)[0]):
+                    digest.update(str(value.shape).encode())
                     digest.update(value.tobytes())
                     yield f"{sample}/{k}", value
 

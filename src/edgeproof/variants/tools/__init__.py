@@ -1,4 +1,4 @@
-"""The runtimes' own converters, each run in a worker of its own. A tool imports nothing of edgeproof but this folder.
+"""The converters, each run in a worker of its own. A tool imports nothing of edgeproof but this folder.
 
 A tool is a module with these functions, whose arguments and results are plain JSON. It raises ValueError, in words for
 the user, for a model that it cannot convert. One process serves many calls, and may keep what it has worked out.
@@ -6,10 +6,10 @@ the user, for a model that it cannot convert. One process serves many calls, and
 repair(model, out, fix_shapes) -> list[str]
     Write a float file that gives the same answers, and return a short description of each change. With nothing
     to change, write nothing and return an empty list.
-convert(model, out, precision, layers, calibration) -> None
-    `precision` is fp16, int8, int8-7bit or int8-dynamic. `layers` names the operators to convert, each by its first
+convert(model, out, precision, layers, calibration, clipped, smoothed) -> None
+    `precision`, `clipped` and `smoothed` are a recipe's. `layers` names the operators to convert, each by its first
     output; None is all. The file takes and gives the same names, types and shapes as before.
-sensitivity(model, precision, calibration, seconds) -> list[tuple[str, float]]
+sensitivity(model, precision, calibration, seconds, clipped, smoothed) -> list[tuple[str, float]]
     Every operator that it may pay to keep in float, by its first output, with the harm that converting it does; the
     worst first. It takes about `seconds` at most.
 

@@ -1,6 +1,7 @@
-"""Repairs and converts ONNX files with ONNX Runtime's tools."""
+"""Repairs and converts ONNX files."""
 
-from .conversion import convert, sensitivity
+from .conversion import convert
+from .ranking import sensitivity
 from .repairs import repair
 
 __all__ = ["convert", "repair", "sensitivity"]

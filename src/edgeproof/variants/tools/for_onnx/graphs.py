@@ -3,8 +3,8 @@
 import math
 import os
 import tempfile
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -123,17 +123,6 @@ def separate_weights(model: ModelProto, converting: set[str]) -> None:
         node.input[:] = [f"{name}_fp32" if name in shared else name for name in node.input]
 
 
-def unshare_weights(model: ModelProto, places: Iterable[tuple[NodeProto, int]]) -> None:
-    """Give each of these node inputs a copy of its weight, if another node reads that too."""
-    weights = all_weights(model.graph)
-    uses = Counter(name for node in all_nodes(model.graph) for name in node.input)
-    for node, index in places:
-        if (name := node.input[index]) in weights and uses[name] > 1:
-            own = model.graph.initializer.add()
-            own.CopyFrom(weights[name])
-            own.name = node.input[index] = f"{name}_of_{node.name}"
-
-
 def copy_of(model: ModelProto) -> ModelProto:
     copy = ModelProto()
     copy.CopyFrom(model)
@@ -208,7 +197,16 @@ def quiet_options() -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Left to itself, it would also take cores that this process was told to keep off.
+    if hasattr(os, "sched_getaffinity") and len(allowed := os.sched_getaffinity(0)) != os.cpu_count():
+        options.intra_op_num_threads = len(allowed)
     return options
+
+
+def session_of(path: str, options: Any = None, skipped_passes: Collection[str] = ()) -> Any:
+    return onnxruntime.InferenceSession(
+        path, options or quiet_options(), providers=["CPUExecutionProvider"], disabled_optimizers=set(skipped_passes)
+    )
 
 
 @contextmanager
@@ -216,9 +214,4 @@ def opened(model: ModelProto, options: Any = None, skipped_passes: Collection[st
     with tempfile.TemporaryDirectory(prefix="edgeproof-", ignore_cleanup_errors=True) as folder:
         path = os.path.join(folder, "model.onnx")
         save(model, path)
-        yield onnxruntime.InferenceSession(
-            path,
-            options or quiet_options(),
-            providers=["CPUExecutionProvider"],
-            disabled_optimizers=set(skipped_passes),
-        )
+        yield session_of(path, options, skipped_passes)

@@ -1,5 +1,6 @@
 """Changes that make a file faster, or easier to quantize, and leave its answers alone."""
 
+import math
 import os
 import tempfile
 from collections import Counter
@@ -9,19 +10,22 @@ from typing import Any
 import onnx
 import onnx.version_converter
 import onnxruntime
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from .graphs import (
     STANDARD,
     all_graphs,
     all_nodes,
     all_types,
+    all_weights,
+    copy_of,
     keep_only,
     layer_name,
     load,
     opened,
     opset,
     quiet_options,
+    readers,
     save,
     stamp,
     tidy,
@@ -29,6 +33,7 @@ from .graphs import (
     weight_bytes,
     without_weights,
 )
+from .network import Network, split
 
 # Bringing a model into the form that the converters expect, without renaming any layer.
 
@@ -61,17 +66,18 @@ def lift_constants(model: ModelProto) -> None:
     tidy(model.graph)
 
 
-def prepared(path: str, precision: str) -> ModelProto:
+def prepared(path: str, precision: str) -> Network:
     """Return the model ready to convert, with each node named by its first output. It is cached: change only a copy."""
     return _prepared(stamp(path), 0 if precision == "fp16" else PER_CHANNEL_OPSET)
 
 
 @lru_cache(maxsize=2)
-def _prepared(file: tuple[str, int, int], least_opset: int) -> ModelProto:
+def _prepared(file: tuple[str, int, int], least_opset: int) -> Network:
     model = load(file[0])
     unlist_weights(model)
+    lift_constants(model)
+    model, arrays = split(model)
     outputs = list(model.graph.output)
-    tidy(model.graph)
     if opset(model) < least_opset:
         model = _upgraded(model, least_opset)
     lift_constants(model)
@@ -84,7 +90,8 @@ def _prepared(file: tuple[str, int, int], least_opset: int) -> ModelProto:
     # Tells ONNX Runtime's quantizers not to infer the shapes again, through a file.
     keep_only(model.metadata_props, lambda entry: entry.key != "onnx.infer")
     model.metadata_props.add(key="onnx.infer", value="onnxruntime.quant")
-    return model
+    floats = [w for w in all_weights(model.graph).values() if w.data_type == TensorProto.FLOAT]
+    return Network(model, {w.name: arrays[w.name] if w.name in arrays else numpy_helper.to_array(w) for w in floats})
 
 
 def _separate_bodies(model: ModelProto) -> None:
@@ -118,6 +125,7 @@ def _upgraded(model: ModelProto, version: int) -> ModelProto:
 # These only suit ONNX Runtime's own kernels, or hide from it the patterns that it fuses later.
 UNWANTED_PASSES = ("MatMulAddFusion", "ConstantSharing", "GeluFusionL1", "LayerNormFusionL1")
 FREE_OPERATORS = ("Constant", "Identity", "Dropout")
+LARGE_MATRIX = 2**16
 
 
 def repair(model: dict[str, Any], out: str, fix_shapes: bool) -> list[str]:
@@ -130,7 +138,10 @@ def repair(model: dict[str, Any], out: str, fix_shapes: bool) -> list[str]:
     fixed = fix_shapes and _fix_inputs(network, model["inputs"])
     if fixed:
         changes.append("fixed the open input sizes")
-    if folded := _folded(network):
+    lift_constants(network)
+    matrices = _set_aside_matrices(network)
+    network = copy_of(network)
+    if folded := _folded(network, sum(4 * math.prod(weight.dims) for weight in matrices.values())):
         gone = _operators(network) - _operators(folded)
         norms = gone.pop("BatchNormalization", 0)
         others = _operators(network).total() - _operators(folded).total() - norms
@@ -146,8 +157,33 @@ def repair(model: dict[str, Any], out: str, fix_shapes: bool) -> list[str]:
         if not folded and not _loads(network) and _loads(load(model["path"])):
             return repair(model, out, fix_shapes=False)
     if changes:
+        keep_only(network.graph.input, lambda value: value.name not in matrices)
+        for weight in matrices.values():
+            network.graph.initializer.add().CopyFrom(weight)
         save(network, out)
     return changes
+
+
+def _set_aside_matrices(network: ModelProto) -> dict[str, TensorProto]:
+    """Turn the large weights that no repair changes into inputs, and return them. They are most of a transformer."""
+    graph, users = network.graph, readers(network.graph)
+    if any(node.op_type == "BatchNormalization" for node in graph.node):
+        return {}
+    varying = {value.name for value in graph.input}
+    for node in graph.node:
+        if node.op_type != "Shape" and varying.intersection(node.input):
+            varying.update(node.output)
+    matrices = {
+        weight.name: weight
+        for weight in graph.initializer
+        if weight.data_type == TensorProto.FLOAT
+        and math.prod(weight.dims) >= LARGE_MATRIX
+        and users[weight.name]
+        and all(n.op_type in ("MatMul", "Gemm", "Gather") and n.output[0] in varying for n in users[weight.name])
+    }
+    keep_only(graph.initializer, lambda weight: weight.name not in matrices)
+    graph.input.extend(helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in matrices.values())
+    return matrices
 
 
 def _loads(network: ModelProto) -> bool:
@@ -170,7 +206,7 @@ def _fix_inputs(network: ModelProto, inputs: list[dict[str, Any]]) -> bool:
         if wanted is None or not all(isinstance(size, int) and size > 0 for size in wanted):
             continue
         if not tensor.HasField("shape") or [dim.dim_value for dim in tensor.shape.dim] != list(wanted):
-            value.type.CopyFrom(onnx.helper.make_tensor_type_proto(tensor.elem_type, wanted))
+            value.type.CopyFrom(helper.make_tensor_type_proto(tensor.elem_type, wanted))
             changed = True
     if changed:
         del network.graph.value_info[:]
@@ -185,9 +221,8 @@ def _infer_outputs(network: ModelProto) -> None:
                 dim.dim_value = found.dim_value
 
 
-def _folded(network: ModelProto) -> ModelProto | None:
+def _folded(network: ModelProto, bytes_aside: int) -> ModelProto | None:
     """Return the model after ONNX Runtime's basic optimizations, or None if it would be larger or less portable."""
-    lift_constants(network)
     # It would write out the casts and the rearranged quantizers that its CPU kernels need.
     if is_quantized(network) or {TensorProto.FLOAT16, TensorProto.BFLOAT16} & set(all_types(network.graph).values()):
         return None
@@ -206,7 +241,7 @@ def _folded(network: ModelProto) -> ModelProto | None:
     added = {(node.domain, node.op_type) for node in all_nodes(folded.graph)} - before
     if not all(domain in STANDARD and onnx.defs.has(name, opset(network)) for domain, name in added):
         return None
-    if weight_bytes(folded) > 1.1 * weight_bytes(network) + 2**18:
+    if weight_bytes(folded) > 1.1 * weight_bytes(network) + 0.1 * bytes_aside + 2**18:
         return None
     del folded.opset_import[:]
     folded.opset_import.extend(network.opset_import)

@@ -12,13 +12,22 @@ import numpy as np
 from ai_edge_quantizer import model_modifier, params_generator, recipe_manager
 from numpy.typing import NDArray
 
+from ..ranges import Seen
 from . import planning
 from .graphs import Network, Runner, inputs_of, key, restore_names, samples_of, use_keys, write
-from .planning import MOVING, STATIC, Seen, balance, calibrate, convertible, ranges, worth_it
+from .planning import MOVING, STATIC, balance, calibrate, convertible, ranges, worth_it
 
 
-def convert(model: dict[str, Any], out: str, precision: str, layers: list[str] | None, calibration: str | None) -> None:
-    source = Source(model, precision, calibration)
+def convert(
+    model: dict[str, Any],
+    out: str,
+    precision: str,
+    layers: list[str] | None,
+    calibration: str | None,
+    clipped: bool = False,
+    smoothed: bool = False,
+) -> None:
+    source = Source(model, precision, calibration, clipped, smoothed)
     chosen = source.layers
     if layers is not None:
         if unknown := sorted(set(layers) - set(source.names)):
@@ -31,9 +40,13 @@ def convert(model: dict[str, Any], out: str, precision: str, layers: list[str] |
 class Source:
     """A float file to be converted to one precision. A layer is identified by the index of its first output."""
 
-    def __init__(self, model: dict[str, Any], precision: str, calibration: str | None) -> None:
+    def __init__(
+        self, model: dict[str, Any], precision: str, calibration: str | None, clipped: bool, smoothed: bool
+    ) -> None:
+        if smoothed:
+            raise ValueError("only ONNX files can be smoothed. In a TFLite file, int8 evens out the channels it can")
         self.content, self.subgraph = Path(model["path"]).read_bytes(), model.get("subgraph") or 0
-        self.precision = precision
+        self.precision, self.clipped = precision, clipped
         self.network = Network(self.content, self.subgraph)
         self.names = self.network.names()
         self.layers = convertible(self.network, precision)
@@ -74,7 +87,7 @@ class Source:
         if self.precision in STATIC:
             seen = dict(self.seen)
             scaled = balance(network, {op.outputs[0] for op in operators}, seen)
-            spans = ranges(network, operators, seen, 63 if self.precision == "int8-7bit" else 127)
+            spans = ranges(network, operators, seen, 63 if self.precision == "int8-7bit" else 127, self.clipped)
             statistics = {key(self.subgraph, k): {"min": low, "max": high} for k, (low, high) in spans.items()}
         # The two steps of the quantizer's Quantizer class, which itself insists on a signature.
         generator = params_generator.ParamsGenerator(network.model)
@@ -107,7 +120,12 @@ FEWEST_SAMPLES = 3
 
 
 def sensitivity(
-    model: dict[str, Any], precision: str, calibration: str | None, seconds: float
+    model: dict[str, Any],
+    precision: str,
+    calibration: str | None,
+    seconds: float,
+    clipped: bool = False,
+    smoothed: bool = False,
 ) -> list[tuple[str, float]]:
     """Rank the layers by the harm that converting each alone does, the worst first.
 
@@ -116,7 +134,7 @@ def sensitivity(
     deadline = time.monotonic() + seconds
     if calibration is None:
         raise ValueError("ranking its layers needs samples")
-    source = Source(model, precision, calibration)
+    source = Source(model, precision, calibration, clipped, smoothed)
     # What only moves values follows the layer that it moves them to.
     moving = {op.outputs[0] for op in source.network.graph.operators if source.network.kind(op) in MOVING}
     layers, followers = [k for k in source.layers if k not in moving], [k for k in source.layers if k in moving]

@@ -1,60 +1,19 @@
 """Decides how a graph is quantized: the ranges, the balance of channels, and which operators take part."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..ranges import Collector, Seen
+from ..samples import count_samples
 from .graphs import Network, Runner, inputs_of, readers_of, samples_of
 
 # Calibration: measuring every float tensor on the user's samples.
 
-Vector = NDArray[np.float64]
-
-
-@dataclass(frozen=True)
-class Seen:
-    """A tensor's statistics for each channel, which is the last axis. The range includes zero."""
-
-    low: Vector
-    high: Vector
-    total: Vector
-    count: int
-
-    @classmethod
-    def of(cls, values: NDArray[np.float32]) -> "Seen":
-        rows = values.reshape(-1, values.shape[-1] if values.ndim else 1)
-        return cls(
-            rows.min(0, initial=0).astype(float),
-            rows.max(0, initial=0).astype(float),
-            rows.sum(0).astype(float),
-            len(rows),
-        )
-
-    @property
-    def mean(self) -> Vector:
-        return self.total / self.count
-
-    @property
-    def reach(self) -> Vector:
-        return np.maximum(self.high, -self.low)
-
-    def joined(self, other: "Seen") -> "Seen":
-        if len(self.low) != len(other.low):
-            return self._pooled().joined(other._pooled())
-        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
-        return Seen(low, high, self.total + other.total, self.count + other.count)
-
-    def scaled(self, factors: Vector) -> "Seen":
-        return Seen(self.low * factors, self.high * factors, self.total * factors, self.count)
-
-    def _pooled(self) -> "Seen":
-        """Merge all channels into one, for a last axis that is dynamic."""
-        low, high = self.low.min(keepdims=True), self.high.max(keepdims=True)
-        return Seen(low, high, self.total.sum(keepdims=True), self.count * len(self.low))
+Vector = NDArray[Any]
 
 
 @lru_cache(maxsize=4)
@@ -66,14 +25,13 @@ def calibrate(content: bytes, subgraph: int, calibration: str, stamp: object) ->
     network, runner = Network(content, subgraph), Runner(content, subgraph, keep_all=True)
     computed = [k for op in network.graph.operators if not network.unpacks(op) for k in op.outputs or []]
     watched = [k for k in (*network.graph.inputs, *computed) if network.dtype(k) == "float32"]
-    seen: dict[int, Seen] = {}
+    count = count_samples(calibration, len(network.graph.inputs))
+    collectors = {index: Collector(-1, count) for index in watched}
     for sample in samples_of(network, calibration):
         runner.run(network.graph.inputs, sample)
-        for index in watched:
-            if (values := runner.read(index)).size:
-                now = Seen.of(values)
-                seen[index] = seen[index].joined(now) if index in seen else now
-    return {index: each for index, each in seen.items() if np.isfinite(each.reach).all()}
+        for index, collector in collectors.items():
+            collector.add(runner.read(index))
+    return {index: seen for index, each in collectors.items() if (seen := each.result()) and seen.finite}
 
 
 # Which operators it pays to convert.
@@ -91,6 +49,8 @@ MOVING = (
 
 def convertible(network: Network, precision: str) -> list[int]:
     """Return the operators that can be converted, each as the index of its first output, in execution order."""
+    if precision == "int8-dynamic-7bit":
+        raise ValueError("TFLite's quantizer has no 7-bit weights with dynamic ranges. Use int8-dynamic or int8-7bit")
     if precision not in (*STATIC, "fp16", "int8-dynamic"):
         raise ValueError(f"TFLite has no precision {precision}")
     operators = [op for op in network.graph.operators if op.outputs and network.dtype(op.outputs[0]) == "float32"]
@@ -227,16 +187,15 @@ ANSWER_HEADROOM = 1.5
 
 
 def ranges(
-    network: Network, operators: list[Any], seen: dict[int, Seen], largest_weight: int
+    network: Network, operators: list[Any], seen: dict[int, Seen], largest_weight: int, clipped: bool
 ) -> dict[int, tuple[Any, Any]]:
     """Return each tensor's range, by index. Also correct the biases for the rounding of the weights."""
     body = before_the_tail(network)
     inner = {k for op in network.graph.operators if op.outputs and op.outputs[0] in body for k in inputs_of(op)}
     spans: dict[int, tuple[Any, Any]] = {}
     for index, each in seen.items():
-        span = np.array([each.low.min(), each.high.max()], np.float32) * (1 if index in inner else ANSWER_HEADROOM)
-        # A tensor that was always zero still needs a scale that the kernels take.
-        spans[index] = span[:1], span[1:] if span.any() else np.ones(1, np.float32)
+        span = np.array(each.span(clipped and index in inner), np.float32) * (1 if index in inner else ANSWER_HEADROOM)
+        spans[index] = span[:1], span[1:]
     for operator in operators:
         data = operator.inputs[2 if network.kind(operator) == "TRANSPOSE_CONV" else 0]
         if network.kind(operator) in WEIGHTED and network.is_constant(operator.inputs[1]) and data in seen:
