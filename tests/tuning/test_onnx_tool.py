@@ -275,3 +275,71 @@ def test_sizes_stay_open_where_fixing_them_would_stop_the_file_from_loading(corp
     shapes = {"input": [1, 576], "state": [2, 1, 128], "sr": []}
     inputs = [{"tensor": name, "shape": shape} for name, shape in shapes.items()]
     assert repair({"path": str(corpus / "onnx/silero_vad.onnx"), "inputs": inputs}, "out.onnx", True) == []
+
+
+@pytest.mark.parametrize(("precision", "largest"), [("int8-dynamic", 127), ("int8-dynamic-7bit", 64)])
+def test_dynamic_int8_is_one_kernel_with_its_bias(precision, largest):
+    nodes = [make_node("MatMul", ["x", "w"], ["a"]), make_node("Add", ["a", "b"], ["y"])]
+    model = build(nodes, {"w": noise(64, 64), "b": noise(64)}, ["n", 5, 64], ["n", 5, 64])
+    convert(model, "out.onnx", precision, None, None)
+    assert kernels() == {"DynamicQuantizeMatMul": 1} and error(model) < 0.03
+    stored = [numpy_helper.to_array(weight) for weight in onnx.load("out.onnx").graph.initializer]
+    assert {int(peak) for w in stored if w.ndim == 2 for peak in np.abs(w).max(0)} == {largest}
+
+
+def test_7_bit_dynamic_weights_cannot_saturate():
+    model = build([make_node("MatMul", ["x", "w"], ["y"])], {"w": np.ones((64, 64), np.float32)}, [1, 64], [1, 64])
+    convert(model, "out.onnx", "int8-dynamic-7bit", None, None)
+    found = onnxruntime.InferenceSession("out.onnx").run(None, {"x": np.ones((1, 64), np.float32)})[0]
+    assert np.allclose(found, 64, rtol=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["int8-7bit", "int8-dynamic-7bit"])
+@pytest.mark.parametrize("source", ["norm", "layer", "residual"])
+def test_smoothing_removes_an_outlying_channel_and_adds_a_mul_only_where_it_must(precision, source):
+    sizes = np.float32([100] + [1] * 63)
+    first = make_node("LayerNormalization", ["x", "s", "b"], ["a"])
+    if source == "layer":
+        first = make_node("Gemm", ["x", "v", "b"], ["a"])
+    nodes = [first, make_node("MatMul", ["a", "w"], ["c"]), make_node("Identity", ["c"], ["y"])]
+    if source == "residual":
+        nodes[-1:] = [make_node("Div", ["a", "s"], ["d"]), make_node("Add", ["c", "d"], ["y"])]
+    weights = {"s": sizes, "b": noise(64), "v": noise(64, 64, seed=1) * sizes, "w": noise(64, 64) / sizes[:, None]}
+    model = build(nodes, weights, [8, 64], [8, 64], opset=17)
+    convert(model, "plain.onnx", precision, ["c"], "samples.npz")
+    convert(model, "out.onnx", precision, ["c"], "samples.npz", smoothed=True)
+    assert error(model) < 0.05 < 0.15 < error(model, "plain.onnx")
+    assert len(operators()) - len(operators("plain.onnx")) == (source == "residual")
+
+
+def test_clipping_leaves_out_a_rare_outlier():
+    shape = [8192, 32]
+    model = build([make_node("MatMul", ["x", "w"], ["y"])], {"w": np.eye(32, dtype=np.float32)}, shape, shape)
+    samples = [noise(*shape, seed=k) for k in range(4)]
+    samples[0][0, 0] = 40
+    np.savez("outlier.npz", **{f"{k}/0": sample for k, sample in enumerate(samples)})
+    convert(model, "plain.onnx", "int8", None, "outlier.npz")
+    convert(model, "out.onnx", "int8", None, "outlier.npz", clipped=True)
+    assert error(model) < 0.8 * error(model, "plain.onnx")
+
+
+@pytest.mark.parametrize("precision", ["int8", "int8-dynamic"])
+def test_a_patch_embedding_stays_float_unless_it_is_asked_for(precision):
+    nodes = [conv("x", "w", "a"), make_node("MatMul", ["a", "m"], ["y"])]
+    model = build(nodes, {"w": noise(4, 4, 3, 3), "m": noise(8, 512)}, gives=[1, 4, 8, 512])
+    convert(model, "out.onnx", precision, None, "samples.npz")
+    assert not {"QLinearConv", "ConvInteger"} & set(kernels())
+    convert(model, "out.onnx", precision, ["a"], "samples.npz")
+    assert {"QLinearConv", "ConvInteger"} & set(kernels())
+
+
+def test_repair_shortens_a_hard_swish_and_folds_factors_but_no_offset_into_padding():
+    steps = [("Mul", "a k b"), ("Add", "b o c"), ("Add", "c three d"), ("Clip", "d zero six e"), ("Mul", "c e f")]
+    steps += [("Div", "f six g"), ("Mul", "k g h"), ("Add", "h o i"), ("Conv", "i p j"), ("Add", "j o l")]
+    steps += [("Relu", "l m"), ("Add", "m o n")]
+    nodes = [make_node(kind, names.split()[:-1], names.split()[-1:]) for kind, names in steps]
+    weights = {"w": noise(4, 4, 3, 3), "p": noise(4, 4, 1, 1), "k": np.float32([0.7]), "o": np.float32([0.4])}
+    weights |= {"zero": np.float32(0), "three": np.float32(3), "six": np.float32(6)}
+    model = build([conv("x", "w", "a"), *nodes, conv("n", "w", "y")], weights)
+    assert repair(model, "out.onnx", False) == ["folded 8 operators"]
+    assert operators() == ["Conv", "HardSwish", "Conv", "Relu", "Add", "Conv"] and error(model) < 1e-5

@@ -4,15 +4,19 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 from builders import scaled
 from helpers import checked, notes, outputs, refusal, saved, verdicts
 
 from edgeproof import example
 from edgeproof.formats.graph import Node
-from edgeproof.schema.values import Portion
-from edgeproof.variants.converter import Converter
-from edgeproof.variants.maker import operators_in
+from edgeproof.formats.read import read_model
+from edgeproof.progress import no_progress
+from edgeproof.schema.values import Portion, Recipe, read_recipe
+from edgeproof.variants.converter import Converter, NotMade
+from edgeproof.variants.maker import Maker, operators_in
 
 
 @pytest.fixture(scope="module")
@@ -151,3 +155,56 @@ def test_a_classifier_s_head_is_its_last_layer_unless_its_names_say_otherwise():
     assert operators_in("head", chain) == {2, 3}
     chain[1] = node("Conv", "a", "b", "/head/conv")
     assert operators_in("head", chain) == {1}
+
+
+class Samples:
+    """As much of a feed as a maker uses."""
+
+    def __init__(self, *lengths):
+        self._tokens = [np.random.default_rng(k).integers(0, 1024, (1, n)) for k, n in enumerate(lengths)]
+        self.count, self.shapes_vary = len(lengths), len(set(lengths)) > 1
+
+    def shapes(self, variant):
+        return [self._tokens[0].shape]
+
+    def sample(self, index):
+        return [[self._tokens[index]]]
+
+
+@pytest.fixture
+def text_model():
+    random = np.random.default_rng(0)
+    shapes = {"table": (1024, 64), "scale": (64,), "matrix": (64, 1024)}
+    weights = [onnx.numpy_helper.from_array(random.normal(size=s).astype(np.float32), n) for n, s in shapes.items()]
+    nodes = [
+        onnx.helper.make_node("Gather", ["table", "ids"], ["a"]),
+        onnx.helper.make_node("LayerNormalization", ["a", "scale"], ["b"]),
+        onnx.helper.make_node("MatMul", ["b", "matrix"], ["y"]),
+    ]
+    takes = onnx.helper.make_tensor_value_info("ids", onnx.TensorProto.INT64, [1, "tokens"])
+    gives = onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [1, "tokens", 1024])
+    graph = onnx.helper.make_graph(nodes, "text", [takes], [gives], weights)
+    onnx.save(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=8), "t.onnx")
+    return read_model("t.onnx")
+
+
+def test_a_variant_takes_a_length_that_calibration_never_saw(text_model):
+    ids = {"ids": np.arange(41)[None]}
+    right = onnxruntime.InferenceSession(text_model.path).run(None, ids)[0]
+    with Maker(text_model, Samples(9), True, no_progress) as maker:
+        maker.calibration = Samples(9, 30, 17, 25)
+        for text in ("fp16", "int8-7bit", "int8-7bit-clipped-smoothed", "int8-dynamic-7bit-smoothed"):
+            path = maker.make(read_recipe(text)).path
+            found = onnxruntime.InferenceSession(path).run(None, ids)[0]
+            assert np.linalg.norm(found - right) < 0.1 * np.linalg.norm(right)
+            assert Path(path).stat().st_size < text_model.bytes * (0.55 if text == "fp16" else 0.3)
+        assert maker.most_sensitive(Recipe("int8-dynamic-7bit", smoothed=True), 5) == ["y", "a"]
+
+
+def test_only_a_fixed_recipe_fixes_the_length_and_only_if_the_samples_share_one(text_model):
+    with Maker(text_model, Samples(9, 9), False, no_progress) as maker:
+        for precision in ("repaired", "int8-dynamic"):
+            assert read_model(maker.make(Recipe(precision, fixed=True)).path).inputs[0].shape == (1, 9)
+        assert read_model(maker.make(Recipe("int8-dynamic")).path).inputs[0].shape == (1, None)
+    with Maker(text_model, Samples(9, 5), True, no_progress) as maker, pytest.raises(NotMade, match="differ in shape"):
+        maker.make(Recipe("int8-dynamic", fixed=True))

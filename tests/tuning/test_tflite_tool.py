@@ -269,3 +269,21 @@ def test_the_most_sensitive_layer_mends_the_result(call, convert):
     assert len(call("sensitivity", "model.tflite", seconds=0, **arguments)) == len(ranked) == 4
     assert snr(convert("model.tflite", "int8", samples=samples), samples=samples) < 15
     assert snr(convert("model.tflite", "int8", [name for name, _ in ranked[1:]], samples), samples=samples) > 33
+
+
+def test_what_only_onnx_files_have_is_not_made(call, convert):
+    with pytest.raises(NotMade, match="no 7-bit weights with dynamic ranges"):
+        convert(saved(), "int8-dynamic-7bit")
+    with pytest.raises(NotMade, match="only ONNX files can be smoothed"):
+        call("convert", saved(), out="out", precision="int8", layers=None, calibration=calibration(), smoothed=True)
+
+
+def test_clipped_ranges_from_samples_of_several_shapes_serve_another_shape(call):
+    samples = [images(1, k, (1, 100 + k, 200, 4))[0] for k in range(6)]
+    samples[0][0, 0, 0, 0] = 20
+    path, found = saved(network(shape=(-1, -1, -1, 4))), []
+    for clipped in (False, True):
+        out = os.path.abspath(f"{clipped}.tflite")
+        call("convert", path, out=out, precision="int8", layers=None, calibration=calibration(samples), clipped=clipped)
+        found.append(snr(out, samples=images(2, 9, (1, 13, 7, 4))))
+    assert found[1] > found[0] + 1

@@ -12,6 +12,8 @@ Span = tuple[float, float]
 
 # How much of a tensor is kept over all samples. A row has one value of each channel.
 KEPT_VALUES, FEWEST_ROWS = 2**18, 256
+# A clipped value does more harm than a rounded one that is as far off, since such errors all have one sign.
+CLIPPING_WEIGHT = 4.0
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,6 @@ class Seen:
             beyond = values[values > ends[-1]].astype(np.float64)
             errors += CLIPPING_WEIGHT * weight * np.array([np.square(beyond[beyond > end] - end).sum() for end in ends])
         return float(ends[errors.argmin()])
-
-
-# A clipped value does more harm than a rounded one that is as far off, since such errors all have one sign.
-CLIPPING_WEIGHT = 1.0
 
 
 class Collector:

@@ -4,6 +4,7 @@ import math
 import os
 import tempfile
 from collections import Counter
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -34,6 +35,7 @@ from .graphs import (
     without_weights,
 )
 from .network import Network, split
+from .rewriting import HARD_SWISH_OPSET, simplify, spells_out_hard_swish
 
 # Bringing a model into the form that the converters expect, without renaming any layer.
 
@@ -245,6 +247,11 @@ def _folded(network: ModelProto, bytes_aside: int) -> ModelProto | None:
         return None
     del folded.opset_import[:]
     folded.opset_import.extend(network.opset_import)
+    if opset(folded) < HARD_SWISH_OPSET and spells_out_hard_swish(folded):
+        with suppress(ValueError):
+            folded = _upgraded(folded, HARD_SWISH_OPSET)
+            lift_constants(folded)
+    simplify(folded)
     # The order of the weights is that of a hash table.
     for graph in all_graphs(folded.graph):
         graph.initializer.sort(key=lambda weight: weight.name)
