@@ -343,3 +343,16 @@ def test_repair_shortens_a_hard_swish_and_folds_factors_but_no_offset_into_paddi
     model = build([conv("x", "w", "a"), *nodes, conv("n", "w", "y")], weights)
     assert repair(model, "out.onnx", False) == ["folded 8 operators"]
     assert operators() == ["Conv", "HardSwish", "Conv", "Relu", "Add", "Conv"] and error(model) < 1e-5
+
+
+def test_a_smoothed_range_has_room_for_a_channel_that_calibration_never_saw_excited():
+    def excited(channel):
+        values = noise(8, 64, seed=channel)
+        values[0, channel] = 60
+        return values
+
+    model = build([make_node("MatMul", ["x", "w"], ["y"])], {"w": noise(64, 64)}, [8, 64], [8, 64])
+    np.savez("sparse.npz", **{f"{k}/0": excited(k) for k in range(8)})
+    np.savez("samples.npz", **{f"{k}/0": excited(k + 8) for k in range(8)})
+    convert(model, "out.onnx", "int8", None, "sparse.npz", smoothed=True)
+    assert error(model) < 0.05

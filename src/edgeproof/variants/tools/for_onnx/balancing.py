@@ -4,6 +4,7 @@ The float answers stay the same: what a tensor's channel gains, the weights that
 """
 
 from collections import defaultdict
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -86,11 +87,17 @@ NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization
 
 
 def smooth(
-    network: Network, seen: dict[str, Seen], layers: list[NodeProto], largest: int, known: dict[Any, Array | None]
+    network: Network,
+    seen: dict[str, Seen],
+    layers: list[NodeProto],
+    largest: int,
+    static: bool,
+    known: dict[Any, tuple[Array, Seen] | None],
 ) -> None:
     """Move the outlying channels of these layers' inputs into their weights, and update `seen`.
 
-    `largest` is the largest integer weight. `known` keeps the gains from one call to the next.
+    `largest` is the largest integer weight, and `static` says that the ranges are calibrated. `known` keeps the
+    gains from one call to the next.
     """
     groups = defaultdict(list)
     for node in layers:
@@ -105,16 +112,17 @@ def smooth(
         places = folding.places(name, len(seen[name].mean)) if only_layers else None
         if (key := (name, largest, bool(places), *(node.name for node in takers))) not in known:
             matrices = [original[node.name] if output_axis(node) else original[node.name].T for node in takers]
-            known[key] = _best_gain(seen[name], matrices, largest, 1.0 if places else WORTH_A_MUL)
-        if (gain := known[key]) is None:
+            known[key] = _best_gain(seen[name], matrices, largest, static, 1.0 if places else WORTH_A_MUL)
+        if (found := known[key]) is None:
             continue
+        gain, after = found
         if places:
             for node, index in places:
                 weights = network.arrays[node.input[index]]
                 is_matrix = index == 1 and is_dense(node, network.arrays)
                 network.give(node, index, weights * (by_output_channel(gain, node, 2) if is_matrix else gain))
             _undo(network, everyone, gain)
-            seen[name] = seen[name].scaled(gain)
+            seen[name] = after
         else:
             scaled = f"{name}_smoothed"
             factors = network.put(f"{name}_smoothing", gain)
@@ -122,28 +130,43 @@ def smooth(
             for node in takers:
                 node.input[0] = scaled
             _undo(network, takers, gain)
-            seen[scaled] = seen[name].scaled(gain)
+            seen[scaled] = after
 
 
-def _best_gain(seen: Seen, matrices: list[Array], largest: int, most_left: float) -> Array | None:
-    """Return the gains with the least rounding noise in the layers' outputs, or None if too much of it is left."""
+def _best_gain(
+    seen: Seen, matrices: list[Array], largest: int, static: bool, most_left: float
+) -> tuple[Array, Seen] | None:
+    """Return the gains with the least rounding noise in the layers' outputs, and the statistics after them.
+
+    Return None if more than the share `most_left` of the noise is left.
+    """
     sizes = np.abs(np.concatenate([each[:, :: max(each.shape[1] // COLUMNS, 1)] for each in matrices], 1))
     power, variance = np.square(sizes).sum(1), seen.rows.var(0)
     low, high, reach = seen.low, seen.high, seen.reach
     if not reach.any() or not power.any():
         return None
+    # Other inputs excite channels that these samples did not, and a calibrated range would clip them. So it is made as
+    # wide as each sample would need, had the gains been chosen without it.
+    peaks = np.sort(np.maximum(seen.highs, -seen.lows), axis=0)
+    known_reach = peaks[-2] if static and len(peaks) > 1 else reach
+    usual = np.median(reach[reach > 0])
+    heavy = np.sqrt(np.maximum(power / np.median(power[power > 0]), 1 / LARGEST_GAIN))
 
-    def noise(gain: Array) -> float:
-        step = ((high * gain).max() - (low * gain).min()) / 255
+    def gain_for(reach: Array, powers: tuple[float, float]) -> Array:
+        # Faint channels count as usual ones, since the samples say little about them.
+        return np.asarray(heavy ** powers[1] / np.maximum(reach / usual, 1) ** powers[0], np.float32)
+
+    def noise(powers: tuple[float, float]) -> float:
+        gain, blind = gain_for(reach, powers), gain_for(known_reach, powers)
+        step = ((high * blind).max() - (low * blind).min()) / 255
         weight_steps = (sizes / gain[:, None]).max(0) / largest
         return float(step**2 * (power / gain**2).sum() + np.square(weight_steps).sum() * (variance * gain**2).sum())
 
-    # Faint channels count as usual ones, since the samples say little about them.
-    outlying = np.maximum(reach / np.median(reach[reach > 0]), 1)
-    heavy = np.sqrt(np.maximum(power / np.median(power[power > 0]), 1 / LARGEST_GAIN))
-    gains = [(heavy**b / outlying**a).astype(np.float32) for a, b in product(ACTIVATION_POWERS, WEIGHT_POWERS)]
-    best: Array = min(gains, key=noise)
-    return best if noise(best) < most_left * noise(np.ones_like(best)) else None
+    best = min(product(ACTIVATION_POWERS, WEIGHT_POWERS), key=noise)
+    if noise(best) >= most_left * noise((0, 0)):
+        return None
+    gain, blind = gain_for(reach, best), gain_for(known_reach, best)
+    return gain, replace(seen.scaled(gain), lows=seen.lows * blind, highs=seen.highs * blind)
 
 
 class _Folding:

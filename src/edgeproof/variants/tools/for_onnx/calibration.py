@@ -21,7 +21,7 @@ class Calibration:
     network: Network
     seen: dict[str, Seen]
     # The factors that smoothing has chosen so far, for the next recipe.
-    gains: dict[Any, Array | None] = field(default_factory=dict)
+    gains: dict[Any, tuple[Array, Seen] | None] = field(default_factory=dict)
 
 
 def input_names(model: dict[str, Any]) -> list[str]:

@@ -115,7 +115,7 @@ def planned(model: dict[str, Any], method: Method, layers: Collection[str] | Non
         # What an integer layer gives is rounded before a factor could help it.
         given = {name for node in integer if node.op_type not in DENSE for name in node.output}
         dense = [node for node in chosen if node.op_type in DENSE and node.input[0] not in given]
-        smooth(network, seen, dense, LARGEST_WEIGHT[method.precision], start.gains)
+        smooth(network, seen, dense, LARGEST_WEIGHT[method.precision], method.static, start.gains)
     return Plan(network, chosen, seen, integer, spans_of(network, integer, seen, method.clipped))
 
 
