@@ -199,6 +199,8 @@ def test_expected_outputs_that_do_not_belong():
 
 def test_a_no_break_space_names_a_file_and_an_empty_list_of_names_is_refused():
     Path("labels.csv").write_text("a\xa0b.jpg,1\nc.jpg,0\n", "utf-8")
+    for name in ("c.jpg", "a b.jpg"):
+        Path(name).touch()
     assert read_labels(Checking(labels="labels.csv"), ["c.jpg", "a b.jpg"], []).written == ["0", "1"]
     Path("names.txt").touch()
     assert "holds no names" in refusal(read_labels, Checking(label_names="names.txt"), [], [])

@@ -181,7 +181,7 @@ def test_a_lossy_detector_on_silence_is_neither_passed_nor_failed():
 
     steps(40)
     files = detector("a.onnx", -12, np.float32), detector("b.onnx", -11, np.float16)
-    assert verdicts(checked(*files, inputs="steps.npy", on="ort:cpu")) == ["pass", "unchecked"]
+    assert verdicts(checked(*files, inputs="steps.npy", on="ort:cpu", task="multilabel")) == ["pass", "unchecked"]
 
 
 def test_silero_runs_on_generated_data_too(corpus):

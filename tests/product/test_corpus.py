@@ -76,7 +76,7 @@ def test_every_model_gives_a_result_or_a_true_explanation(corpus, delegate, part
             assert "libedgetpu" in checked(file).rows[0].notes[0].message
         elif "vela" in file.name:
             assert "is compiled for" in refusal(checked, file)
-        elif "silero" in file.name or "yunet" in file.name:
+        elif "yunet" in file.name:
             assert "--shape" in refusal(checked, file)
         else:
             result = checked(file)
