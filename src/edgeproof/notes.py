@@ -173,6 +173,7 @@ BY_SUBJECT: dict[str, dict[str, Code]] = {
     },
     "tune": {
         "copies": Code("info", "Duplicate samples were left out."),
+        "labels-unused": Code("act", "The budget left no time to use all labels."),
         "no-precisions": Code("act", "No lower precision was tried."),
         "over-budget": Code("info", "The search took longer than its budget."),
         "search-cut": Code("act", "The budget ended before all candidates were tried."),

@@ -5,6 +5,11 @@ from collections.abc import Callable
 # Called with the current step, and the fraction of it that is done.
 Progress = Callable[[str, float], None]
 
+
+class Announcement(str):
+    """A step's text that the user should see once, and that should stay on the screen."""
+
+
 # The environment variable with the seconds between two lines of progress in a log.
 LOG_SECONDS_SETTING = "EDGEPROOF_PROGRESS_SECONDS"
 

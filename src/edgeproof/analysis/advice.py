@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -247,8 +248,14 @@ def is_right(row: Row) -> bool:
 
 
 def advise_search(
-    tuned: Tuned, rows: Mapping[int, Row], variants: Sequence[VariantRecord], names: Mapping[int, str]
+    tuned: Tuned,
+    rows: Mapping[int, Row],
+    variants: Sequence[VariantRecord],
+    names: Mapping[int, str],
+    folder: str = "RUN",
 ) -> Advice:
+    """Return the winner and the headline. `folder` is the run's, as a command would name it."""
+
     def size(row: int) -> int:
         return variants[rows[row].variant or 0].bytes
 
@@ -274,12 +281,14 @@ def advise_search(
         gain = f"is {size(0) / size(best):.2f} times smaller than, and {gain}," if tuned.goal == "size" else gain
         against = f" and {gain} the default, {names[0]}" if rows[0].speedup.value else ""
         sentences = [f"Use {names[best]}: it passes{against}."]
-        sentences += on_answers("It", rows[best])
+        sentences += [*on_answers("It", rows[best]), *tuned.remarks.get(best, ())]
         if not default:
             sentences.append(f"The default {_trouble(rows[0])}.")
     for k in tuned.finalists[: tuned.finalists.index(best) if best else None]:
         setback = "showed no gain" if is_right(rows[k]) else _trouble(rows[k])
-        sentences.append(f"{names[k]} led the search, but in this check it {setback}.")
+        place = "led the search" if k == min(tuned.finalists) else "was the runner-up"
+        sentences.append(f"{names[k]} {place}, but in this check it {setback}.")
+    sentences += tuned.setbacks
     if not tuned.confirmed:
         found = ", so this is its best so far, and is not confirmed afresh" if best or default else ""
         sentences.append(f"The search was cut short{found}.")
@@ -288,8 +297,12 @@ def advise_search(
         sentences.append(f"That was measured afresh{unseen}.")
         if rows[best].speedup.low is None:
             sentences.append("The budget was too short for an interval.")
+    if tuned.confirmed and (untried := tuned.search.untried):
+        sentences.append(f"The budget left no time for {listing(untried, 3)}.")
     if crashed:
         sentences.append("Some candidates crashed or timed out, so the search may have missed the best.")
+    elif tuned.confirmed and tuned.search.untried:
+        sentences.append(f"To go on: edgeproof tune --resume {shlex.quote(folder)}")
     return Advice(best or (0 if default else None), [], " ".join(sentences))
 
 
@@ -301,10 +314,10 @@ def _undecided(name: str, default: Row) -> str:
 
 def _keeping(default: str, tuned: Tuned) -> str:
     tried = tuned.search.tried
-    if any(each.outcome == "not reached" for each in tried):
-        return f"Nothing beats the default so far, but the budget ended first: raise --budget, or keep {default}."
+    if tuned.search.untried or any(each.outcome == "not reached" for each in tried):
+        return f"There is no winner yet, since the budget ran out. The default, {default}, passes."
     unjudged = any(each.outcome == "unchecked" and (each.speedup or 0) > CLEAR_GAIN for each in tried)
-    more = " Faster ones could not be judged on these samples: give more with --inputs or --frames." if unjudged else ""
+    more = " Faster ones could not be judged on these samples: give more, or --labels." if unjudged else ""
     return f"Nothing beats the default: keep {default}.{more}"
 
 

@@ -16,6 +16,7 @@ from edgeproof.checks.tasks import TASKS
 from edgeproof.checks.verdict import judge_row
 from edgeproof.errors import plural
 from edgeproof.notes import Note
+from edgeproof.schema.files import nearby
 from edgeproof.schema.integrity import damaged
 from edgeproof.schema.performance import Speedup
 from edgeproof.schema.record import (
@@ -135,7 +136,8 @@ def _group(event_index: EventIndex, number: int, all_rows: dict[int, Row]) -> Gr
     all_rows |= rows
     advice = advise(rows, _row_names(event_index, number), compare)
     if tuned:
-        advice = advise_search(tuned, rows, record.variants, _row_names(event_index, number))
+        folder = "RUN" if header.anonymous else nearby(event_index.folder)
+        advice = advise_search(tuned, rows, record.variants, _row_names(event_index, number), folder)
     tasked = next(iter(event_index.all(Tasked, group=number)), None)
     return Group(
         name=record.name,

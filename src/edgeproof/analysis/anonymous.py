@@ -100,7 +100,10 @@ KEPT: dict[type[Struct], str] = {
     record.Kernel: "type name device kernel",
     record.Driven: "throttled watts unreadable",
     record.Tuned: "goal",
+    result.Search: "untried",
     result.Tried: "variant route outcome detail",
+    result.Offer: "kind variant route",
+    result.AccuracyCost: "metric",
     record.GroupEnded: "",
 }
 # What is known to be private. It is treated like what is not known; listing it only records the decision.
@@ -108,6 +111,7 @@ PRIVATE_EVENTS = (record.Shown,)
 PRIVATE: dict[type[Struct], str] = {
     record.Header: "directory",
     record.Sampled: "names",
+    record.Tuned: "remarks setbacks",
     plan.GroupPlan: "hashes recipes ruled_out",
     plan.Place: "address name python routes",
     result.Machine: "cpu_features governor board",
@@ -265,6 +269,7 @@ def _plan(plan: GroupPlan, group: GroupRecord) -> GroupPlan:
         name=group.name,
         checking=Checking(metric=plan.checking.metric and HIDDEN, across_variants=plan.checking.across_variants),
         timing=Timing(survey=plan.timing.survey, rounds=plan.timing.rounds),
+        fitted=plan.fitted,
     )
     return with_settings(bare, {name: value for name, value in settings_of(plan).items() if SETTINGS[name].public})
 
@@ -312,7 +317,8 @@ def _event(event: Event, devices: dict[int, str | None], hidden: dict[str, str])
             )
         case Tuned(search=search):
             tried = [replace(each, route=each.route.partition(",")[0], detail="") for each in search.tried]
-            return replace(event, search=replace(search, tried=tried))
+            offers = [replace(each, route=each.route.partition(",")[0]) for each in search.offers]
+            return replace(event, search=replace(search, tried=tried, offers=offers))
         case Driven():
             return replace(event, unreadable=["A meter"] if event.unreadable else [])
         case Failed():

@@ -21,6 +21,8 @@ from edgeproof.schema.result import Accuracy, AccuracyCost, Check, Language
 OVERESTIMATE = 3
 # A pass needs the interval to end within this many times the limit. Labels that reach further leave it to the estimate.
 WIDEST_ESTIMATE, WIDEST_MEASURED = 10, 2
+# A file that a search fitted to the limit is known to lie near it, so its interval must end sooner.
+WIDEST_FITTED = 4
 # Typically, four answers change for each one that is lost.
 CHANGED_PER_LOST = 4
 SLACK = 1e-12
@@ -40,6 +42,7 @@ class Costs:
     own_limit: float | None = None
     # Whether --labels can measure this metric.
     measurable: bool = True
+    widest: float = WIDEST_ESTIMATE
 
     @property
     def limit(self) -> float:
@@ -123,9 +126,9 @@ def estimate_above_limit(costs: Costs) -> str | None:
 
 def estimate_too_rough(costs: Costs) -> str | None:
     found = costs.estimated
-    if not (found and costs.over(found.high, WIDEST_ESTIMATE)):
+    if not (found and costs.over(found.high, costs.widest)):
         return None
-    needed = _samples(found.samples, found.high - found.value, WIDEST_ESTIMATE * costs.limit - found.value)
+    needed = _samples(found.samples, found.high - found.value, costs.widest * costs.limit - found.value)
     return f"On these samples it could lose up to {bound(found.high)} points. About {needed} samples would settle it."
 
 
@@ -170,6 +173,7 @@ class Pricing:
         candidate, header = self.event_index.header.candidates[self.row], self.event_index.header
         self.group, self.variant = header.groups[candidate.group], candidate.variant
         self.checking = header.plan.groups[candidate.group].checking
+        self.fitted = candidate.variant in header.plan.groups[candidate.group].fitted
         self.limits = self.checking.limits
         self.tasked = self.event_index.tasked(candidate.group, 0)
         self.task = TASKS[self.tasked.task]
@@ -199,6 +203,7 @@ class Pricing:
             significant=bool(accuracy and measured and _is_significant(accuracy, measured)),
             own_limit=self.limits.get("accuracy_drop"),
             measurable=self.task.cost not in WITHOUT_LABELS,
+            widest=WIDEST_FITTED if self.fitted else WIDEST_ESTIMATE,
         )
         if not (accuracy or costs.estimated):
             return shown, None

@@ -11,7 +11,7 @@ T = TypeVar("T", bound=Tagged)
 
 class EventIndex:
     def __init__(self, record: Record) -> None:
-        self.header = record.header
+        self.header, self.folder = record.header, record.folder
         self._events: dict[type, list[Any]] = defaultdict(list)
         self._indexes: dict[tuple[object, ...], dict[tuple[object, ...], list[Any]]] = {}
         for event in record.events:

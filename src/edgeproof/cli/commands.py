@@ -44,7 +44,8 @@ def tune(flags: Namespace) -> int:
     _reclaim_models(flags)
     if len(flags.models) > 1:
         raise Refusal(f"`tune` takes one model, not {len(flags.models)}.", "To compare files, use `edgeproof run`.")
-    arguments = {key: value for key, value in vars(flags).items() if key in (*SETTINGS, "goal", "out", "resume")}
+    known = (*SETTINGS, "goal", "out", "resume", "fix_shapes")
+    arguments = {key: value for key, value in vars(flags).items() if key in known}
     return measure(lambda progress: edgeproof.tune(*flags.models, **arguments, progress=progress), flags.json)
 
 

@@ -93,9 +93,10 @@ def tune(parser: ArgumentParser) -> None:
     add("--goal", metavar="GOAL", help="latency (default), throughput or size")
     section(parser, "routes")
     add("--out", metavar="DIR", help="the folder for the winner and its report (default: a new one in edgeproof-runs)")
-    add("--resume", metavar="RUN", help="finish a search that was cut short, or in which something crashed")
+    add("--resume", metavar="RUN", help="finish a search that was cut short, crashed or ran out of time")
+    add("--fix-shapes", action="store_true", help="allow a winner that takes only the samples' shape")
     own_help = {
-        "budget": "for the search and the confirmation (default: 120)",
+        "budget": "for the search and the confirmation (default: chosen from the model's cost)",
         "threads": "the thread counts to try (default: 1, 2, 4 and so on, up to the cores)",
         "precision": "the ones to try (default: those that may gain); repaired alone tries none",
         "host": ONE_HOST,

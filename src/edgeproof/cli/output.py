@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from edgeproof.errors import Refusal
-from edgeproof.progress import LOG_SECONDS_SETTING
+from edgeproof.progress import LOG_SECONDS_SETTING, Announcement
 from edgeproof.progress import Progress as Tell
 from edgeproof.render.cells import printable
 from edgeproof.schema.store import to_json
@@ -86,8 +86,11 @@ def _repeating(tell: Tell) -> Iterator[Tell]:
 
     def news(doing: str, share: float) -> None:
         with speaking:
-            latest[:] = [(doing, share)]
-            tell(doing, share)
+            if isinstance(doing, Announcement):
+                print(doing, file=sys.stderr, flush=True)
+            else:
+                latest[:] = [(doing, share)]
+                tell(doing, share)
 
     def repeat() -> None:
         while not done.wait(QUIET_SECONDS):

@@ -13,6 +13,7 @@ import numpy as np
 
 from edgeproof.checks.pieces import Derived, cuts
 from edgeproof.checks.values import Array, Outputs
+from edgeproof.execute import reference_cache
 from edgeproof.execute.context import Context, NoExactCopy
 from edgeproof.execute.streaming import Steps, carries
 from edgeproof.formats.description import Model, Tensor
@@ -22,6 +23,7 @@ from edgeproof.inputs.slots import shapes_text
 from edgeproof.schema.files import writing
 from edgeproof.schema.plan import Route
 from edgeproof.worker.messages import CheckEvent, FailedEvent, Job, OutputsEvent
+from edgeproof.worker.system import usable_cores
 
 # Large outputs stay on disk while their batch is checked, so that memory holds only those being compared.
 
@@ -113,6 +115,16 @@ def _dequantized(stored: Array, tensor: Tensor) -> Array:
     return real
 
 
+LARGE_MODEL_BYTES = 8 * 2**20
+
+
+def _share_spare_cores(jobs: Sequence[Job]) -> None:
+    """Give large references the cores of this machine that the jobs, side by side, would leave idle."""
+    large = [job for job in jobs if job["spec"].get("exact") and job["bytes"] >= LARGE_MODEL_BYTES]
+    for job in large:
+        job["threads"] = job["spec"]["threads"] = 1 + max(0, len(usable_cores()) - len(jobs)) // len(large)
+
+
 BATCH_BYTES = 32 * 2**20
 LARGEST_BATCH = 128
 # The steps that lead up to a sample are held by the command, the agent and a worker, and by each while it is sent.
@@ -140,6 +152,8 @@ class Batch:
     _waiting: list[tuple[Host, Job]] = field(default_factory=list)
     _models: dict[str, Model] = field(default_factory=dict)
     _real: RealValues = field(default_factory=RealValues)
+    # For a reference, the cache's key for each inference, and the outputs that the cache has.
+    _reused: dict[str, tuple[list[bytes], dict[bytes, list[Array]]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._tensors = {sample: self.context.group.feed.sample(sample) for sample in self.samples}
@@ -171,7 +185,7 @@ class Batch:
             copy = self.context.fixed_noise.copy_of(copy or group.model_on(variant, route)) or copy
         job = group.job(f"{group.number}/{key}", variant, route, copy)
         job["calls"] = [{"inputs": each, "reset": True} for each in inputs]
-        for earlier in (self.replies, self.failures, self.raw):
+        for earlier in (self.replies, self.failures, self.raw, self._reused):
             earlier.pop(key, None)
         self._models[key] = copy or group.models[variant]
         if on_trial:
@@ -208,11 +222,32 @@ class Batch:
         if job["spec"]["stateful"]:
             job["stays"] = self.more
 
+    def reuse(self, job: Job, model: Model, route: Route) -> None:
+        """Take a queued reference's outputs from the cache where it has them, and add the others once they are made."""
+        key = job["key"].partition("/")[2]
+        if key in self.failures or not reference_cache.is_worth_keeping(model, route):
+            return
+        keys = reference_cache.keys_of(model, route, [call["inputs"] for call in job["calls"]])
+        known = reference_cache.recall(keys)
+        job["calls"] = [call for each, call in zip(keys, job["calls"], strict=True) if each not in known]
+        if job["calls"]:
+            self._reused[key] = keys, known
+        else:
+            self.raw[key] = [known[each] for each in keys]
+            self._waiting = [(host, other) for host, other in self._waiting if other is not job]
+
+    def _with_reused(self, key: str) -> list[Sequence[Array | Spilled]]:
+        keys, known = self._reused.pop(key)
+        made = dict(zip((each for each in keys if each not in known), self.raw[key], strict=True))
+        reference_cache.keep((each, list(map(unspilled, call))) for each, call in made.items())
+        return [known[each] if each in known else made[each] for each in keys]
+
     def send(self, doing: str, start: float = 0, span: float = 1) -> None:
         """Run the queued jobs. Progress moves from `start` by `span`."""
         waiting, self._waiting, done = self._waiting, [], 0
         for host in dict.fromkeys(host for host, _ in waiting):
             jobs = [job for where, job in waiting if where is host]
+            _share_spare_cores(jobs)
             # Looked up by the keys that it was given, so that a board cannot answer for a reference.
             by_key = {job["key"]: job for job in jobs}
             for reply, ahead in self._with_spilled(host.agent.check(jobs=jobs, more=self.more)):
@@ -238,6 +273,8 @@ class Batch:
         if reply["event"] == "outputs":
             self.replies[key] = reply
             self.raw[key] = [ahead[k] if call is None else call for k, call in enumerate(reply["outputs"])]
+            if key in self._reused:
+                self.raw[key] = self._with_reused(key)
             if "carried" in job["spec"]:
                 count = len(job["spec"]["outputs"])
                 self.states[key] = [call[count:] for call in self.raw[key]]

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from edgeproof.checks.event_index import EventIndex
+from edgeproof.checks.verdict import judge_row
 from edgeproof.errors import Refusal, in_one_line
 from edgeproof.execute.checking.check_pass import CheckPass
 from edgeproof.execute.checking.diagnosis import Diagnosis
@@ -61,6 +62,12 @@ def execute(
     return writer.folder, False
 
 
+def _has_only_losers(context: Context, checked: EventIndex) -> bool:
+    """Return whether this is a search's confirmation, and none of its finalists passes, so that no time matters."""
+    finalists = list(context.group.candidates)[1:] if context.group.plan.trial == "confirming" else []
+    return bool(finalists) and not any(judge_row(checked, row).verdict == "pass" for row in finalists)
+
+
 def _measure(context: Context) -> None:
     group = context.group
     try:
@@ -68,8 +75,10 @@ def _measure(context: Context) -> None:
         checks.run()
         if group.saved_inputs:
             save_inputs(with_real_states(group.feed, group.plan.timing.timeout), group.models, group.saved_inputs)
-        Diagnosis(context, EventIndex(context.writer.take_recent())).run()
-        time_group(context, checks.timed)
+        checked = EventIndex(context.writer.take_recent())
+        Diagnosis(context, checked).run()
+        if checks.timed.samples and not _has_only_losers(context, checked):
+            time_group(context, checks.timed)
         if group.plan.timing.profile:
             profile_group(context, EventIndex(context.writer.take_recent()))
         apply_loads(context, checks.timed)

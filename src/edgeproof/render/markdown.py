@@ -24,6 +24,8 @@ def result_markdown(result: Result) -> str:
             *markdown_table(tables.search_table(result.tuning)),
             "",
         ]
+        if result.tuning.search.offers:
+            lines += [escaped(tables.TRADE_OFF), *markdown_table(tables.offers_table(result.tuning)), ""]
     if not result.complete:
         lines.append(tables.what_happened(result))
     return "\n".join(lines).rstrip() + "\n"

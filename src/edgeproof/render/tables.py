@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from edgeproof.analysis.completion import RETRIED
+from edgeproof.checks import cost
 from edgeproof.checks.placement import share
 from edgeproof.errors import plural
 from edgeproof.render import cells
@@ -233,11 +234,29 @@ def search_headline(tuning: Tuning) -> str:
     calibrated = f", after calibrating on {search.calibration_samples} others" if search.calibration_samples else ""
     samples, tried = search.search_samples, len(search.tried)
     checked = f"checked the promising ones on {samples} {plural('sample', samples)}{calibrated}"
+    budget = f"a {'chosen ' if search.chosen_budget else ''}budget of {search.budget:g} s"
     return (
         f"The search for {tuning.goal} tried {tried} {plural('candidate', tried)}, and "
-        f"{checked if samples else 'checked none'}. Its speed-ups are rough. "
-        f"All took {search.seconds:.0f} s of a budget of {search.budget:g} s."
+        f"{checked if samples else 'checked none'}. Its speed-ups are rough, and count any gain from more threads. "
+        f"All took {search.seconds:.0f} s of {budget}."
     )
+
+
+OFFERS = {"lossless": "at no loss", "within": "within the limit", "beyond": "just beyond it"}
+TRADE_OFF = "The trade-off, by the search's rough times at the default's thread count:"
+
+
+def offers_table(tuning: Tuning) -> list[tuple[str, ...]]:
+    lines: list[tuple[str, ...]] = [("best", "variant", "route", "speed-up", "size", "")]
+    for offer in tuning.search.offers:
+        words = [cost.in_words(offer.accuracy_cost)] if offer.accuracy_cost else []
+        if offer.accuracy_drop:
+            words.append(f"accept that with --limit accuracy_drop={offer.accuracy_drop:g}")
+        elif offer.kind == "lossless" and offer.variant != "original":
+            words.append("get it with --precision repaired")
+        speedup, size = f"{offer.speedup:.2f}" if offer.speedup else "", cells.file_size(offer.bytes)
+        lines.append((OFFERS.get(offer.kind, offer.kind), offer.variant, offer.route, speedup, size, "; ".join(words)))
+    return lines
 
 
 def search_table(tuning: Tuning) -> list[tuple[str, ...]]:

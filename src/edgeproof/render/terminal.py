@@ -141,6 +141,10 @@ def _load_lines(rows: dict[int, Row]) -> Iterator[Text]:
 
 
 def _tuning_lines(result: Result, tuning: Tuning) -> Iterator[Text]:
+    if tuning.search.offers:
+        yield from paragraph(tables.TRADE_OFF)
+        yield from columns(tables.offers_table(tuning), right=(3, 4), indent=2, headings=1, breaks=" ,")
+        yield Text()
     yield from paragraph(tables.search_headline(tuning))
     yield from columns(tables.search_table(tuning), right=(2, 3), indent=2, headings=1, breaks=" ,")
     if files := tables.search_files(tuning):

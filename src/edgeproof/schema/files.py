@@ -95,15 +95,18 @@ def _as_utf8() -> Iterator[None]:
         raise Refusal(problem, "Rename that file or folder.") from None
 
 
+def nearby(folder: str) -> str:
+    """Return a folder's path from the working folder, if it is inside that."""
+    return str(Path(folder).relative_to(Path.cwd())) if Path(folder).is_relative_to(Path.cwd()) else folder
+
+
 def shown_folder(result: Result) -> str:
     """Return the run's folder for display: relative to the working folder, if it is inside that.
 
     Otherwise an anonymous result shows only the folder's name.
     """
-    folder, here = Path(result.folder), Path.cwd()
-    if folder.is_relative_to(here):
-        return str(folder.relative_to(here))
-    return folder.name if result.anonymous else str(folder)
+    folder = Path(result.folder)
+    return folder.name if result.anonymous and not folder.is_relative_to(Path.cwd()) else nearby(str(folder))
 
 
 # Arrays in .npz files.

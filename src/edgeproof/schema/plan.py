@@ -407,6 +407,9 @@ class Loads(Struct, frozen=True):
     ] = None
 
 
+Purpose = Literal["timing", "checking", "confirming"]
+
+
 class GroupPlan(Struct, frozen=True):
     """The plan for one model. `variants` are paths, URLs or hf: names, and the first is the baseline."""
 
@@ -474,6 +477,10 @@ class GroupPlan(Struct, frozen=True):
     host: Place | None = None
     # By index into `variants`, which stays the same when the files are moved or renamed.
     variant_inputs: dict[int, VariantInputs] = {}
+    # Set in a trial of `tune`, whose first row is the default. A trial leaves out what cannot change its answer.
+    trial: Purpose | None = None
+    # The indices of the variants that a search fitted to the limit of accuracy, whose pass needs more evidence.
+    fitted: tuple[Count, ...] = ()
 
     @property
     def host_name(self) -> str:

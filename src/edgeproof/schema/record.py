@@ -424,6 +424,10 @@ class Tuned(Tagged, frozen=True, tag="tuned"):
     crashes: Count = 0
     # False while the search goes on: the folder has no winning file yet.
     handed_over: bool = True
+    # By a finalist's row, the sentences that go with it if it wins.
+    remarks: dict[Count, list[str]] = {}
+    # A sentence for each earlier finalist that did not hold up.
+    setbacks: list[str] = []
 
 
 class GroupEnded(Tagged, frozen=True, tag="groupended"):

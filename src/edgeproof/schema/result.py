@@ -203,6 +203,21 @@ class Tried(Struct, frozen=True):
     detail: str
 
 
+class Offer(Struct, frozen=True):
+    """The best candidate of a `kind`: "lossless", "within" the limit of accuracy, or just "beyond" it.
+
+    `speedup` is rough. `accuracy_drop` is a limit under which one that is beyond would probably win.
+    """
+
+    kind: str
+    variant: str
+    route: str
+    bytes: Count
+    speedup: Amount | None
+    accuracy_cost: AccuracyCost | None
+    accuracy_drop: Amount | None
+
+
 class Search(Struct, frozen=True):
     seconds: Amount
     budget: Unbounded
@@ -211,6 +226,10 @@ class Search(Struct, frozen=True):
     # Whether the final check used other samples than the calibration and the search.
     held_out: bool
     tried: list[Tried]
+    chosen_budget: bool = False
+    # What the budget left no time for.
+    untried: list[str] = []
+    offers: list[Offer] = []
 
 
 class Tuning(Struct, frozen=True):

@@ -13,6 +13,7 @@ from datetime import datetime
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 from PIL import Image
 
 from edgeproof.errors import Refusal
@@ -264,6 +265,21 @@ class RunWriter:
             for name in (EVENTS, HEADER):
                 (self.folder / name).unlink(missing_ok=True)
             self.folder.rmdir()
+
+    def so_far(self, group: int, samples: int) -> Record:
+        """Return the record as it would be if a group's checks ended now, after its first samples."""
+        groups = [replace(each, samples=samples) if k == group else each for k, each in enumerate(self._header.groups)]
+        taken, events = self._taken, self.take_recent().events
+        self._taken = taken
+        return Record(str(self.folder), replace(self._header, groups=groups), [*events, Checked(group)])
+
+    def shorten(self, group: int, samples: int) -> None:
+        """Record that a group has only its first samples."""
+        groups = list(self._header.groups)
+        groups[group] = replace(groups[group], samples=samples, data=f"the first {samples} of {groups[group].data}")
+        self._header = replace(self._header, groups=groups)
+        with writing(self.folder):
+            write_whole(self.folder / HEADER, to_json(self._header))
 
     def take_recent(self) -> Record:
         """Return the events added since the last call.

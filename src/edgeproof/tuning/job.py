@@ -23,7 +23,7 @@ from edgeproof.execute.run import execute
 from edgeproof.formats.base import format_of
 from edgeproof.formats.description import Model
 from edgeproof.formats.downloads.download import fetch_model
-from edgeproof.formats.read import read_model, require_signature, side_files
+from edgeproof.formats.read import read_graph, read_model, require_signature, side_files
 from edgeproof.hosts.opening import open_host, refusing_if_lost
 from edgeproof.inputs.feed import Feed
 from edgeproof.inputs.shipped import Shipped
@@ -39,10 +39,13 @@ from edgeproof.schema.record import Candidate as Entry
 from edgeproof.schema.record import Event, GroupRecord, Header, Noted, Opened, Record, Shown, Tuned, VariantRecord
 from edgeproof.schema.values import Position, read_recipe
 from edgeproof.tuning import script
+from edgeproof.tuning.candidates import Candidate, File
 from edgeproof.tuning.journal import Journal, hash_sources
+from edgeproof.tuning.priors import Priors, convolution_share
+from edgeproof.tuning.resuming import restore, state_of
 from edgeproof.tuning.script import SAMPLE, script_text
-from edgeproof.tuning.session import Session, restore, state_of
-from edgeproof.tuning.trials import Candidate, File, HostGone, Trials
+from edgeproof.tuning.session import NoRoute, Session
+from edgeproof.tuning.trials import HostGone, Trials
 from edgeproof.variants.maker import Maker, why_not_convertible
 from edgeproof.worker.messages import Machine
 
@@ -78,7 +81,8 @@ def hand_over(journal: Journal, trial: Path, events: list[Event], original: Mode
     """Write the winner's file, script, plan and record. Call `show_so_far` first, which deletes an earlier winner."""
     folder, record = journal.folder, store.read_record(trial)
     record = Record(str(folder), record.header, [*record.events, *events])
-    best, header = analyze(record).best, record.header
+    result, header = analyze(record), record.header
+    best = result.best
     with store.writing(folder):
         if best is not None:
             winner, (group,) = header.candidates[best], header.groups
@@ -96,7 +100,8 @@ def hand_over(journal: Journal, trial: Path, events: list[Event], original: Mode
                 folder / SAMPLE, dict(zip((t.name for t in model.inputs), feed.sample(first)[0], strict=True))
             )
             shapes = [tuple(-1 if k in p.varying else size for k, size in enumerate(p.sizes)) for p in feed.ports(0)]
-            text = script_text(model, file.name, winner.route, shapes, feed.describe_inputs(0))
+            route = script.pinned(winner.route, result.rows[best].placement.kernels)
+            text = script_text(model, file.name, route, shapes, feed.describe_inputs(0))
             (folder / SCRIPT).write_text(text, "utf-8")
             (folder / PLAN).write_text(_plan(record, best, file.name, journal.request.settings), "utf-8")
     with store.revising(folder) as draft:
@@ -119,7 +124,7 @@ def _plan(record: Record, best: int, file: str, settings: Settings) -> str:
     kept = {key: value for key, value in settings.items() if key not in ONLY_FOR_THE_SEARCH}
     functions = [kept.pop(key) for key in FUNCTION_SETTINGS if is_from_python(kept.get(key))]
     kept = rebased(kept, here)
-    kept |= {key: value for key in ("frames", "portion") if (value := getattr(plan.inputs, key))}
+    kept |= {key: value for key in ("frames", "portion", "shapes") if (value := getattr(plan.inputs, key))}
     kept["on"] = list(dict.fromkeys(str(each.route) for each in candidates))
     variants = [located(plan.variants[0], here)]
     if candidates[1].variant:
@@ -147,7 +152,10 @@ FRAMES = 60
 class Job:
     """One search. The constructor reads the model and the samples, and refuses what does not fit; it writes nothing."""
 
-    def __init__(self, plan: GroupPlan, goal: str, functions: Mapping[str, Function], progress: Progress) -> None:
+    def __init__(
+        self, plan: GroupPlan, goal: str, fix_shapes: bool, functions: Mapping[str, Function], progress: Progress
+    ) -> None:
+        self.goal, self.fix_shapes = goal, fix_shapes
         fetched = fetch_model(plan.variants[0], progress)
         self._started, self.model = time.monotonic(), _read(fetched.path, plan)
         preprocess = load_function(plan.inputs.preprocess, functions, plan.inputs.function_python)
@@ -155,6 +163,9 @@ class Job:
         self._feed_of = partial(Feed, [self.model], seed=plan.seed, preprocess=preprocess, shipped=shipped)
         if (feed := self._feed_of(plan.inputs)).has_video and plan.inputs.frames is None:
             plan = replace(plan, inputs=replace(plan.inputs, frames=FRAMES))
+            feed = self._feed_of(plan.inputs)
+        if fix_shapes and feed.shapes_vary:
+            plan = replace(plan, inputs=replace(plan.inputs, shapes=_largest_shapes(feed)))
             feed = self._feed_of(plan.inputs)
         if feed.generated and any(read_recipe(text).calibrated for text in plan.making.precision):
             calibration_feed(plan, feed, self._feed_of, None if plan.making.calibration else JUDGING)
@@ -178,12 +189,18 @@ class Job:
         )
         return new_header(Plan((plan,)), machine, [group], {0: Entry(0, 0, self._default)}, [])
 
+    def _priors(self) -> Priors:
+        model, named = self.model, list(map(read_recipe, self.plan.making.precision))
+        shapes = {tensor.name: shape for tensor, shape in zip(model.inputs, self._feed.shapes(0), strict=True)}
+        share = convolution_share(read_graph(model, shapes).nodes)
+        return Priors(model, share, self.header.machine, self._routes, self.goal, named)
+
     def carry_out(self, journal: Journal, resumed: bool) -> bool:
         """Run the search, and return whether Ctrl-C interrupted it."""
         request = journal.request
 
         def report(doing: str, share: float) -> None:
-            self._progress(doing, min((time.monotonic() - session.started) / request.budget, 1))
+            self._progress(doing, min((time.monotonic() - session.started) / session.budget, 1))
 
         def run(trial: Plan, folder: Path, watching: Progress) -> tuple[Path, bool]:
             return execute(trial, folder, self._functions, watching, print_link)
@@ -192,10 +209,11 @@ class Job:
             journal.write(state_of(session, journal.state.handed_over))
             show_so_far(journal, *session.best_so_far(), self.header)
 
-        with Maker(self.model, self._feed, not self._feed.shapes_vary, report) as maker:
+        with Maker(self.model, self._feed, False, report) as maker:
             first = Candidate(File(self.plan.variants[0], self.model.bytes), self._default)
             trials = Trials(self._bare, first, journal.home, run, report)
-            session = Session(self.plan, trials, maker, self._feed, request.goal, request.budget)
+            session = Session(self.plan, trials, maker, self._feed, self._priors(), request.budget)
+            session.progress, session.search.fix_shapes = report, self.fix_shapes
             try:
                 if not resumed:
                     show_so_far(journal, *session.best_so_far(), self.header)
@@ -207,7 +225,7 @@ class Job:
             except store.CannotWrite as refusal:
                 raise store.with_what_is_kept(refusal, journal.folder) from None
             except Refusal as refusal:
-                if not resumed and not any(each.row for each in trials.candidates):
+                if not resumed and (isinstance(refusal, NoRoute) or not any(each.row for each in trials.candidates)):
                     journal.discard()
                     raise
                 kept = f"The finished trials are kept for: edgeproof tune --resume {journal.folder}"
@@ -217,8 +235,7 @@ class Job:
         trial: Path | None
         interrupted = False
         try:
-            session.explore(self._routes, journal.request.settings.get("threads"), self.header.machine.cores)
-            trial, events = session.confirm()
+            trial, events = session.find(journal.request.settings.get("threads"))
         except KeyboardInterrupt:
             (trial, events), interrupted = session.best_so_far(), True
         except Refusal as refusal:
@@ -232,6 +249,14 @@ class Job:
             show_so_far(journal, *session.best_so_far(), self.header)
             hand_over(journal, trial, events, self.model, self._feed)
         return interrupted
+
+
+def _largest_shapes(feed: Feed) -> dict[str, tuple[int, ...]]:
+    """Return the shapes that hold every sample, by the inputs' names."""
+    return {
+        port.tensor.name: tuple(port.varying[k][1] if k in port.varying else size for k, size in enumerate(port.sizes))
+        for port in feed.ports(0)
+    }
 
 
 def _read(path: Path, plan: GroupPlan) -> Model:
@@ -250,15 +275,18 @@ def _routes(plan: GroupPlan, model: Model, progress: Progress) -> tuple[Route, l
     """Return the default route, on the model's own runtime; the routes to try; and the host's description."""
     first = replace(plan, threads=plan.threads[:1])
     named = route_selection.named_routes(first)
-    with open_host(plan.host, named, progress) as host, refusing_if_lost(host):
-        chosen = named or route_selection.default_routes(first, model, route_selection.HostInventory(host), [])
-        machine = host.agent.describe()
     for route in named:
         if route.device not in script.DEVICES.get(route.runtime, ()):
             known = [f"{runtime}:{device}" for runtime, devices in script.DEVICES.items() for device in devices]
             raise Refusal(
                 f"`tune` does not search {route.runtime}:{route.device}.", f"Choose from: {listing(known, 12)}."
             )
+        if model.format not in routes.runtimes()[route.runtime].formats:
+            readers = " or ".join(name for name, _ in routes.tuned_routes(model.format))
+            raise Refusal(f"{route.runtime} does not read {format_of(model).title} files.", f"Use --on {readers}.")
+    with open_host(plan.host, named, progress) as host, refusing_if_lost(host):
+        chosen = named or route_selection.default_routes(first, model, route_selection.HostInventory(host), [])
+        machine = host.agent.describe()
     (default,) = routes.parse_route(routes.tuned_routes(model.format)[0][0], first.threads)
     default = replace(default, python=next((each.python for each in named if each.runtime == default.runtime), None))
     return default, [route for route in chosen if route.device in script.DEVICES.get(route.runtime, ())], machine

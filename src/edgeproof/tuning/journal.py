@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -21,7 +21,7 @@ from edgeproof.inputs.text import Sentences
 from edgeproof.inputs.tokenizing import tokenizer_files
 from edgeproof.plugins import Function, load_function
 from edgeproof.schema import store
-from edgeproof.schema.plan import GroupPlan, Route
+from edgeproof.schema.plan import GroupPlan, Purpose, Route
 from edgeproof.schema.result import Machine
 from edgeproof.schema.values import Recipe
 from edgeproof.tuning.samples import Shares
@@ -31,7 +31,6 @@ REQUEST, STATE = "request.json", "state.json"
 
 # A candidate. The user's own file has no recipe.
 Key = tuple[Recipe | None, Route]
-Purpose = Literal["timing", "checking", "confirming"]
 T = TypeVar("T")
 
 
@@ -41,7 +40,9 @@ class Request(Struct, frozen=True, kw_only=True):
     directory: str
     plan: GroupPlan
     goal: str
-    budget: float
+    # None to choose one from the model's cost.
+    budget: float | None
+    fix_shapes: bool = False
     # The settings as they were given, for the plan file that is written at the end.
     settings: dict[str, Any]
     machine: Machine
@@ -72,8 +73,8 @@ class State(Struct, frozen=True, kw_only=True):
     schema: str = SCHEMA
     # The seconds of the budget that are used up.
     spent: float = 0
-    # The split of the samples. Once fitted to the budget it never changes, so that the search never sees a confirmation
-    # sample.
+    # The budget and the split of the samples, once they are fitted to each other.
+    budget: float | None = None
     shares: Shares | None = None
     fixed_seconds: float = 0
     sample_seconds: float = 0
@@ -83,9 +84,9 @@ class State(Struct, frozen=True, kw_only=True):
     refused: list[tuple[Recipe, str]] = []
     rankings: list[tuple[Recipe, list[str]]] = []
     fixing: list[Key] = []
-    # Whether only the confirmation is left, and whether the budget cut the search.
+    # Whether only the confirmation is left, and what the budget left no time for.
     explored: bool = False
-    cut: bool = False
+    untried: list[str] = []
     # The files in the run's folder that belong to the winner so far.
     handed_over: list[str] = []
 

@@ -1,11 +1,14 @@
-"""Splits the samples: some calibrate, some guide the search, and the rest confirm its winner."""
+"""Splits the samples: some guide the search, some confirm its winner, and some calibrate."""
 
 import math
 from dataclasses import dataclass
 
 from edgeproof.schema.values import Portion
+from edgeproof.variants.maker import MOST_CALIBRATION_SAMPLES
 
-MOST_SEARCHED, MOST_CONFIRMING = 64, 400
+MOST_SEARCHED = 64
+# The samples are dealt into portions of at most this many.
+LARGEST_PORTION = 16
 
 
 def needed_for_int8(fewest: int) -> int:
@@ -21,32 +24,36 @@ class Shares:
     search: Portion | None
     confirm: Portion | None
     judging: Portion | None
-
-    @property
-    def one(self) -> Portion:
-        """A portion with only the first of the search's samples."""
-        place = self.search.indices(self.count)[0] + 1 if self.search else 1
-        return Portion(place, place, self.count)
+    # What confirms files that were not calibrated, for which the calibration samples are unseen too.
+    uncalibrated: Portion | None = None
 
     def size(self, portion: Portion | None) -> int:
         return len(portion.indices(self.count)) if portion else self.count
 
+    def few(self, wanted: int) -> Portion:
+        """Return about this many samples from all over. Any may be timed, since no answer is looked at."""
+        return Portion(1, 1, math.ceil(self.count / wanted))
 
-def share_out(count: int, fewest: int, calibrates: bool, affordable: int) -> Shares:
-    """Split `count` samples. Many or slow ones are thinned out to what one check can afford, but not below `fewest`."""
+
+def share_out(count: int, fewest: int, calibrates: bool, most_searched: int, most_confirming: int) -> Shares:
+    """Split `count` samples. Thinning a share to its most leaves the others alone, and never goes below `fewest`."""
     if count < 2:
         return Shares(count, None, None, None)
-    fine = max(1, count // needed_for_int8(fewest))
-    calibrating, half = (fine, 2 * fine) if calibrates else (0, fine)
-    of = calibrating + 2 * half
+    of = 10 * math.ceil(count / (10 * LARGEST_PORTION)) if count >= 10 else 5 if calibrates and count >= 5 else 2
 
-    def portion(start: int, most: int) -> Portion:
-        wanted = math.ceil(max(fewest, min(affordable, most)) / max(count // of, 1))
-        return Portion(start + 1, start + min(half, wanted), of)
+    def portions(samples: int) -> int:
+        return math.ceil(samples / (count // of))
+
+    judging = of - (min(of // 5, portions(MOST_CALIBRATION_SAMPLES)) if calibrates else 0)
+    searching = min(judging // 2, max(portions(fewest), min(round(0.3 * of), portions(MOST_SEARCHED))))
+
+    def share(start: int, end: int, most: int) -> Portion:
+        return Portion(start + 1, min(end, start + portions(max(fewest, most))), of)
 
     return Shares(
         count,
-        portion(calibrating, MOST_SEARCHED),
-        portion(calibrating + half, MOST_CONFIRMING),
-        Portion(calibrating + 1, of, of),
+        share(0, searching, most_searched),
+        share(searching, judging, most_confirming),
+        Portion(1, judging, of),
+        share(searching, of, most_confirming),
     )

@@ -1,6 +1,8 @@
 """Generates a short Python script that runs a file with a route's settings, and needs no edgeproof."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
 
 from edgeproof.analysis.advice import PLAN
 from edgeproof.formats.description import Model
@@ -69,6 +71,13 @@ def run(inputs):
 return run"""
 
 
+def pinned(route: Route, kernels: Collection[str]) -> Route:
+    """Return the route with the precision that it was checked in, which OpenVINO would lower on a CPU with bf16."""
+    if (route.runtime, route.device) != ("openvino", "cpu") or {"bf16", "fp16"} & set(kernels):
+        return route
+    return replace(route, options={"precision": "f32", **route.options})
+
+
 def script_text(model: Model, file: str, route: Route, shapes: list[tuple[int, ...]], inputs: Sequence[str]) -> str:
     """Return the script's source. `shapes` has -1 where samples differ, and `inputs` says how each is prepared."""
     imports, body = {"ort": _ort, "openvino": _openvino, "litert": _litert}[route.runtime](model, route, shapes)
@@ -108,24 +117,29 @@ def _ort(model: Model, route: Route, shapes: list[tuple[int, ...]]) -> tuple[str
 def _openvino(model: Model, route: Route, shapes: list[tuple[int, ...]]) -> tuple[str, list[str]]:
     spec: Spec = {"device": route.device, "threads": route.threads, "streams": route.streams, "options": route.options}
     device = route.device.upper() + (f".{route.options['index']}" if "index" in route.options else "")
+    properties = openvino.properties_of(spec | {"checking": False})
+    imports = 'os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")\nimport openvino as ov'
     lines = ["core = ov.Core()", "model = core.read_model(MODEL)"]
     if any(tensor.shape is None or None in tensor.shape for tensor in model.inputs):
-        lines.append(
-            f"model.reshape({ {t.tensor: list(shape) for t, shape in zip(model.inputs, shapes, strict=True)}!r})"
-        )
-    lines.append(
-        f"compiled = core.compile_model(model, {device!r}, {openvino.properties_of(spec | {'checking': False})!r})"
-    )
-    imports = 'os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")\nimport openvino as ov'
+        lines.append(f"model.reshape(dict(zip({[t.tensor for t in model.inputs]!r}, map(list, shapes))))")
     if route.streams > 1:
         lines.append("ov.Tensor(ov.Type.f32, [1]).data  # Two threads that both do this for the first time deadlock.")
-        imports = f"from functools import cache\n\n{imports}\n\n\n@cache\ndef shared():\n    "
-        imports, lines = imports + "\n    ".join([*lines, "return compiled"]) + "\n", ["compiled = shared()"]
-    return imports, [
-        *lines,
-        "request = compiled.create_infer_request()",
+    lines.append(f"return core.compile_model(model, {device!r}, {properties!r})")
+    compiling = "\n    ".join(["@cache\ndef compiled(shapes):", *lines])
+    return f"from functools import cache\n\n{imports}\n\n\n{compiling}\n", [
         f"inputs, outputs = {[t.name for t in model.inputs]!r}, {[t.name for t in model.outputs]!r}",
-        "return lambda values: dict(zip(outputs, request.infer([values[name] for name in inputs]).to_tuple()))",
+        f"measured = {tuple(shapes)!r}  # -1 takes any size.",
+        "request_for = cache(lambda shapes: compiled(shapes).create_infer_request())",
+        "request_for(measured)",
+        "",
+        "def run(values):",
+        "    arrays = [values[name] for name in inputs]",
+        "    # Other shapes than the measured ones are compiled on first use.",
+        "    sizes = (zip(own, np.shape(array)) for own, array in zip(measured, arrays))",
+        "    shapes = tuple(tuple(-1 if own == -1 else size for own, size in each) for each in sizes)",
+        "    return dict(zip(outputs, request_for(shapes).infer(arrays).to_tuple()))",
+        "",
+        "return run",
     ]
 
 
@@ -143,25 +157,22 @@ def _litert(model: Model, route: Route, shapes: list[tuple[int, ...]]) -> tuple[
             f"runner = interpreter.get_signature_runner({model.signature!r})",
             "return lambda inputs: runner(**inputs)",
         ]
-    resized = [
-        f"interpreter.resize_tensor_input(interpreter.get_input_details()[{k}]['index'], {list(shape)})"
-        for k, (tensor, shape) in enumerate(zip(model.inputs, shapes, strict=True))
-        if tensor.shape != shape and -1 not in shape
-    ]
     resizing = [
-        "    for name, tensor in inputs.items():",
-        "        interpreter.resize_tensor_input(tensor['index'], values[name].shape)",
-        "    interpreter.allocate_tensors()",
+        "    now = interpreter.get_input_details()",
+        "    if any(tuple(tensor['shape']) != values[name].shape for name, tensor in zip(inputs, now)):",
+        "        for name, tensor in inputs.items():",
+        "            interpreter.resize_tensor_input(tensor['index'], values[name].shape)",
+        "        interpreter.allocate_tensors()",
     ]
+    dynamic = any(tensor.shape != shape for tensor, shape in zip(model.inputs, shapes, strict=True))
     return imports, [
         *lines,
-        *resized,
         "interpreter.allocate_tensors()",
         f"inputs = dict(zip({[t.name for t in model.inputs]!r}, interpreter.get_input_details()))",
         f"outputs = dict(zip({[t.name for t in model.outputs]!r}, interpreter.get_output_details()))",
         "",
         "def run(values):",
-        *(resizing if any(-1 in shape for shape in shapes) else []),
+        *(resizing if dynamic else []),
         "    for name, tensor in inputs.items():",
         "        interpreter.set_tensor(tensor['index'], values[name])",
         "    interpreter.invoke()",

@@ -1,5 +1,6 @@
-"""The search: time candidates first, check only those that would win, and fix those that are fast but wrong."""
+"""The search: time candidates first, check only those that would win, and mend those that are fast but wrong."""
 
+import math
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -7,20 +8,31 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edgeproof.analysis.advice import SMALLER, is_right
+from edgeproof.checks.cost import ALLOWED_DROP
 from edgeproof.formats.read import side_files
 from edgeproof.notes import Note
 from edgeproof.schema.plan import Route
 from edgeproof.schema.result import Row
-from edgeproof.schema.values import Recipe
+from edgeproof.schema.values import Portion, Recipe
+from edgeproof.tuning.candidates import Candidate, File
+from edgeproof.tuning.priors import EIGHT_BITS, Priors
 from edgeproof.tuning.samples import Shares
-from edgeproof.tuning.trials import Candidate, Crash, File, Trials, more_exact, other_counts, other_options
+from edgeproof.tuning.trials import Crash, OutOfTime, Trials
 from edgeproof.variants.converter import ConverterCrashed, NoTime, NotMade
 from edgeproof.variants.maker import Maker
 
-AT_ONCE = 3
-# A failing candidate is fixed only if it leads by this much, since float layers will slow it.
-WORTH_FIXING = 0.9
-NARROW_DB = 6
+# Guesses are checked this many at a time while one check takes less than these seconds, and else one by one.
+AT_ONCE, QUICK_SECONDS = 3, 4
+# A failing candidate is mended only if it leads by this much, since float layers will slow it.
+WORTH_MENDING = 0.9
+# Costs this close are the same to a user, and to a trial's rough timing.
+SAME_COST = 1.03
+# Another runtime's best is varied too while it is this close.
+WITHIN_REACH = 1.3
+# A file that is fitted to the limit must stay within this share of it in the search, to hold on new samples.
+AIM = 0.8
+# A confirmation may settle what the search could not if it has this many times the samples.
+MORE_SAMPLES = 1.25
 
 
 def size_of(path: str, model_format: str) -> int:
@@ -29,15 +41,18 @@ def size_of(path: str, model_format: str) -> int:
 
 
 class Search:
-    """The steps of a search.
+    """The steps of a search. Each skips what is already known, so all of them can be run again.
 
-    `deadline` is on the monotonic clock. A step that would pass it is skipped, and `cut` is then true.
+    `deadline` is on the monotonic clock. A step that would pass it is skipped, and named in `untried`.
     """
 
-    def __init__(self, trials: Trials, maker: Maker, shares: Shares, goal: str, deadline: float) -> None:
-        self.trials, self.maker, self.shares, self.goal, self.deadline = trials, maker, shares, goal, deadline
+    def __init__(self, trials: Trials, maker: Maker, priors: Priors, shares: Shares, timed: Portion | None) -> None:
+        self.trials, self.maker, self.priors, self.shares, self.timed = trials, maker, priors, shares, timed
+        self.goal, self.deadline = priors.goal, math.inf
+        self.limit = trials.plan.checking.limits.get("accuracy_drop", ALLOWED_DROP)
+        self.fix_shapes = False
         self.notes: list[Note] = []
-        self.cut = False
+        self.untried: dict[str, None] = {}
         self.rankings: dict[Recipe, list[str]] = {}
         self.files: dict[Recipe, File | None] = {}
         # Why a converter refused a recipe, which it would do again.
@@ -47,9 +62,11 @@ class Search:
     def left(self) -> float:
         return self.deadline - time.monotonic()
 
+    # What the trials have shown.
+
     def ranked(self, candidates: Iterable[Candidate]) -> list[Candidate]:
-        useful = (each for each in candidates if each.ran and not self._only_rounds(each))
-        return sorted(useful, key=lambda each: each.cost(self.goal))
+        allowed = (each for each in candidates if each.ran and (self.fix_shapes or not each.file.fixed))
+        return sorted((each for each in allowed if not self._only_rounds(each)), key=lambda c: c.cost(self.goal))
 
     def _only_rounds(self, candidate: Candidate) -> bool:
         """Return whether a lossy file runs on the same kernels as a lossless one, so that it can lead only by noise."""
@@ -58,143 +75,181 @@ class Search:
         plain = (c for c in self.trials.candidates if c.ran and not c.file.lossy and c.route == candidate.route)
         return bool(candidate.kernels) and any(each.kernels == candidate.kernels for each in plain)
 
+    def accepts(self, candidate: Candidate) -> bool:
+        """Return whether a candidate has passed with room to spare, or lacks only the confirmation's samples."""
+        row, loss = candidate.check.row, candidate.loss
+        if row is None or loss is None or candidate.check.afresh:
+            return candidate.passes
+        if candidate.passes:
+            # A few labels are too coarse to show the room, but a loss by them is no proof of none either.
+            return not candidate.file.fitted or loss.value <= AIM * self.limit
+        more = self.shares.size(self.shares.confirm) >= MORE_SAMPLES * self.shares.size(self.shares.search)
+        allowed = 2 * self.limit if loss.source == "labels" else AIM * self.limit
+        return more and row.verdict == "unchecked" and "runtime" not in candidate.doubts and loss.value <= allowed
+
     @property
-    def passing(self) -> list[Candidate]:
-        return self.ranked(each for each in self.trials.candidates if each.passes)
+    def accepted(self) -> list[Candidate]:
+        return self.ranked(filter(self.accepts, self.trials.candidates))
+
+    @property
+    def hopeful(self) -> list[Candidate]:
+        """The candidates that are accepted or not yet checked, the best first."""
+        return self.ranked(each for each in self.trials.candidates if not each.judged or self.accepts(each))
 
     def leads(self, candidate: Candidate, margin: float = 1) -> bool:
-        """Return whether a candidate ran and costs less than `margin` times the best one that passes."""
-        if self.trials.uneven and not candidate.judged and self.goal != "size":
-            return candidate.ran
-        return candidate.ran and all(candidate.cost(self.goal) < margin * c.cost(self.goal) for c in self.passing[:1])
+        """Return whether a candidate costs less than `margin` times the best accepted one, at its thread count."""
+        rivals = [each for each in self.accepted if each.counts == candidate.counts] or self.accepted
+        return candidate.ran and all(candidate.cost(self.goal) < margin * c.cost(self.goal) for c in rivals[:1])
 
-    def file(self, recipe: Recipe) -> File | None:
+    # Making, timing and checking, while there is time.
+
+    def file(self, recipe: Recipe | None) -> File | None:
         """Return the file for a recipe, making it if there is time, or None if it cannot be made."""
-        if recipe not in self.files and self._affordable(1):
+        if recipe is None:
+            return self.trials.default.file
+        if recipe not in self.files and self._affordable([recipe.label]):
             try:
-                made = self.maker.make(recipe, self.left)
+                made = self.maker.make(recipe, self.left if self.left < math.inf else None)
                 self.files[recipe] = File(made.path, size_of(made.path, self.maker.model.format), recipe, made.words)
             except ConverterCrashed as reason:
                 self.files[recipe] = None
                 self.trials.crashes.append(Crash(recipe.label, str(reason)))
-            except NoTime as reason:
-                self._go_without(recipe, str(reason))
+            except NoTime:
+                self.files[recipe] = self.untried[recipe.label] = None
             except NotMade as reason:
                 self.refuse(recipe, str(reason))
             self.trials.save()
         return self.files.get(recipe)
 
     def refuse(self, recipe: Recipe, reason: str) -> None:
-        self.refused[recipe] = reason
-        self._go_without(recipe, reason)
-
-    def _go_without(self, recipe: Recipe, reason: str) -> None:
-        self.files[recipe] = None
-        if "nothing to repair" not in reason:
+        self.refused[recipe], self.files[recipe] = reason, None
+        if "nothing to repair" not in reason and (self.fix_shapes or not recipe.fixed):
             self.notes.append(Note("variant-not-made", f"{recipe.label} could not be made. {reason}"))
+
+    def candidates(self, pairs: Iterable[tuple[Recipe | None, Route]]) -> list[Candidate]:
+        return [self.trials.candidate(file, route) for recipe, route in pairs if (file := self.file(recipe))]
+
+    def _affordable(self, names: Sequence[str], samples: int = 0) -> int:
+        """Return how many of the named candidates a trial has time for. The others count as untried."""
+        count = sum(self.trials.seconds(k + 1, samples) <= self.left for k in range(len(names)))
+        self.untried |= dict.fromkeys(names[count:])
+        return count
+
+    def _time(self, candidates: Iterable[Candidate], name: str = "", beside: Sequence[Candidate] = ()) -> None:
+        new = [each for each in dict.fromkeys(candidates) if not each.row]
+        names = [name or self._plain_name(each) for each in new]
+        if chosen := new[: self._affordable(names)]:
+            try:
+                self.trials.time([*beside, *chosen], self.timed)
+            except OutOfTime:
+                self.untried |= dict.fromkeys(names)
+
+    def _check(self, candidates: Sequence[Candidate]) -> bool:
+        """Check those that are new, and return whether any was."""
+        new = list({each.check: each for each in reversed(candidates) if not each.judged}.values())[::-1]
+        names = [f"a check of {self._plain_name(each)}" for each in new]
+        if chosen := new[: self._affordable(names, self.shares.size(self.shares.search))]:
+            try:
+                self.trials.check(chosen, self.shares.search)
+            except OutOfTime:
+                self.untried |= dict.fromkeys(names)
+                return False
+        return bool(chosen)
+
+    @staticmethod
+    def _plain_name(candidate: Candidate) -> str:
+        return f"{candidate.file.label} on {candidate.route.runtime}:{candidate.route.device}"
+
+    @property
+    def _at_once(self) -> int:
+        return AT_ONCE if self.trials.seconds(0, self.shares.size(self.shares.search)) < QUICK_SECONDS else 1
+
+    # The steps.
 
     def retry(self) -> None:
         """Time the candidates that a crash left without a result, regardless of the remaining budget."""
         if lost := [each for each in self.trials.to_retry if not each.row]:
-            self.trials.try_out(lost, self.shares.one, judging=self.shares.size(self.shares.search) == 1)
+            self.trials.time(lost, self.timed)
 
-    def screen(self, files: Iterable[File | None], routes: Sequence[Route], count: int | None = None) -> None:
-        """Time files on routes, on one sample: the first `count` pairs, or else as many as there is time for."""
-        new = [c for file in files if file for route in routes if not (c := self.trials.candidate(file, route)).row]
-        if chosen := new[: count or self._affordable(len(new))]:
-            self.trials.try_out(chosen, self.shares.one, judging=self.shares.size(self.shares.search) == 1)
+    def screen(self, recipes: Iterable[Recipe | None]) -> None:
+        """Time each recipe's file on the routes where it may gain."""
+        self._time(self.candidates((recipe, route) for recipe in recipes for route in self.priors.routes_for(recipe)))
 
     def settle(self) -> None:
-        """Check the leading candidates until the leader has passed."""
-        while leading := [c for c in self.ranked(self.trials.candidates) if not c.judged and self.leads(c)]:
-            if not self._judge(leading[:AT_ONCE]):
+        """Check the leading candidates until the leader is accepted."""
+        while leading := [each for each in self.hopeful if not each.judged and self.leads(each)]:
+            # The first guess is mostly right, so others are checked beside it only once one has failed.
+            missed = any(each.judged and not each.passes for each in self.trials.candidates)
+            if not self._check(leading[: self._at_once if missed else 1]):
                 return
 
-    def fix(self) -> None:
-        """Look for passing versions of fast candidates that fail: with exact options, or layers kept in float."""
+    def mend(self) -> None:
+        """Look for passing versions of fast candidates that fail: by a cure for their runtime, or a better recipe."""
         attempted: set[object] = set()
+        first_counts = self.trials.default.counts
         while True:
-            wrong = (c for c in self.trials.candidates if c.judged and not c.passes)
-            failing = (c for c in wrong if c.fixing or self.leads(c, WORTH_FIXING))
-            plain = (c for c in self.ranked(failing) if not (c.file.recipe and c.file.recipe.in_float))
-            candidate = next((each for each in plain if each not in attempted), None)
-            if candidate is None or candidate.row is None:
+            wrong = (c for c in self.trials.candidates if c.judged and not self.accepts(c) and not c.file.fitted)
+            worth = [c for c in wrong if c.check.mending or self.leads(c, WORTH_MENDING)]
+            # Versions are compared at one thread count, which is varied afterwards.
+            order = sorted(self.ranked(worth), key=lambda each: each.counts != first_counts)
+            if (candidate := next((each for each in order if each.check not in attempted), None)) is None:
                 return
-            attempted.add(candidate)
-            candidate.fixing = True
-            checks = {name for name, check in candidate.row.checks.made.items() if check.verdict != "pass"}
-            if "runtime" in checks:
-                self._fix_runtime(candidate, "int8" in candidate.kernels)
-            elif candidate.file.lossy and candidate.file not in attempted:
-                attempted.add(candidate.file)
-                self._keep_in_float(candidate)
+            attempted.add(candidate.check)
+            candidate.check.mending, recipe = True, candidate.file.recipe
+            if "runtime" in candidate.doubts:
+                self._time(self.candidates(self.priors.cures(recipe, candidate.route, "int8" in candidate.kernels)))
+            elif recipe and candidate.file.lossy and _family(recipe) not in attempted:
+                attempted.add(_family(recipe))
+                self._lose_less(candidate, recipe)
             self.settle()
 
-    def add_fallback(self) -> None:
-        """Prepare a more exact runner-up if the best passes only narrowly, since it may fail on new samples."""
-        best = next(iter(self.passing), None)
-        if best and best.file.lossy and best.margin_db < NARROW_DB and (recipe := best.file.recipe):
-            layers, count = self._most_sensitive(recipe), 2 * len(recipe.in_float) + 3
-            if count < len(layers) and (file := self.file(replace(recipe, in_float=tuple(layers[:count])))):
-                self._judge([self.trials.candidate(file, best.route)])
-
-    def vary(self, threads: Sequence[int], cores: int) -> None:
-        """Try other options, and then other thread counts, for the best passing candidate of the two best runtimes."""
-        for step in ("options", "threads"):
-            best = {each.route.runtime: each for each in reversed(self.passing)}
-            new: list[Candidate] = []
-            for each in self.ranked(best.values())[:2]:
-                options = other_options(each.route, each.kernels)
-                others = options if step == "options" else other_counts(each.route, threads, cores, self.goal)
-                new += (c for route in others if not (c := self.trials.candidate(each.file, route)).row)
-            if chosen := new[: self._affordable(len(new))]:
-                self.trials.try_out([*self.passing[:1], *chosen], self.shares.one, judging=False)
-            self.settle()
-
-    def _affordable(self, candidates: int, samples: int = 1) -> int:
-        """Return how many of the candidates a trial has time for."""
-        count = sum(self.trials.seconds(k + 1, samples) <= self.left for k in range(candidates))
-        self.cut |= count < candidates
-        return count
-
-    def _judge(self, candidates: Sequence[Candidate]) -> list[Candidate]:
-        new = [each for each in candidates if not each.judged]
-        chosen = new[: self._affordable(len(new), self.shares.size(self.shares.search))]
-        if chosen:
-            self.trials.try_out(chosen, self.shares.search, judging=True)
-        return chosen
-
-    def _fix_runtime(self, candidate: Candidate, in_int8: bool) -> None:
-        self.screen([candidate.file], list(more_exact(candidate.route, in_int8)))
-        if (recipe := candidate.file.recipe) and recipe.precision == "int8" and not candidate.route.options:
-            self.screen([self.file(replace(recipe, precision="int8-7bit"))], [candidate.route])
+    def _lose_less(self, failing: Candidate, recipe: Recipe) -> None:
+        """Try the recipe's more exact versions. Unless one passes at its speed, keep layers of the best in float."""
+        pairs = list(self.priors.more_exact(recipe, failing.route))
+        pairs = [pair for pair in pairs if self.maker.calibration or not pair[0].calibrated]
+        versions: list[Candidate] = []
+        # Fixed before the first check, which changes what a check is thought to cost.
+        for start in range(0, len(pairs), step := self._at_once):
+            self._check(new := self.candidates(pairs[start : start + step]))
+            versions += (each for each in new if each.judged and each.ran)
+            quick = (each for each in versions if each.cost(self.goal) < SAME_COST**2 * failing.cost(self.goal))
+            if any(map(self.accepts, quick)):
+                return
+        sound = [c for c in versions if not self.accepts(c) and "runtime" not in c.doubts]
+        better = [
+            c for c in sound if c.error < 0.9 * failing.error and c.cost(self.goal) < 1.1 * failing.cost(self.goal)
+        ]
+        self._keep_in_float(min(better, key=lambda each: each.error, default=failing))
 
     def _most_sensitive(self, recipe: Recipe) -> list[str]:
-        plain = replace(recipe, in_float=())
-        if plain not in self.rankings and self.maker.calibration and self._affordable(3) == 3:
+        if recipe not in self.rankings and self.maker.calibration:
+            if self.trials.seconds(2, self.shares.size(self.shares.search)) > self.left:
+                self.untried[f"{recipe.label} with layers in float"] = None
+                return []
             try:
-                self.rankings[plain] = self.maker.most_sensitive(plain, min(self.left / 5, 20))
+                self.rankings[recipe] = self.maker.most_sensitive(recipe, min(self.left / 5, 10))
             except ConverterCrashed as reason:
                 self.trials.crashes.append(Crash("the ranking of the layers", str(reason)))
             except NotMade as reason:
                 self.notes.append(Note("variant-not-made", f"The layers could not be ranked. {reason}"))
             self.trials.save()
-        return self.rankings.setdefault(plain, [])
+        return self.rankings.setdefault(recipe, [])
 
     def _keep_in_float(self, failing: Candidate) -> None:
-        """Double the number of float layers until the candidate passes, and then narrow down to the fewest."""
+        """Keep more and more layers in float until the candidate passes, and then narrow down while that gains."""
         recipe = failing.file.recipe
         assert recipe is not None
         layers = self._most_sensitive(recipe)
         while True:
-            judged = self._with_float_layers(failing)
-            enough = min((count for count, each in judged.items() if each.passes), default=None)
-            too_few = max((count for count in judged if enough is None or count < enough), default=0)
-            if enough is None and too_few and not self.leads(judged[too_few]):
+            judged = {0: failing} | self._with_float_layers(failing)
+            too_few = max(count for count, each in judged.items() if each.check.afresh or not count)
+            enough = min((n for n, each in judged.items() if n >= too_few and self.accepts(each)), default=None)
+            too_few = max(count for count in judged if enough is None or count < enough)
+            if not self.leads(judged[too_few], 1 / SAME_COST):
                 return
-            counts = _next_counts(too_few, enough, len(layers))
-            files = [self.file(replace(recipe, in_float=tuple(layers[:count]))) for count in counts]
-            if not self._judge([self.trials.candidate(file, failing.route) for file in files if file]):
+            counts = _next_counts(too_few, enough, len(layers), self._at_once)
+            pairs = [(replace(recipe, in_float=tuple(layers[:count])), failing.route) for count in counts]
+            if not self._check(self.candidates(pairs)):
                 return
 
     def _with_float_layers(self, plain: Candidate) -> dict[int, Candidate]:
@@ -206,46 +261,77 @@ class Search:
                 found[len(recipe.in_float)] = each
         return found
 
+    def vary(self, threads: Sequence[int]) -> None:
+        """Try other options, and then other thread counts, on the best of each runtime that is within reach."""
+        trials, priors = self.trials, self.priors
+        options = [(c, route) for c in self._contenders() for route in priors.other_options(c.route, c.kernels)]
+        self._time((trials.candidate(c.file, route) for c, route in options), "other options", self.accepted[:1])
+        self.settle()
+        # The winner must beat the default on as many cores, and so must a lossless runner-up.
+        varied = dict.fromkeys([*self._contenders(), *[trials.default] * trials.default.ran])
+        counts = [trials.candidate(c.file, route) for c in varied for route in priors.other_counts(c.route, threads)]
+        self._time(counts, "other thread counts", self._contenders()[:1])
+        self.settle()
 
-def _next_counts(too_few: int, enough: int | None, layers: int) -> list[int]:
+    def _contenders(self) -> list[Candidate]:
+        # At the first thread count, so that a second round of the search picks like the first.
+        hopeful = [each for each in self.hopeful if each.counts == self.trials.default.counts] or self.hopeful
+        named = [each for each in self.hopeful[:1] if each.route in self.priors.routes]
+        best = self.ranked({each.route.runtime: each for each in reversed([*named, *hopeful])}.values())[:2]
+        return [each for each in best if each.cost(self.goal) < WITHIN_REACH * best[0].cost(self.goal)]
+
+    def fix_the_shapes(self) -> None:
+        """Time the best candidate with its dynamic dimensions fixed. It may win only with `fix_shapes`."""
+        for best in [each for each in self.accepted if not each.file.fixed][:1]:
+            recipe = replace(best.file.recipe or Recipe("repaired"), fixed=True)
+            self._time(self.candidates([(recipe, best.route)]), beside=[best])
+            self.settle()
+
+    # The finalists.
+
+    def default_beside(self, candidate: Candidate) -> Candidate:
+        """Return the default on as many cores as a candidate, so that no gain comes from them."""
+        threads, streams = candidate.counts
+        cores = max(threads, min(threads * streams, self.priors.machine.cores))
+        return self.trials.candidate(self.trials.default.file, replace(self.trials.default.route, threads=cores))
+
+    def _gains(self, candidate: Candidate) -> bool:
+        default = self.default_beside(candidate)
+        if candidate is default:
+            return False
+        if default.judged and not default.passes:
+            return True
+        return candidate.cost(self.goal) < SMALLER * (default if default.ran else self.trials.default).cost(self.goal)
+
+    def finalists(self) -> list[Candidate]:
+        """Return the best candidate if it gains on the default and, if it is lossy, the best lossless one that does."""
+        # With a budget too short to check the leader, the confirmation is its check.
+        hopeful = self.hopeful
+        if not hopeful or not self._gains(best := hopeful[0]):
+            return []
+        lossless = [each for each in hopeful if not each.lossy and self._gains(each)]
+        if not best.lossy or not lossless or lossless[0].check is self.trials.default.check:
+            return [best]
+        route = replace(lossless[0].route, threads=best.route.threads, streams=best.route.streams)
+        return [best, self.trials.candidate(lossless[0].file, route)]
+
+
+def _family(recipe: Recipe) -> tuple[str, str]:
+    return EIGHT_BITS.get(recipe.precision, recipe.precision), recipe.part
+
+
+def _next_counts(too_few: int, enough: int | None, layers: int, at_once: int) -> list[int]:
     if enough is None:
-        counts = {min(max(1, 2 * too_few) * 2**k, layers - 1) for k in range(AT_ONCE)}
+        first = 3 * too_few or (1 if at_once > 1 else 2)
+        counts = {min(first * 3**k, layers - 1) for k in range(at_once)}
     else:
-        counts = {too_few + round((enough - too_few) * k / (AT_ONCE + 1)) for k in range(1, AT_ONCE + 1)}
+        counts = {too_few + round((enough - too_few) * k / (at_once + 1)) for k in range(1, at_once + 1)}
     return sorted(count for count in counts if too_few < count < (enough or layers))
 
 
-# Choosing the finalists for the confirmation, and their order of preference.
-
-
-def choose_finalists(search: Search) -> list[Candidate]:
-    """Return the best candidate and, in case it fails on new samples, a more exact one and the best lossless one."""
-    trials, goal, default = search.trials, search.goal, search.trials.default
-    # With a budget too short to check them, the confirmation is their check.
-    unjudged = [c for c in search.ranked(trials.candidates) if not c.judged and search.leads(c)]
-    hopeful = search.ranked([*search.passing, *unjudged[:2]])
-    ahead = [c for c in hopeful if not default.passes or c.cost(goal) < SMALLER * default.cost(goal)]
-    if not ahead:
-        return []
-    best, *others = ahead
-    lossless = [c for c in others if not c.file.lossy]
-    safer = [c for c in others if c.file.lossy and c.passes and (not best.passes or _error(c) < 0.9 * _error(best))]
-    spares = [*safer[:1], *lossless[:1]] if best.file.lossy or not best.passes else []
-    counts = {"threads": best.route.threads, "streams": best.route.streams}
-    return list(dict.fromkeys([best, *(trials.candidate(c.file, replace(c.route, **counts)) for c in spares)]))
-
-
-def _error(candidate: Candidate) -> float:
-    return candidate.row.error.value if candidate.row and candidate.row.error else 0
-
-
-def in_order(rows: Sequence[Row], finalists: int, goal: str) -> list[int]:
-    """Return the finalists' rows in order of preference.
-
-    A runner-up is more exact than the leader, so it goes first if it turns out no slower.
-    """
-    order = list(range(1, finalists + 1))
-    if finalists < 2 or goal == "size" or not is_right(rows[1]):
+def in_order(rows: Sequence[Row], goal: str) -> list[int]:
+    """Return the rows of a confirmation's finalists, by preference. A lossless runner-up leads if it is no slower."""
+    order = list(range(1, len(rows)))
+    if len(order) < 2 or goal == "size" or not all(is_right(rows[k]) for k in order):
         return order
-    speeds = {k: rows[k].speedup.value or 0 for k in order if is_right(rows[k])}
-    return list(dict.fromkeys([*(k for k in speeds if k > 1 and speeds[k] >= speeds[1]), *order]))
+    return order[::-1] if (rows[2].speedup.value or 0) >= (rows[1].speedup.value or 0) else order

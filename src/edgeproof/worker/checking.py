@@ -70,7 +70,7 @@ class Checker:
         self.resident: dict[str, WorkerProcess] = {}
         self.worker_pool = WorkerPool()
         # Never shut down: Linux would take a thread's end for the death of its workers' parent.
-        self.pool = ThreadPoolExecutor(min(4, len(system.usable_cores())))
+        self.pool = ThreadPoolExecutor(len(system.usable_cores()))
 
     def check(self, jobs: list[Job], more: bool) -> Iterator[CheckEvent]:
         """Yield an event per job, after its large outputs. With `more`, workers stay for the next batch if they fit."""

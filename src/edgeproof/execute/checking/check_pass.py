@@ -7,7 +7,9 @@ from msgspec.structs import replace
 
 from edgeproof.checks import values
 from edgeproof.checks.comparison import SAME_PRECISION_DB
+from edgeproof.checks.event_index import EventIndex
 from edgeproof.checks.values import Array, Outputs, Tolerance, differences
+from edgeproof.checks.verdict import judge_row
 from edgeproof.errors import suggest
 from edgeproof.execute.batch import Batch
 from edgeproof.execute.checking.answers import AnswerLog, answer_log
@@ -133,6 +135,8 @@ class CheckPass:
             end = min(start + size, feed.count)
             self.context.progress(f"Checking {self.group.name}", start / feed.count)
             start, size = end, self._check(Batch(self.context, list(range(start, end)), more=end < feed.count))
+            if end < feed.count and self._is_decided(end):
+                self._stop_at(end)
         for variant, model in enumerate(self.group.models):
             for note in (*model.notes, *feed.clipping(variant)):
                 self.context.note_variant(variant, note)
@@ -143,9 +147,24 @@ class CheckPass:
             self.answers.record()
         if self.gallery:
             self.gallery.record()
-        if self.answers and self.context.alive:
+        if self.answers and self.context.alive and self.group.plan.trial != "checking":
             suggest_preprocessing(self.context, self.comparer.tasks.get(0), self.references.route(0))
         self.context.writer.add(Checked(self.group.number))
+
+    def _is_decided(self, samples: int) -> bool:
+        """Return whether every candidate of a trial has failed on the first samples. Labels could still clear one."""
+        rows = [row for row in self.context.alive if row]
+        if self.group.plan.trial in (None, "timing") or not rows or self.group.labels.form or self.group.feed.stream:
+            return False
+        event_index = EventIndex(self.context.writer.so_far(self.group.number, samples))
+        return all(judge_row(event_index, row).verdict == "fail" for row in rows)
+
+    def _stop_at(self, samples: int) -> None:
+        self.group.feed.keep(self.group.feed.kept[:samples])
+        self.context.writer.shorten(self.group.number, samples)
+        self.timed.samples = [sample for sample in self.timed.samples if sample < samples]
+        for host in {self.context.host, self.context.home}:
+            list(host.agent.check(jobs=[], more=False))  # It closes the workers that stayed for the next batch.
 
     def _announce(self, stream: Stream) -> None:
         states = sorted({name for variant in range(len(self.group.models)) for name in stream.state_outputs(variant)})
@@ -339,6 +358,8 @@ class CheckPass:
         if route := self.references.route(variant):
             job = batch.queue(f"reference {variant} {route}", variant, route, self._inputs(variant, batch))
             batch.stream(job, variant)
+            if not self.group.feed.stream and variant not in self.random and not self.group.plan.timing.survey:
+                batch.reuse(job, self.group.model_on(variant, route), route)
             self.probes[variant].queue(batch, route)
 
     def _settle_reference(self, variant: int, batch: Batch) -> list[Outputs] | None:

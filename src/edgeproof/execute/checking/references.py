@@ -135,7 +135,9 @@ class References:
         group = context.group
         for variant, model in enumerate(group.models):
             plain = group.plain(variant)
-            if not group.plan.timing.survey:
+            if group.plan.trial == "timing":
+                self._choices[variant].clear()
+            elif not group.plan.timing.survey:
                 self._speed_up(variant, plain or model)
             elif format_of(model).slow_reference and ((plain or model).macs or 0) > SURVEYED_MACS:
                 self._choose_optimized(variant)
