@@ -27,7 +27,7 @@ def _outcome(search: Search, candidate: Candidate) -> tuple[str, str]:
     if candidate.file.fixed and not search.fix_shapes:
         return "dropped", "needs --fix-shapes"
     if not candidate.judged:
-        leads = candidate in search.hopeful and search.leads(candidate)
+        leads = candidate in search.hopeful and search.awaits_check(candidate)
         return "not reached" if leads or not candidate.speedups else "dropped", ""
     if row.verdict == "pass" or not row.checks.made:
         return row.verdict, "too near the limit" if candidate.passes and not search.accepts(candidate) else ""

@@ -29,10 +29,11 @@ EIGHT_BITS = {seven: eight for eight, seven in SEVEN_BITS.items()}
 DOT_PRODUCT = {"avx512_vnni", "avx_vnni", "amx_int8", "asimddp"}
 BF16 = {"avx512_bf16", "amx_bf16", "bf16"}
 FP16 = {"avx512_fp16", "asimdhp"}
+DATA_DEPENDENT = re.compile(r"^(if|loop|while|non_?zero|where|compress|unique)$|non_?max|detection_?post", re.I)
 # A kind of layer gets a recipe of its own from this share of the work.
 NOTABLE_SHARE = 0.25
 # A runtime folds a file's constants by itself, so a large file gains from a repair only if it has a known fault.
-SMALL_BYTES = 40 * 10**6
+SMALL_BYTES = 20 * 10**6
 
 
 def convolution_share(nodes: Sequence[Node]) -> float:
@@ -79,6 +80,11 @@ class Priors:
         return self.convolution_share <= 1 - NOTABLE_SHARE
 
     @property
+    def time_may_vary(self) -> bool:
+        """Whether the model's work can depend on the values of its input."""
+        return any(DATA_DEPENDENT.search(operator.type) for operator in self.model.operators)
+
+    @property
     def repair_may_gain(self) -> bool:
         faulty = any(note.code == "weights-as-inputs" for note in self.model.notes)
         return faulty or self.model.bytes < SMALL_BYTES or self.goal == "size" or Recipe("repaired") in self.named
@@ -97,7 +103,7 @@ class Priors:
         if self._convolves:
             found.append(Recipe("int8-7bit"))
         # Dynamic int8 makes convolutions several times slower. Smoothing costs no speed, and often saves the mending.
-        if self._multiplies or self.goal == "size":
+        if self.convolution_share < 0.5 or self.goal == "size":
             found.append(Recipe("int8-dynamic-7bit", smoothed=can_calibrate and self._multiplies))
         # For matrix products, calibrated ranges gain over dynamic ones only where the products themselves are quick.
         only_static = not any(route.runtime == "ort" for route in self.routes)

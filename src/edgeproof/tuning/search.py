@@ -96,6 +96,10 @@ class Search:
         """The candidates that are accepted or not yet checked, the best first."""
         return self.ranked(each for each in self.trials.candidates if not each.judged or self.accepts(each))
 
+    def awaits_check(self, candidate: Candidate) -> bool:
+        """Return whether a candidate is not checked yet, and leads by more than rough times can stray."""
+        return not candidate.judged and self.leads(candidate, 1 / SAME_COST)
+
     def leads(self, candidate: Candidate, margin: float = 1) -> bool:
         """Return whether a candidate costs less than `margin` times the best accepted one, at its thread count."""
         rivals = [each for each in self.accepted if each.counts == candidate.counts] or self.accepted
@@ -177,7 +181,7 @@ class Search:
 
     def settle(self) -> None:
         """Check the leading candidates until the leader is accepted."""
-        while leading := [each for each in self.hopeful if not each.judged and self.leads(each)]:
+        while leading := [each for each in self.hopeful if self.awaits_check(each)]:
             # The first guess is mostly right, so others are checked beside it only once one has failed.
             missed = any(each.judged and not each.passes for each in self.trials.candidates)
             if not self._check(leading[: self._at_once if missed else 1]):
@@ -267,17 +271,19 @@ class Search:
         options = [(c, route) for c in self._contenders() for route in priors.other_options(c.route, c.kernels)]
         self._time((trials.candidate(c.file, route) for c, route in options), "other options", self.accepted[:1])
         self.settle()
-        # The winner must beat the default on as many cores, and so must a lossless runner-up.
-        varied = dict.fromkeys([*self._contenders(), *[trials.default] * trials.default.ran])
+        # The winner must beat the default on as many cores, and the lossless files that would be its runner-up.
+        enough = trials.default.cost(self.goal) / SAME_COST**2
+        exact = [each for each in self._contenders(lossless=True) if each.cost(self.goal) < enough]
+        varied = dict.fromkeys([*self._contenders(), *exact, *[trials.default] * trials.default.ran])
         counts = [trials.candidate(c.file, route) for c in varied for route in priors.other_counts(c.route, threads)]
         self._time(counts, "other thread counts", self._contenders()[:1])
         self.settle()
 
-    def _contenders(self) -> list[Candidate]:
-        # At the first thread count, so that a second round of the search picks like the first.
-        hopeful = [each for each in self.hopeful if each.counts == self.trials.default.counts] or self.hopeful
-        named = [each for each in self.hopeful[:1] if each.route in self.priors.routes]
-        best = self.ranked({each.route.runtime: each for each in reversed([*named, *hopeful])}.values())[:2]
+    def _contenders(self, lossless: bool = False) -> list[Candidate]:
+        # At the routes' own thread counts, so that a second round of the search picks like the first.
+        first = {(route.threads, route.streams) for route in (self.trials.default.route, *self.priors.routes)}
+        hopeful = [each for each in self.hopeful if each.counts in first and not (lossless and each.lossy)]
+        best = self.ranked({each.route.runtime: each for each in reversed(hopeful)}.values())[:2]
         return [each for each in best if each.cost(self.goal) < WITHIN_REACH * best[0].cost(self.goal)]
 
     def fix_the_shapes(self) -> None:
@@ -307,13 +313,11 @@ class Search:
         """Return the best candidate if it gains on the default and, if it is lossy, the best lossless one that does."""
         # With a budget too short to check the leader, the confirmation is its check.
         hopeful = self.hopeful
-        if not hopeful or not self._gains(best := hopeful[0]):
+        best = next((each for each in hopeful if each.judged or self.awaits_check(each)), None)
+        if best is None or not self._gains(best):
             return []
-        lossless = [each for each in hopeful if not each.lossy and self._gains(each)]
-        if not best.lossy or not lossless or lossless[0].check is self.trials.default.check:
-            return [best]
-        route = replace(lossless[0].route, threads=best.route.threads, streams=best.route.streams)
-        return [best, self.trials.candidate(lossless[0].file, route)]
+        lossless = [each for each in hopeful if not each.lossy and each.counts == best.counts and self._gains(each)]
+        return [best, *lossless[:1]] if best.lossy else [best]
 
 
 def _family(recipe: Recipe) -> tuple[str, str]:

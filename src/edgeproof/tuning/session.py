@@ -43,7 +43,8 @@ FIRST_LOOK = 0.15
 CALLS_A_SAMPLE, SLOW_CALLS_A_SAMPLE, READING_SECONDS = 3, 20, 0.01
 CALLS_A_SET = 10
 CLOSING_SECONDS = 2
-TIMED_SAMPLES = 4
+# The samples that candidates are timed on: more where their shapes differ, and where their values may matter.
+TIMED_SAMPLES, TIMED_SHAPES, TIMED_VALUES = 2, 4, 8
 
 
 class Session:
@@ -62,7 +63,8 @@ class Session:
         self.recipes = [] if why_not_convertible(maker.model) else priors.recipes(self.enough)
         self.calibrates = bool(self.recipes) and self.enough and not plan.making.calibration
         shares = self._shares(self.count, self.count)
-        self.search = Search(trials, maker, priors, shares, shares.few(TIMED_SAMPLES))
+        timed = TIMED_SHAPES if feed.shapes_vary else TIMED_VALUES if priors.time_may_vary else TIMED_SAMPLES
+        self.search = Search(trials, maker, priors, shares, shares.few(timed))
         # Whether the split is fitted to the budget, and whether the search has ended with nothing to try again.
         self.fitted = self.explored = False
 

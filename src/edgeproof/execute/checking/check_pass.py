@@ -243,7 +243,8 @@ class CheckPass:
     def _repeats(self, row: int, batch: Batch) -> bool:
         """Return whether the row runs the first sample twice more in this batch, to show hidden state."""
         simulated = routes.device_of(self.group.candidates[row].route).simulated
-        return batch.first and not simulated and not self.group.plan.timing.survey and not self.group.feed.stream
+        brief = self.group.plan.timing.survey or self.group.plan.trial == "timing"
+        return batch.first and not simulated and not brief and not self.group.feed.stream
 
     def _runs_real_file(self, row: int, batch: Batch) -> bool:
         """Return whether the row is checked on a copy with fixed noise, and runs its own file too in this batch."""
