@@ -317,7 +317,7 @@ def _keeping(default: str, tuned: Tuned) -> str:
     if tuned.search.untried or any(each.outcome == "not reached" for each in tried):
         return f"There is no winner yet, since the budget ran out. The default, {default}, passes."
     unjudged = any(each.outcome == "unchecked" and (each.speedup or 0) > CLEAR_GAIN for each in tried)
-    more = " Faster ones could not be judged on these samples: give more, or --labels." if unjudged else ""
+    more = " Faster ones are unchecked: more samples, --labels or --task may settle that." if unjudged else ""
     return f"Nothing beats the default: keep {default}.{more}"
 
 

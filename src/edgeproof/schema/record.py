@@ -426,7 +426,7 @@ class Tuned(Tagged, frozen=True, tag="tuned"):
     handed_over: bool = True
     # By a finalist's row, the sentences that go with it if it wins.
     remarks: dict[Count, list[str]] = {}
-    # A sentence for each earlier finalist that did not hold up.
+    # What became of earlier finalists.
     setbacks: list[str] = []
 
 

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from edgeproof.analysis.advice import SCRIPT, fault
+from edgeproof.analysis.advice import SCRIPT
+from edgeproof.errors import listing
 from edgeproof.schema.result import Offer, Tried
 from edgeproof.tuning.candidates import Candidate
 from edgeproof.tuning.priors import EXACT_OPTIONS, SAFE_INT8, may_saturate
@@ -15,8 +16,14 @@ NOTABLE_GAIN = 1.05
 
 
 def tried(search: Search) -> list[Tried]:
-    ran = sorted((each for each in search.trials.candidates if each.row), key=lambda each: each.cost(search.goal))
-    return [Tried(c.file.label, str(c.route), c.file.bytes, c.speedup, *_outcome(search, c)) for c in ran]
+    found, explained = [], set()
+    for each in sorted((c for c in search.trials.candidates if c.row), key=lambda each: each.cost(search.goal)):
+        outcome, detail = _outcome(search, each)
+        # The thread counts of a route share one check.
+        shown = "" if (each.check, detail) in explained else detail
+        explained.add((each.check, detail))
+        found.append(Tried(each.file.label, str(each.route), each.file.bytes, each.speedup, outcome, shown))
+    return found
 
 
 def _outcome(search: Search, candidate: Candidate) -> tuple[str, str]:
@@ -32,7 +39,7 @@ def _outcome(search: Search, candidate: Candidate) -> tuple[str, str]:
     if row.verdict == "pass" or not row.checks.made:
         return row.verdict, "too near the limit" if candidate.passes and not search.accepts(candidate) else ""
     name, check = next(each for each in row.checks.made.items() if each[1].verdict == row.verdict)
-    detail = check.reason if check.rule == "a-reading-shows-harm" else check.summary
+    detail = "its task is not known; give --task" if check.rule == "a-reading-shows-harm" else check.summary
     return row.verdict, f"{name}{', afresh' if candidate.check.afresh else ''}: {detail}"
 
 
@@ -60,13 +67,10 @@ def _offer(kind: str, candidate: Candidate) -> Offer:
 
 
 def setbacks(search: Search, finalists: Sequence[Candidate]) -> list[str]:
-    """Return a sentence for each earlier finalist that its confirmation rejected."""
+    """Return a sentence on the earlier finalists that their confirmations rejected, if there are any."""
     latest = [each.check for each in finalists]
-    return [
-        f"{each.name} passed the search, but on new samples it {fault(each.check.row)}."
-        for each in search.trials.rejected
-        if each.check not in latest and each.check.row and each.check.row.status == "ok"
-    ]
+    names = [each.name for each in search.trials.rejected if each.check not in latest and each.doubts]
+    return [f"On new samples, {listing(names)} did not pass."] if names else []
 
 
 def remarks(search: Search, finalist: Candidate, shapes: str) -> list[str]:

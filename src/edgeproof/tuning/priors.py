@@ -92,13 +92,14 @@ class Priors:
     def recipes(self, can_calibrate: bool = True) -> list[Recipe]:
         """Return the lossy recipes that may win, the likeliest first.
 
-        For ONNX they have 7-bit weights, which are as fast as 8 and right on every CPU.
+        Where sums can overflow, they have 7-bit weights, which are as fast as 8 and right on every CPU.
         """
         if self.named:
             return [recipe for recipe in self.named if recipe.precision != "repaired"]
         accelerated = any(routes.device_of(route).accelerator for route in self.routes)
         if self.model.format != "onnx":  # A CPU widens fp16 weights as it loads them, and a GPU narrows fp32 ones.
-            return [Recipe("int8"), Recipe("int8-dynamic"), *[Recipe("fp16")] * (self.goal == "size")]
+            found = [Recipe("int8"), Recipe("int8-7bit"), Recipe("int8-dynamic")]
+            return [*filter(self.routes_for, found), *[Recipe("fp16")] * (self.goal == "size")]
         found = []
         if self._convolves:
             found.append(Recipe("int8-7bit"))
@@ -114,10 +115,13 @@ class Priors:
         return found
 
     def routes_for(self, recipe: Recipe | None) -> list[Route]:
-        """Return the routes on which a recipe may gain. OpenVINO computes ONNX's dynamic int8 in float."""
-        dynamic = recipe and "dynamic" in recipe.precision and self.model.format == "onnx"
-        able = [route for route in self.routes if not (dynamic and route.runtime == "openvino")]
-        return able or list(self.routes)
+        """Return the routes on which a recipe may gain."""
+        if recipe and "dynamic" in recipe.precision:  # OpenVINO computes it in float.
+            return [route for route in self.routes if route.runtime != "openvino"] or list(self.routes)
+        if recipe and recipe.precision in STATIC and self.model.format != "onnx" and not self.named:
+            # LiteRT's sums cannot overflow, so it takes the more exact 8 bits.
+            return [r for r in self.routes if may_saturate(Recipe("int8"), r) == (recipe.precision in EIGHT_BITS)]
+        return list(self.routes)
 
     def cures(self, recipe: Recipe | None, route: Route, in_int8: bool) -> Iterator[tuple[Recipe | None, Route]]:
         """Yield what may mend a runtime that gets a correct file wrong: 7-bit weights, and its more exact options."""

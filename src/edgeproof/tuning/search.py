@@ -23,7 +23,7 @@ from edgeproof.variants.maker import Maker
 
 # Guesses are checked this many at a time while one check takes less than these seconds, and else one by one.
 AT_ONCE, QUICK_SECONDS = 3, 4
-# A failing candidate is mended only if it leads by this much, since float layers will slow it.
+# A file that loses too much is mended only if it leads by this much, since float layers will slow it.
 WORTH_MENDING = 0.9
 # Costs this close are the same to a user, and to a trial's rough timing.
 SAME_COST = 1.03
@@ -93,8 +93,14 @@ class Search:
 
     @property
     def hopeful(self) -> list[Candidate]:
-        """The candidates that are accepted or not yet checked, the best first."""
-        return self.ranked(each for each in self.trials.candidates if not each.judged or self.accepts(each))
+        """The candidates that are accepted or not yet checked, the best first.
+
+        A file that loses too much on one route gets no second draw on another.
+        """
+        everyone = self.trials.candidates
+        wrong = (c for c in everyone if c.judged and not self.accepts(c) and "runtime" not in c.doubts)
+        spoilt = {c.file for c in wrong if "precision" in c.doubts or (c.file.lossy and c.check.afresh and c.doubts)}
+        return self.ranked(c for c in everyone if self.accepts(c) or not (c.judged or c.file in spoilt))
 
     def awaits_check(self, candidate: Candidate) -> bool:
         """Return whether a candidate is not checked yet, and leads by more than rough times can stray."""
@@ -193,7 +199,9 @@ class Search:
         first_counts = self.trials.default.counts
         while True:
             wrong = (c for c in self.trials.candidates if c.judged and not self.accepts(c) and not c.file.fitted)
-            worth = [c for c in wrong if c.check.mending or self.leads(c, WORTH_MENDING)]
+            worth = [
+                c for c in wrong if c.check.mending or self.leads(c, 1 if "runtime" in c.doubts else WORTH_MENDING)
+            ]
             # Versions are compared at one thread count, which is varied afterwards.
             order = sorted(self.ranked(worth), key=lambda each: each.counts != first_counts)
             if (candidate := next((each for each in order if each.check not in attempted), None)) is None:
