@@ -108,9 +108,9 @@ def _change(low: float, high: float) -> Change:
     return "faster" if low > 1 else "slower" if high < 1 else "inconclusive"
 
 
-def narrow_enough(intervals: Iterable[Speedup]) -> bool:
+def narrow_enough(intervals: Iterable[Speedup], half_width: float = NARROW) -> bool:
     """Return whether timing can stop. This looks only at widths, never at which side of 1 an interval lies."""
-    return all(s.low and s.high and math.log(s.high / s.low) / 2 <= NARROW for s in intervals)
+    return all(s.low and s.high and math.log(s.high / s.low) / 2 <= half_width for s in intervals)
 
 
 # A row's times by sample: whether they depend on the input, and the speed-up where they do.

@@ -18,6 +18,7 @@ from edgeproof.execute.route_selection import HostInventory, all_named_routes
 from edgeproof.execute.timing import profile_group, time_group
 from edgeproof.hosts.base import HostLost, LinkLost, LocalHost
 from edgeproof.hosts.opening import open_host, refusing_if_lost
+from edgeproof.inputs.feed import Memory
 from edgeproof.inputs.saving import save_inputs
 from edgeproof.notes import Note
 from edgeproof.plugins import Function
@@ -30,9 +31,17 @@ from edgeproof.worker import exhaustion
 
 
 def execute(
-    plan: Plan, out: Path | None, functions: Mapping[str, Function], progress: Progress, on_link: Callable[[str], None]
+    plan: Plan,
+    out: Path | None,
+    functions: Mapping[str, Function],
+    progress: Progress,
+    on_link: Callable[[str], None],
+    memory: Memory | None = None,
 ) -> tuple[Path, bool]:
-    """Run a plan, and return the run's folder and whether Ctrl-C cut the run short."""
+    """Run a plan, and return the run's folder and whether Ctrl-C cut the run short.
+
+    `memory` keeps the samples' tensors for later runs with the same inputs.
+    """
     store.require_unused(out)
     place, named = plan.groups[0].host, [route for group in plan.groups for route in all_named_routes(group)]
     with ExitStack() as stack:
@@ -48,6 +57,8 @@ def execute(
         stack.enter_context(store.holding(writer.folder))
         try:
             for group in prepared.groups:
+                if memory is not None:
+                    group.feed.remember_in(memory)
                 _measure(Context(group, host, home, writer, progress, concurrent_runs))
         except LinkLost as lost:
             writer.add(Noted(group.number, None, Note("link-lost", str(lost))))
@@ -76,8 +87,10 @@ def _measure(context: Context) -> None:
         if group.saved_inputs:
             save_inputs(with_real_states(group.feed, group.plan.timing.timeout), group.models, group.saved_inputs)
         checked = EventIndex(context.writer.take_recent())
-        Diagnosis(context, checked).run()
-        if checks.timed.samples and not _has_only_losers(context, checked):
+        moot = _has_only_losers(context, checked)
+        if not moot and not group.plan.is_searching:
+            Diagnosis(context, checked).run()
+        if not moot and checks.timed.samples:
             time_group(context, checks.timed)
         if group.plan.timing.profile:
             profile_group(context, EventIndex(context.writer.take_recent()))

@@ -32,6 +32,8 @@ SET_SECONDS = 0.25
 GIVING_UP_SECONDS = 120.0
 # Until a set has shown it: what starting, loading and warming up cost a candidate.
 ASSUMED_OVERHEAD_SECONDS = 0.2
+# A search confirms only notable gains, which this half-width of the interval is enough to show.
+CONFIRMED_WIDTH = 0.04
 
 KINDS: dict[str, type[Loaded | Block | Memory | Conditions | SetEnded]] = {
     "loaded": Loaded,
@@ -133,13 +135,14 @@ def time_group(context: Context, timed: TimedSamples) -> None:
                 blocks[event.row].append(event)
         last = time.monotonic() - started - spent
         overhead = last - sum(event.seconds for event in events if isinstance(event, Conditions))
-        narrow = number + 1 >= speed.MIN_SETS and _is_narrow([RowTimes(blocks[row]) for row in context.timed])
+        enough = CONFIRMED_WIDTH if group.plan.trial else speed.NARROW
+        narrow = number + 1 >= speed.MIN_SETS and _is_narrow([RowTimes(blocks[row]) for row in context.timed], enough)
         if not context.timed or not schedule.goes_on(number + 1, spent + last, last, narrow):
             break
 
 
-def _is_narrow(rows: list[RowTimes]) -> bool:
-    return speed.narrow_enough(speed.speedup(rows[0], row) for row in rows[1:])
+def _is_narrow(rows: list[RowTimes], half_width: float) -> bool:
+    return speed.narrow_enough((speed.speedup(rows[0], row) for row in rows[1:]), half_width)
 
 
 def _record(

@@ -33,6 +33,9 @@ from edgeproof.schema.plan import Inputs, VariantInputs
 from edgeproof.schema.values import Portion
 
 NOTABLE_CLIPPING = 0.001
+REMEMBERED_BYTES = 256 * 2**20
+# By the index of a sample, its tensors.
+Memory = dict[int, list[Array]]
 
 
 class Feed:
@@ -56,6 +59,7 @@ class Feed:
         gatherer = Gatherer(self.slots, inputs, self.expected)
         self.notes = gatherer.gather(preprocess)
         self.stream = gatherer.stream
+        self._memory: Memory | None = None
         self.has_video = "video" in gatherer.kinds
         # By the slot's position.
         self._images = {
@@ -203,8 +207,21 @@ class Feed:
 
     def tensors(self, index: int) -> list[list[Array]]:
         """Return the same by the sample's index among all that were given, whether it is in use or not."""
+        if self._memory is not None and index in self._memory:
+            return [list(self._memory[index]) for _ in self._adapters]
         values = self._read(index)
-        return [self._adapted(variant, adapters, index, values) for variant, adapters in enumerate(self._adapters)]
+        found = [self._adapted(variant, adapters, index, values) for variant, adapters in enumerate(self._adapters)]
+        if self._memory is not None and (len(self._memory) + 1) * sum(v.nbytes for v in found[0]) <= REMEMBERED_BYTES:
+            self._memory[index] = found[0]
+        return found
+
+    def remember_in(self, memory: Memory) -> None:
+        """Share the tensors with other feeds of the same samples, if all variants take the same unquantized ones."""
+        taken = {
+            tuple((p.tensor.name, p.tensor.dtype, p.sizes) for p in self.ports(k)) for k in range(len(self._adapters))
+        }
+        if len(taken) == 1 and not any(port.tensor.real_range for port in self.ports(0)):
+            self._memory = memory
 
     def _read(self, index: int) -> dict[int, tuple[Value, str]]:
         values = {}

@@ -234,10 +234,11 @@ def search_headline(tuning: Tuning) -> str:
     calibrated = f", after calibrating on {search.calibration_samples} others" if search.calibration_samples else ""
     samples, tried = search.search_samples, len(search.tried)
     checked = f"checked the promising ones on {samples} {plural('sample', samples)}{calibrated}"
+    unchecked = "had no lossy one to check" if tuning.confirmed and not search.untried else "checked none"
     budget = f"a {'chosen ' if search.chosen_budget else ''}budget of {search.budget:g} s"
     return (
         f"The search for {tuning.goal} tried {tried} {plural('candidate', tried)}, and "
-        f"{checked if samples else 'checked none'}. Its speed-ups are rough, and count any gain from more threads. "
+        f"{checked if samples else unchecked}. Its speed-ups are rough, and count any gain from more threads. "
         f"All took {search.seconds:.0f} s of {budget}."
     )
 

@@ -486,6 +486,11 @@ class GroupPlan(Struct, frozen=True):
     def host_name(self) -> str:
         return str(self.host or LOCAL)
 
+    @property
+    def is_searching(self) -> bool:
+        """Whether this is a trial that only steers a search, so that nothing is kept or explained for a reader."""
+        return self.trial in ("timing", "checking")
+
 
 class Plan(Struct, frozen=True):
     groups: tuple[GroupPlan, ...]

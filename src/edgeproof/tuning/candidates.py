@@ -122,6 +122,12 @@ class Candidate:
         """Whether its file, or else its runtime, rounds more than the user's file asks for."""
         return self.file.lossy or bool(self.kernels & {"fp16", "bf16", "tf32"})
 
+    @property
+    def trusted(self) -> bool:
+        """Whether it is lossless and in fp32 on a CPU. That so seldom fails that the confirmation is check enough."""
+        on_cpu = bool(self.row and not self.row.placement.accelerator)
+        return on_cpu and not self.file.lossy and self.kernels <= {"fp32"}
+
     def cost(self, goal: str) -> float:
         """Return the value that the search minimizes for a goal. It is infinite for a candidate that did not run."""
         if not self.ran:

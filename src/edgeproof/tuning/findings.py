@@ -15,10 +15,10 @@ FAR_BEYOND = 5
 NOTABLE_GAIN = 1.05
 
 
-def tried(search: Search) -> list[Tried]:
+def tried(search: Search, ended: bool) -> list[Tried]:
     found, explained = [], set()
     for each in sorted((c for c in search.trials.candidates if c.row), key=lambda each: each.cost(search.goal)):
-        outcome, detail = _outcome(search, each)
+        outcome, detail = _outcome(search, each, ended)
         # The thread counts of a route share one check.
         shown = "" if (each.check, detail) in explained else detail
         explained.add((each.check, detail))
@@ -26,7 +26,7 @@ def tried(search: Search) -> list[Tried]:
     return found
 
 
-def _outcome(search: Search, candidate: Candidate) -> tuple[str, str]:
+def _outcome(search: Search, candidate: Candidate, ended: bool) -> tuple[str, str]:
     assert candidate.row is not None
     row = candidate.check.row if candidate.row.status == "ok" and candidate.check.row else candidate.row
     if row.status != "ok":
@@ -34,7 +34,8 @@ def _outcome(search: Search, candidate: Candidate) -> tuple[str, str]:
     if candidate.file.fixed and not search.fix_shapes:
         return "dropped", "needs --fix-shapes"
     if not candidate.judged:
-        leads = candidate in search.hopeful and search.awaits_check(candidate)
+        leads = candidate in search.hopeful[:1] if candidate.trusted else search.awaits_check(candidate)
+        leads = leads and candidate in search.hopeful and bool(search.untried or not ended)
         return "not reached" if leads or not candidate.speedups else "dropped", ""
     if row.verdict == "pass" or not row.checks.made:
         return row.verdict, "too near the limit" if candidate.passes and not search.accepts(candidate) else ""
@@ -46,7 +47,7 @@ def _outcome(search: Search, candidate: Candidate) -> tuple[str, str]:
 def offers(search: Search) -> list[Offer]:
     """Return the best candidate at no loss, within the limit, and just beyond it, all at the default's thread count."""
     alike = search.ranked(each for each in search.trials.candidates if each.counts == search.trials.default.counts)
-    found = [("lossless", each) for each in alike if not each.lossy and (each.passes or not each.judged)][:1]
+    found = [("lossless", each) for each in alike if not each.lossy and search.accepts(each)][:1]
 
     def gains(candidate: Candidate) -> bool:
         return all(SAME_COST * candidate.cost(search.goal) < each.cost(search.goal) for _, each in found)

@@ -25,7 +25,7 @@ from edgeproof.formats.description import Model
 from edgeproof.formats.downloads.download import fetch_model
 from edgeproof.formats.read import read_graph, read_model, require_signature, side_files
 from edgeproof.hosts.opening import open_host, refusing_if_lost
-from edgeproof.inputs.feed import Feed
+from edgeproof.inputs.feed import Feed, Memory
 from edgeproof.inputs.shipped import Shipped
 from edgeproof.notes import Note
 from edgeproof.planning import routes
@@ -198,12 +198,13 @@ class Job:
     def carry_out(self, journal: Journal, resumed: bool) -> bool:
         """Run the search, and return whether Ctrl-C interrupted it."""
         request = journal.request
+        memory: Memory = {}
 
         def report(doing: str, share: float) -> None:
             self._progress(doing, min((time.monotonic() - session.started) / session.budget, 1))
 
         def run(trial: Plan, folder: Path, watching: Progress) -> tuple[Path, bool]:
-            return execute(trial, folder, self._functions, watching, print_link)
+            return execute(trial, folder, self._functions, watching, print_link, memory)
 
         def save() -> None:
             journal.write(state_of(session, journal.state.handed_over))

@@ -76,9 +76,11 @@ class Search:
         return bool(candidate.kernels) and any(each.kernels == candidate.kernels for each in plain)
 
     def accepts(self, candidate: Candidate) -> bool:
-        """Return whether a candidate has passed with room to spare, or lacks only the confirmation's samples."""
+        """Return whether a candidate is trusted, has passed with room to spare, or lacks only more samples."""
         row, loss = candidate.check.row, candidate.loss
-        if row is None or loss is None or candidate.check.afresh:
+        if row is None:
+            return candidate.trusted
+        if loss is None or candidate.check.afresh:
             return candidate.passes
         if candidate.passes:
             # A few labels are too coarse to show the room, but a loss by them is no proof of none either.
@@ -104,7 +106,7 @@ class Search:
 
     def awaits_check(self, candidate: Candidate) -> bool:
         """Return whether a candidate is not checked yet, and leads by more than rough times can stray."""
-        return not candidate.judged and self.leads(candidate, 1 / SAME_COST)
+        return not (candidate.judged or candidate.trusted) and self.leads(candidate, 1 / SAME_COST)
 
     def leads(self, candidate: Candidate, margin: float = 1) -> bool:
         """Return whether a candidate costs less than `margin` times the best accepted one, at its thread count."""
@@ -199,9 +201,7 @@ class Search:
         first_counts = self.trials.default.counts
         while True:
             wrong = (c for c in self.trials.candidates if c.judged and not self.accepts(c) and not c.file.fitted)
-            worth = [
-                c for c in wrong if c.check.mending or self.leads(c, 1 if "runtime" in c.doubts else WORTH_MENDING)
-            ]
+            worth = [c for c in wrong if c.check.mending or self.leads(c, self._worth_mending(c))]
             # Versions are compared at one thread count, which is varied afterwards.
             order = sorted(self.ranked(worth), key=lambda each: each.counts != first_counts)
             if (candidate := next((each for each in order if each.check not in attempted), None)) is None:
@@ -215,6 +215,12 @@ class Search:
                 self._lose_less(candidate, recipe)
             self.settle()
 
+    def _worth_mending(self, failing: Candidate) -> float:
+        """Return the share of the best's cost below which mending may win. The more is lost, the more must be float."""
+        if "runtime" in failing.doubts:
+            return 1
+        return WORTH_MENDING**2 if failing.check.row and failing.check.row.verdict == "fail" else WORTH_MENDING
+
     def _lose_less(self, failing: Candidate, recipe: Recipe) -> None:
         """Try the recipe's more exact versions. Unless one passes at its speed, keep layers of the best in float."""
         pairs = list(self.priors.more_exact(recipe, failing.route))
@@ -222,7 +228,9 @@ class Search:
         versions: list[Candidate] = []
         # Fixed before the first check, which changes what a check is thought to cost.
         for start in range(0, len(pairs), step := self._at_once):
-            self._check(new := self.candidates(pairs[start : start + step]))
+            new = self.candidates(pairs[start : start + step])
+            self._time(each for each in new if each.route != failing.route)  # An exact option can cost all the gain.
+            self._check([each for each in new if not each.row or self.leads(each, WORTH_MENDING)])
             versions += (each for each in new if each.judged and each.ran)
             quick = (each for each in versions if each.cost(self.goal) < SAME_COST**2 * failing.cost(self.goal))
             if any(map(self.accepts, quick)):
@@ -257,7 +265,8 @@ class Search:
             too_few = max(count for count, each in judged.items() if each.check.afresh or not count)
             enough = min((n for n, each in judged.items() if n >= too_few and self.accepts(each)), default=None)
             too_few = max(count for count in judged if enough is None or count < enough)
-            if not self.leads(judged[too_few], 1 / SAME_COST):
+            # To narrow down, the gain need only be one that timing can show.
+            if not self.leads(judged[too_few], WORTH_MENDING if enough is None else 1 / SAME_COST**2):
                 return
             counts = _next_counts(too_few, enough, len(layers), self._at_once)
             pairs = [(replace(recipe, in_float=tuple(layers[:count])), failing.route) for count in counts]
@@ -274,18 +283,20 @@ class Search:
         return found
 
     def vary(self, threads: Sequence[int]) -> None:
-        """Try other options, and then other thread counts, on the best of each runtime that is within reach."""
+        """Try other options and thread counts on the best of each runtime, and again on a new best."""
         trials, priors = self.trials, self.priors
-        options = [(c, route) for c in self._contenders() for route in priors.other_options(c.route, c.kernels)]
-        self._time((trials.candidate(c.file, route) for c, route in options), "other options", self.accepted[:1])
-        self.settle()
-        # The winner must beat the default on as many cores, and the lossless files that would be its runner-up.
-        enough = trials.default.cost(self.goal) / SAME_COST**2
-        exact = [each for each in self._contenders(lossless=True) if each.cost(self.goal) < enough]
-        varied = dict.fromkeys([*self._contenders(), *exact, *[trials.default] * trials.default.ran])
-        counts = [trials.candidate(c.file, route) for c in varied for route in priors.other_counts(c.route, threads)]
-        self._time(counts, "other thread counts", self._contenders()[:1])
-        self.settle()
+        for _ in range(2):
+            best = self._contenders()
+            # The winner must beat the default on as many cores, and the lossless file that would be its runner-up.
+            enough = WORTH_MENDING * trials.default.cost(self.goal)
+            exact = [each for each in self._contenders(lossless=True) if each.cost(self.goal) < enough]
+            varied = dict.fromkeys([*best, *exact, *[trials.default] * trials.default.ran])
+            others = [(c.file, route) for c in varied for route in priors.other_counts(c.route, threads)]
+            others += [(c.file, route) for c in best for route in priors.other_options(c.route, c.kernels)]
+            self._time((trials.candidate(*each) for each in others), "other options and thread counts")
+            self.settle()
+            if not best or not (now := self._contenders()) or now[0] in varied:
+                return
 
     def _contenders(self, lossless: bool = False) -> list[Candidate]:
         # At the routes' own thread counts, so that a second round of the search picks like the first.
@@ -309,22 +320,30 @@ class Search:
         cores = max(threads, min(threads * streams, self.priors.machine.cores))
         return self.trials.candidate(self.trials.default.file, replace(self.trials.default.route, threads=cores))
 
-    def _gains(self, candidate: Candidate) -> bool:
+    def _gains(self, candidate: Candidate, margin: float = SMALLER) -> bool:
         default = self.default_beside(candidate)
         if candidate is default:
             return False
         if default.judged and not default.passes:
             return True
-        return candidate.cost(self.goal) < SMALLER * (default if default.ran else self.trials.default).cost(self.goal)
+        return candidate.cost(self.goal) < margin * (default if default.ran else self.trials.default).cost(self.goal)
+
+    def _may_gain(self, candidate: Candidate) -> bool:
+        """Return whether rough times disagree: it is about level with the default, but far ahead on fewer threads."""
+        twins = (each for each in self.accepted if each.check is candidate.check)
+        return self._gains(candidate, 1.1) and any(self._gains(each, WORTH_MENDING) for each in twins)
 
     def finalists(self) -> list[Candidate]:
         """Return the best candidate if it gains on the default and, if it is lossy, the best lossless one that does."""
         # With a budget too short to check the leader, the confirmation is its check.
         hopeful = self.hopeful
-        best = next((each for each in hopeful if each.judged or self.awaits_check(each)), None)
-        if best is None or not self._gains(best):
+        best = next((each for each in hopeful if self.accepts(each) or self.awaits_check(each)), None)
+        if best is None:
             return []
-        lossless = [each for each in hopeful if not each.lossy and each.counts == best.counts and self._gains(each)]
+        if not self._gains(best):
+            return [each for each in self.accepted if each.counts == best.counts and self._may_gain(each)][:1]
+        alike = (each for each in hopeful if not each.lossy and each.counts == best.counts)
+        lossless = [each for each in alike if self._gains(each, WORTH_MENDING)]
         return [best, *lossless[:1]] if best.lossy else [best]
 
 

@@ -21,7 +21,7 @@ from edgeproof.schema.result import Search as Summary
 from edgeproof.schema.values import Portion, Recipe
 from edgeproof.tuning import findings
 from edgeproof.tuning.candidates import Candidate
-from edgeproof.tuning.priors import Priors, thread_counts
+from edgeproof.tuning.priors import SMALL_BYTES, Priors, thread_counts
 from edgeproof.tuning.samples import MOST_SEARCHED, Shares, needed_for_int8, share_out
 from edgeproof.tuning.search import Search, in_order
 from edgeproof.tuning.trials import TRIAL_SECONDS, Crash, Trials
@@ -42,6 +42,7 @@ FIRST_LOOK = 0.15
 # reference for its rounding noise. LiteRT's reference kernels are many times slower than its default ones.
 CALLS_A_SAMPLE, SLOW_CALLS_A_SAMPLE, READING_SECONDS = 3, 20, 0.01
 CALLS_A_SET = 10
+ENOUGH_FOR_LOSSLESS = 32
 CLOSING_SECONDS = 2
 # The samples that candidates are timed on: more where their shapes differ, and where their values may matter.
 TIMED_SAMPLES, TIMED_SHAPES, TIMED_VALUES = 2, 4, 8
@@ -103,7 +104,13 @@ class Session:
             if not self.explored:
                 self._explore(threads or thread_counts(self.priors.machine.cores))
                 self.explored = not self.trials.crashes
-            best = search.finalists()
+            best, default = search.finalists(), self.trials.default
+            if not best and not default.judged and default.ran:
+                # Should even the default fail, what is slower or more exact comes into play.
+                finalists, result = [], self._measure_default()
+                if result.complete and not default.passes:
+                    self.explored = False
+                    continue
             if not best or (result and best[0].check.afresh):
                 break
             if result and self._checking(best) > self._left:
@@ -113,7 +120,7 @@ class Session:
             if finalists[0].passes or not result.complete:
                 break
             self.explored = False
-        if result is None or (result.complete and not any(each.passes for each in finalists)):
+        if result is None or (finalists and result.complete and not any(each.passes for each in finalists)):
             finalists, result = [], self._measure_default()
         return Path(result.folder), self._events(finalists, in_order(result.rows, search.goal), True)
 
@@ -126,14 +133,17 @@ class Session:
         # Before the first trial, since a later refusal only ends the search.
         for recipe in self.recipes:
             self.maker.require_part(recipe, None if self.chooses_budget else self.budget)
+        lossy = [each for each in self.recipes if self.enough or not each.calibrated]
         if not self.trials.log:
-            first = search.candidates((recipe, route) for recipe in lossless for route in self.priors.routes)
+            # A small file's variants take less time to make than a trial of their own.
+            early = [*lossless, *lossy * (self.chooses_budget and self.maker.model.bytes < SMALL_BYTES)]
+            first = search.candidates((recipe, route) for recipe in early for route in self.priors.routes_for(recipe))
             self.trials.time(first[: max(1, int(min(FIRST_LOOK * self.budget, len(first))))], search.timed)
         self._require_a_route()
         if not self.fitted:
             self._fit_to_budget()
         search.deadline, self.trials.cut_off = self._deadline(), self._end - self._checking([self.trials.default])
-        search.screen([*(each for each in self.recipes if self.enough or not each.calibrated), *lossless])
+        search.screen([*lossy, *lossless])
         search.settle()
         search.deadline = self._deadline() - VARYING_SHARE * self.budget
         search.mend()
@@ -209,7 +219,7 @@ class Session:
 
     def _deadline(self) -> float:
         pair = [self.trials.default, next(iter(self.search.hopeful), self.trials.default)]
-        checking = self._checking(pair[1:])
+        checking = self._checking(pair[:1])
         return self._end - max(min(checking + self._timing(pair), self.budget / 2), checking)
 
     # The confirmation.
@@ -219,6 +229,10 @@ class Session:
         recipes = (each.file.recipe for each in finalists)
         calibrated = any(recipe and (recipe.calibrated or recipe.in_float) for recipe in recipes)
         shares = self.search.shares
+        # The default stands for a finalist that is not known yet.
+        lossless = all(each.trusted and each is not self.trials.default for each in finalists)
+        if lossless and not self.plan.checking.labels:
+            return self._shares(0, min(ENOUGH_FOR_LOSSLESS, shares.size(shares.confirm))).confirm
         return shares.confirm if calibrated else shares.uncalibrated or shares.confirm
 
     def _confirm(self, finalists: list[Candidate]) -> tuple[list[Candidate], Result]:
@@ -245,7 +259,8 @@ class Session:
         """Run the default alone, at its best thread count, for the record of a search that found nothing better."""
         search, default = self.search, self.trials.default
         rows = [next(iter(search.ranked(c for c in self.trials.candidates if c.check is default.check)), default)]
-        return self.trials.earlier_confirmation(rows) or self.trials.confirm(rows, search.shares.search, TRIAL_SECONDS)
+        portion = search.shares.search if self.plan.checking.labels else self._shares(2 * self.fewest, 0).search
+        return self.trials.earlier_confirmation(rows) or self.trials.confirm(rows, portion, TRIAL_SECONDS)
 
     # What is stored.
 
@@ -263,9 +278,10 @@ class Session:
             seconds=time.monotonic() - self.started,
             budget=self.budget if self.budget < math.inf else LEAST_BUDGET,
             calibration_samples=self.maker.calibration.count if self.maker.calibration and calibrated else 0,
-            search_samples=search.shares.size(search.shares.search) * any(each.judged for each in ran),
+            search_samples=search.shares.size(search.shares.search)
+            * any(t.purpose == "checking" for t in self.trials.log),
             held_out=confirmed and bool(finalists) and search.shares.confirm is not None,
-            tried=findings.tried(search),
+            tried=findings.tried(search, confirmed),
             chosen_budget=self.chooses_budget,
             untried=list(search.untried),
             offers=findings.offers(search),

@@ -77,7 +77,8 @@ class Trials:
     @property
     def rejected(self) -> list[Candidate]:
         """The finalists that did not pass their confirmation, each at one thread count."""
-        return list({c.check: c for c in self.candidates[1:] if c.check.afresh and not c.passes and c.row}.values())
+        failed = (c for c in self.candidates if c.check.afresh and not c.passes and c.check is not self.default.check)
+        return list({each.check: each for each in failed if each.row}.values())
 
     def seconds(self, candidates: int, samples: int = 0) -> float:
         """Estimate the seconds of a trial that times this many candidates beside the default, and checks them."""
@@ -136,7 +137,8 @@ class Trials:
         trial = self.log[-1]
         files = list(dict.fromkeys([self.default.file, *(each.file for each in candidates)]))
         # Once a confirmation has rejected a file, its samples have helped to choose the next one.
-        fitted = [k for k, file in enumerate(files) if file.fitted or (file.lossy and self.rejected)]
+        again = any(each.lossy for each in self.rejected)
+        fitted = [k for k, file in enumerate(files) if file.fitted or (file.lossy and again)]
         group = replace(
             self.plan,
             variants=tuple(file.path for file in files),

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from edgeproof.checks import values
 from edgeproof.checks.comparison import SAME_PRECISION_DB
+from edgeproof.checks.cost import ALLOWED_DROP
 from edgeproof.checks.event_index import EventIndex
 from edgeproof.checks.values import Array, Outputs, Tolerance, differences
-from edgeproof.checks.verdict import judge_row
+from edgeproof.checks.verdict import Judgement, judge_row
 from edgeproof.errors import suggest
 from edgeproof.execute.batch import Batch
 from edgeproof.execute.checking.answers import AnswerLog, answer_log
@@ -147,17 +148,24 @@ class CheckPass:
             self.answers.record()
         if self.gallery:
             self.gallery.record()
-        if self.answers and self.context.alive and self.group.plan.trial != "checking":
+        if self.answers and self.context.alive and not self.group.plan.is_searching:
             suggest_preprocessing(self.context, self.comparer.tasks.get(0), self.references.route(0))
         self.context.writer.add(Checked(self.group.number))
 
     def _is_decided(self, samples: int) -> bool:
-        """Return whether every candidate of a trial has failed on the first samples. Labels could still clear one."""
+        """Return whether the first samples of a trial decide every candidate. Labels are scored only at the end."""
         rows = [row for row in self.context.alive if row]
         if self.group.plan.trial in (None, "timing") or not rows or self.group.labels.form or self.group.feed.stream:
             return False
         event_index = EventIndex(self.context.writer.so_far(self.group.number, samples))
-        return all(judge_row(event_index, row).verdict == "fail" for row in rows)
+        limit = self.group.plan.checking.limits.get("accuracy_drop", ALLOWED_DROP)
+
+        def is_decided(found: Judgement) -> bool:
+            if found.verdict == "pass":  # A confirmation takes all its samples for that.
+                return bool(self.group.plan.is_searching and found.cost and found.cost.high <= limit)
+            return found.verdict == "fail" or bool(found.cost and found.cost.low > limit)
+
+        return all(is_decided(judge_row(event_index, row)) for row in rows)
 
     def _stop_at(self, samples: int) -> None:
         self.group.feed.keep(self.group.feed.kept[:samples])
@@ -206,7 +214,9 @@ class CheckPass:
             self.timed.choose(batch)
             task = self.comparer.tasks.get(0)
             self.answers = answer_log(batch, self.comparer, shown[0]) if task else None
-            self.gallery = Gallery(self.context, self.comparer) if task and across else None
+            self.gallery = (
+                Gallery(self.context, self.comparer) if task and across and not self.group.plan.is_searching else None
+            )
         if not across:
             own.clear()
         if self.answers and 0 in own:
@@ -319,7 +329,7 @@ class CheckPass:
         self.context.peak_bytes[row] = reply["peak_bytes"]
         values = sum(value.size for value in outputs[0].values())
         kept = self.group.plan.checking.across_variants or values <= KEPT_MICRO_VALUES
-        place = self.context.writer.add_outputs(row, outputs) if kept else None
+        place = self.context.writer.add_outputs(row, outputs) if kept and not self.group.plan.is_searching else None
         self.context.writer.add(Opened(row, runtime_of(reply), reply["python"], placement, place))
         return True
 
