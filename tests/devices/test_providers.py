@@ -15,7 +15,7 @@ from helpers import checked, notes, outputs, quick, saved, verdicts
 import edgeproof
 from edgeproof.planning import routes
 from edgeproof.schema.plan import Route
-from edgeproof.tuning import trials
+from edgeproof.tuning.priors import Priors
 from edgeproof.tuning.script import script_text
 from edgeproof.worker.runtimes.ort import engines, providers
 
@@ -79,7 +79,8 @@ def test_sound_models_pass_in_tf32(corpus, monkeypatch, file, arguments):
 
 
 def test_a_search_tries_true_fp32_where_tf32_fails():
-    assert [each.options for each in trials.more_exact(Route("ort", "cuda"), False)] == [{"use_tf32": "0"}]
+    cures = Priors(None, 1, None, [], "latency").cures(None, Route("ort", "cuda"), False)
+    assert [route.options for _, route in cures] == [{"use_tf32": "0"}]
 
 
 @pytest.mark.parametrize(

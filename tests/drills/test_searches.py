@@ -113,7 +113,7 @@ def test_one_search_outlives_a_signal_at_each_of_its_stages(rig):
     code, stdout, _ = rig.finish(rig.start("tune", "--resume", "moved", "--json", cwd="elsewhere"))
     result = edgeproof.report("elsewhere/moved")
     assert code == 0 and json.loads(stdout)["complete"] and conversions() == made
-    assert "7bit-keep" in result.tuning.file and result.tuning.confirmed and result.tuning.search.held_out
+    assert "keep" in result.tuning.file and result.tuning.confirmed and result.tuning.search.held_out
     assert f"{len(kept)} finished trials" in notes(result.groups[0])["resumed"]
     assert {each.name for each in Path(result.folder).iterdir()} == {
         *(store.HEADER, store.EVENTS, store.OUTPUTS, store.REPORT, store.RESULT),

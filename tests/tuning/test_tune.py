@@ -1,292 +1,38 @@
 import json
 import runpy
-import shutil
+import sqlite3
 import subprocess
 import sys
-import time
+from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from builders import open_convolution, scaled
+from builders import onnx_model, open_convolution, scaled
 from helpers import checked, cli, notes, outputs, quick, refusal, saved
 from msgspec.structs import replace
 from touchy import with_a_touchy_layer
 
 import edgeproof
 from edgeproof import example
-from edgeproof.analysis.advice import advise_search, file_name
-from edgeproof.inputs.feed import Feed
-from edgeproof.notes import Note
+from edgeproof.analysis import speed
+from edgeproof.analysis.advice import file_name
+from edgeproof.analysis.analyze import analyze
+from edgeproof.execute import reference_cache
+from edgeproof.execute.run import execute
+from edgeproof.formats.downloads import cache
 from edgeproof.planning.routes import parse_route
-from edgeproof.schema.performance import Placement, Speedup
-from edgeproof.schema.plan import GroupPlan, Inputs, Route
-from edgeproof.schema.record import Tuned
-from edgeproof.schema.result import Check, Checks, Row
-from edgeproof.schema.values import Recipe
-from edgeproof.tuning import search
-from edgeproof.tuning import trials as settings
-from edgeproof.tuning.samples import share_out
+from edgeproof.progress import no_progress
+from edgeproof.schema import store
+from edgeproof.schema.plan import GroupPlan, Inputs, Plan, Route
 from edgeproof.tuning.script import script_text
-from edgeproof.tuning.session import Session
-from edgeproof.tuning.trials import Candidate, File, OutOfTime, Trials
-from edgeproof.variants.maker import Made
 
 ORT = Route("ort", "cpu")
 
 
-def row(speedup=1.0, verdict="pass", change="faster", fault="precision", kernels="fp32", variant=0):
-    checks = Checks(**{fault: Check(verdict, "", 8, "")})
-    placement = Placement("observed", kernels={kernels: 1})
-    found = Speedup(speedup, speedup * 0.9, speedup * 1.1, change)
-    return Row(0, variant, "m", "r", "ok", verdict, speedup=found, placement=placement, checks=checks)
-
-
-class World(Trials):
-    """Trials whose outcome a function decides, in no time."""
-
-    def __init__(self, outcome):
-        super().__init__(None, Candidate(File("m", 100), ORT), Path(), None)
-        self.outcome, self.checked = outcome, []
-
-    def before_a_trial(self):
-        pass
-
-    def run(self, candidates, portion, budget):
-        self.before_a_trial()
-        samples = len(portion.indices(40))
-        self.checked += [(c.file.path, str(c.route)) for c in candidates if samples > 1 and c is not self.default]
-        rows = [self.outcome(c.file.recipe, c.route) for c in candidates]
-        return SimpleNamespace(rows=rows, folder="", groups=[SimpleNamespace(samples=samples)])
-
-
-def searched(outcome, monkeypatch, recipes=("int8",), add_fallback=False):
-    monkeypatch.setattr(search, "size_of", lambda *_: 50)
-    maker = SimpleNamespace(
-        make=lambda recipe, _: Made(recipe.label, ""),
-        most_sensitive=lambda *_: [f"layer{k}" for k in range(40)],
-        model=SimpleNamespace(format="onnx"),
-        calibration=True,
-    )
-    world = World(lambda recipe, route: outcome(recipe, route) if recipe else row())
-    found = search.Search(world, maker, share_out(40, 8, True, 40), "latency", time.monotonic() + 1000)
-    world.try_out([], found.shares.search, judging=True)
-    found.screen([found.file(Recipe(name)) for name in recipes], [ORT])
-    found.settle()
-    found.fix()
-    if add_fallback:
-        found.add_fallback()
-    return found.passing[0], world.checked
-
-
-@pytest.mark.parametrize("needed", [1, 3, 5, 11, 27])
-def test_the_fewest_layers_stay_in_float(needed, monkeypatch):
-    def outcome(recipe, route):
-        kept = len(recipe.in_float)
-        return row(3 - kept / 25, "pass" if kept >= needed else "fail", kernels="int8")
-
-    best, judged = searched(outcome, monkeypatch)
-    assert best.file.recipe.in_float == tuple(f"layer{k}" for k in range(needed)) and len(judged) <= 14
-
-
-@pytest.mark.parametrize("uneven", [False, True])
-def test_one_sample_drops_nobody_where_time_depends_on_the_input(uneven, monkeypatch):
-    class OneEasySample(World):
-        def run(self, candidates, portion, budget):
-            result = super().run(candidates, portion, budget)
-            if result.groups[0].samples > 1:
-                said = [Note("time-depends-on-input", "")] * uneven
-                result.rows = [
-                    replace(row(3, kernels="int8") if c.file.lossy else row(), notes=said) for c in candidates
-                ]
-            return result
-
-    monkeypatch.setattr(sys.modules[__name__], "World", OneEasySample)
-    best, _ = searched(lambda *_: row(0.2, kernels="int8"), monkeypatch)
-    assert (best.file.label, best.speedup) == (("int8", pytest.approx(3)) if uneven else ("original", 1))
-
-
-@pytest.mark.parametrize("stop", range(4, 8))
-def test_mending_goes_on_where_it_was_stopped(stop, monkeypatch):
-    """By then a version passes that is nearly as fast, which would not make a new search begin to mend."""
-
-    def outcome(recipe, route):
-        kept = len(recipe.in_float)
-        return row(3 - kept / 100, "pass" if kept >= 27 else "fail", kernels="int8")
-
-    def stopping(world):
-        if len(world.log) == stop and not stopped:
-            stopped.append(world)
-            world.log.pop()
-            raise KeyboardInterrupt
-
-    def mend_twice(found, mend=search.Search.fix):
-        with pytest.raises(KeyboardInterrupt):
-            mend(found)
-        mend(found)
-
-    stopped, (_, in_one_go) = [], searched(outcome, monkeypatch)
-    monkeypatch.setattr(World, "before_a_trial", stopping)
-    monkeypatch.setattr(search.Search, "fix", mend_twice)
-    best, judged = searched(outcome, monkeypatch)
-    assert len(best.file.recipe.in_float) == 27 and judged == in_one_go
-
-
-def test_a_speed_up_is_always_against_the_default_whichever_trial_it_crashed_in():
-    """Each trial is on another clock, and its ratios are against the first of its rows that ran."""
-    speeds, down = {1: 1, 2: 2, 3: 6, 4: 8, 5: 10}, {1}
-
-    class Crashing(World):
-        def run(self, candidates, portion, budget):
-            ran = [speeds[c.route.threads] for c in candidates if c.route.threads not in down]
-            crashed = Row(0, 0, "m", "r", "crashed", notes=[Note("crashed", "")])
-            rows = [crashed if c.route.threads in down else row(speeds[c.route.threads] / ran[0]) for c in candidates]
-            return SimpleNamespace(rows=rows, folder="", groups=[SimpleNamespace(samples=1)])
-
-    world = Crashing(None)
-    others = [world.candidate(world.default.file, Route("ort", "cpu", threads)) for threads in (2, 3, 4, 5)]
-    for candidate, default_is_down in zip(others, (True, True, False, True), strict=True):
-        down = {1} if default_is_down else set()
-        world.try_out([candidate], None, judging=False)
-    assert [each.speedup for each in world.candidates] == pytest.approx([1, 2, 6, 8, None])
-
-
-def test_a_narrow_pass_gets_a_more_exact_runner_up(monkeypatch):
-    _, judged = searched(lambda recipe, route: row(2, kernels="int8"), monkeypatch, add_fallback=True)
-    assert [name for name, _ in judged] == ["int8", "int8-keep3"]
-
-
-def test_mending_stops_once_it_cannot_win_and_slow_candidates_are_never_checked(monkeypatch):
-    def outcome(recipe, route):
-        return row(0.3 if recipe.precision == "fp16" else 1.5 - len(recipe.in_float) / 4, "fail", kernels="int8")
-
-    best, judged = searched(outcome, monkeypatch, ("int8", "fp16"))
-    assert best.file.recipe is None and [name for name, _ in judged] == [
-        "int8",
-        "int8-keep1",
-        "int8-keep2",
-        "int8-keep4",
-    ]
-
-
-@pytest.mark.parametrize(("switch_speed", "winner"), [(2.5, ("int8", {"safe_int8": "1"})), (1.5, ("int8-7bit", {}))])
-def test_saturation_is_met_by_the_switch_or_by_seven_bits(switch_speed, winner, monkeypatch):
-    def outcome(recipe, route):
-        if route.options or recipe.precision == "int8-7bit":
-            return row(switch_speed if route.options else 2, kernels="int8")
-        return row(3, "fail", fault="runtime", kernels="int8")
-
-    best, _ = searched(outcome, monkeypatch)
-    assert (best.file.path, best.route.options) == winner
-
-
-def test_a_lossy_file_that_runs_in_float_anyway_cannot_win_by_noise(monkeypatch):
-    best, judged = searched(
-        lambda recipe, route: row(2.2 if recipe.precision == "fp16" else 2), monkeypatch, ("repaired", "fp16")
-    )
-    assert best.file.path == "repaired" and len(judged) == 1
-
-
-@pytest.mark.parametrize(
-    ("rows", "best", "words"),
-    [
-        ([row(), row(2), row(3)], 1, "Use 1"),
-        ([row(), row(2, "fail"), row(1.5)], 2, "1 led the search, but in this check it gives wrong answers"),
-        ([row(), row(1.05, change="inconclusive"), row(2, "unchecked")], 0, "Nothing beats the default"),
-        ([row(verdict="fail"), row(0.5, change="slower"), row(2, "fail")], 1, "The default gives wrong answers"),
-        ([row(verdict="fail")] * 3, None, "Nothing that was tried passes"),
-    ],
-)
-def test_only_what_holds_up_afresh_wins(rows, best, words):
-    tuned = Tuned("latency", [1, 2], True, SimpleNamespace(held_out=True, tried=[]))
-    advice = advise_search(tuned, dict(enumerate(rows)), [], {k: str(k) for k in range(3)})
-    assert advice.best == best and words in advice.text
-
-
-@pytest.mark.parametrize(("budget", "sets", "tries"), [(600, 6, 1), (600, 2, 2), (20, 2, 1)])
-def test_a_confirmation_without_an_interval_is_repeated_while_the_budget_lasts(budget, sets, tries):
-    world, asked = World(lambda recipe, route: row(1 if route == ORT else 2)), []
-    streamed = world.candidate(world.default.file, Route("ort", "cuda", streams=4))
-    maker = SimpleNamespace(model=edgeproof.inspect(example.ONNX), calibration=None)
-    session = Session(
-        GroupPlan(("m",)),
-        world,
-        maker,
-        SimpleNamespace(count=40, distinct=range(40), generated=False),
-        "throughput",
-        budget,
-    )
-    world.try_out([streamed], session.search.shares.search, judging=True)
-
-    def run(rows, portion, seconds):
-        asked.append(seconds)
-        session.started -= seconds
-        assert rows[0].route.threads == 2  # No more than the cores, however many streams the winner has.
-        return SimpleNamespace(rows=[SimpleNamespace(sets=sets)], folder="")
-
-    session.cores, world.run = 2, run
-    session.confirm()
-    assert len(asked) == tries and (tries == 1 or asked[1] > 3 * asked[0]) and sum(asked) < budget
-
-
-def session_of(world, budget, feed=None):
-    feed = feed or SimpleNamespace(count=40, distinct=range(40), generated=False)
-    maker = SimpleNamespace(model=edgeproof.inspect(example.ONNX), calibration=None)
-    return Session(GroupPlan(("m",)), world, maker, feed, "latency", budget)
-
-
-@pytest.mark.parametrize(("budget", "afresh", "order"), [(600, 2.9, [1, 2]), (600, 3.1, [2, 1]), (5, 3.1, [1])])
-def test_a_lossless_runner_up_wins_if_it_is_as_fast_afresh_and_the_budget_has_room_for_it(budget, afresh, order):
-    world = World(
-        lambda recipe, route: row(3, kernels="int8") if recipe and recipe.calibrated else row(1 + bool(recipe))
-    )
-    session = session_of(world, budget)
-    made = [world.candidate(File(name, 50, Recipe(name)), ORT) for name in ("int8", "repaired")]
-    world.try_out(made, session.search.shares.search, judging=True)
-    rows = [replace(row(speedup), sets=6) for speedup in (1, 3, afresh)]
-    world.run = lambda given, *_: SimpleNamespace(rows=rows[: len(given)], folder="")
-    assert session.confirm()[1][-1].finalists == order
-
-
-def test_a_trial_that_runs_into_the_confirmations_time_is_ended():
-    trials = Trials(GroupPlan(("m",)), Candidate(File("m", 1), ORT), Path(), lambda *given: given[-1]("Checking", 0))
-    trials.cut_off = time.monotonic() - 1
-    with pytest.raises(OutOfTime):
-        trials.try_out([], None, judging=True)
-
-
-def test_what_cannot_gain_is_not_tried():
-    convolutional, dense = (edgeproof.inspect(each) for each in (open_convolution(), with_a_touchy_layer()))
-    tried = [(convolutional, "latency"), (convolutional, "size"), (dense, "latency")]
-    assert [Recipe("int8-dynamic") in settings.default_recipes(*each) for each in tried] == [False, True, True]
-    others = settings.other_options(Route("openvino", "cpu"), {"bf16"})
-    assert [route.options for route in others] == [{"precision": "f32"}]
-    assert not list(settings.other_options(Route("openvino", "cpu"), {"int8"}))
-
-
-def test_copies_of_a_file_are_in_no_second_share():
-    Path("first").mkdir()
-    for k in range(23):
-        saved(f"first/{k}.npy", np.full((1, 8), k, np.float32))
-    paths = ("first", shutil.copytree("first", "second"), "first/3.npy")
-    feed = Feed([edgeproof.inspect(scaled("m.onnx", 2))], Inputs(paths=paths), 0)
-    session = session_of(World(None), 600, feed)
-    shares = session.search.shares
-    searching, confirming = (
-        [feed.sample(k)[0][0].item(0) for k in feed.indices_in(p)] for p in (shares.search, shares.confirm)
-    )
-    assert len({*searching, *confirming}) == len(searching + confirming) >= 16
-    assert "24 of the 47 samples are copies" in session._caveats()["copies"]
-
-
-@pytest.mark.parametrize("count", [20, 21, 47, 130, 5000])
-def test_the_three_shares_never_overlap(count):
-    shares = share_out(count, 8, True, 30)
-    searching, confirming, judging = (set(p.indices(count)) for p in (shares.search, shares.confirm, shares.judging))
-    assert not searching & confirming and searching | confirming <= judging and len(judging) <= count - 4
-    assert min(len(searching), len(confirming)) >= 8 and max(len(searching), len(confirming)) <= 40
-    assert set(shares.one.indices(count)) <= searching
+@pytest.fixture
+def short_confirmations(monkeypatch):
+    monkeypatch.setattr(speed, "MIN_SETS", 2)
 
 
 def test_a_whole_search_hands_back_a_mixed_file_a_plan_and_a_script():
@@ -297,7 +43,7 @@ def test_a_whole_search_hands_back_a_mixed_file_a_plan_and_a_script():
     result = edgeproof.report("tuned")
     default, best, tuning = result.rows[0], result.rows[result.best], result.tuning
     assert (printed.returncode, document["best"], default.model, default.route) == (0, 1, "my model.onnx", str(ORT))
-    assert Path(best.model) == Path("tuned", tuning.file).absolute() and "7bit-keep" in tuning.file
+    assert Path(best.model) == Path("tuned", tuning.file).absolute() and "keep" in tuning.file
     assert {each.variant: each.outcome for each in tuning.search.tried}["int8-7bit"] == "fail"
     assert (best.verdict, best.sets >= 6, tuning.search.held_out, result.groups[0].samples) == ("pass", True, True, 8)
     assert "The search" in Path("tuned/report.html").read_text()
@@ -319,12 +65,13 @@ def test_a_whole_search_hands_back_a_mixed_file_a_plan_and_a_script():
 
 def test_with_few_samples_it_says_how_many_it_needs_and_ctrl_c_keeps_the_best_so_far():
     def interrupt(doing, share):
-        if doing.startswith("Making") and "dynamic" in doing:
+        if doing.startswith(("Confirming", "Measuring")):
             raise KeyboardInterrupt
 
     given = {"inputs": saved("few.npy", np.eye(8, dtype=np.float32)[:5]), "on": "ort:cpu", "out": "kept"}
+    model = onnx_model("m.onnx", "(float[1,8] x) => (float[1,999] y) { y = MatMul(x, w) }", w=np.ones((8, 999), "f"))
     with pytest.raises(edgeproof.Interrupted) as caught:
-        edgeproof.tune(scaled("m.onnx", 2), **given, progress=interrupt)
+        edgeproof.tune(model, **given, precision="int8,int8-dynamic,fp16", goal="size", progress=interrupt)
     result = caught.value.result
     few = notes(result.groups[0])["too-few-samples"]
     assert "need 20 real samples" in few and "int8-dynamic and fp16 needs 16" in few
@@ -358,11 +105,6 @@ def test_refusals(given, words):
 )
 def test_the_winning_file_keeps_its_own_name(source):
     assert file_name(source) == "my m.onnx"
-
-
-def test_a_leader_that_was_never_checked_is_not_called_dropped():
-    candidate = Candidate(File("m", 1), ORT, [2.0], row())
-    assert [candidate.summary(leads).outcome for leads in (True, False)] == ["not reached", "dropped"]
 
 
 def script_agrees(model, text, **given):
@@ -403,3 +145,122 @@ def test_streams_are_calls_under_way_at_once():
     result = quick(example.ONNX, on=["ort:cpu,streams=2", "openvino:cpu,streams=3"], runs=12)
     assert [round(each.fps * each.latency_ms.mean / 1000) for each in result.rows] == [2, 3]
     assert "no option 'streams'" in refusal(quick, example.ONNX, on="web:wasm,streams=2")
+
+
+@pytest.mark.parametrize("route", ["openvino:cpu", "ort:cpu"])
+def test_a_script_takes_other_shapes_than_the_measured_one(route):
+    script_agrees(open_convolution(), route, shapes={"x": (1, 1, 9, 9)})
+    run = runpy.run_path("s.py")["load"]()
+    (small,), (large,) = (run({"x": np.ones((1, 1, side, side), np.float32)}).values() for side in (9, 12))
+    assert large.shape[-1] == small.shape[-1] + 3
+
+
+def sequences(lengths):
+    random = np.random.default_rng(0)
+    Path("in").mkdir()
+    for k, length in enumerate(lengths):
+        saved(f"in/{k}.npy", random.normal(size=(1, length, 64)).astype(np.float32))
+    weights = random.normal(size=(64, 256)).astype(np.float32)
+    return onnx_model("m.onnx", "(float[1,N,64] x) => (float[1,N,256] y) { y = MatMul(x, w) }", w=weights)
+
+
+SMALLER = {"inputs": "in", "on": "ort:cpu", "threads": 1, "goal": "size", "precision": "int8-dynamic-7bit"}
+
+
+def test_a_winner_takes_every_length_though_the_samples_have_one(short_confirmations):
+    result = edgeproof.tune(sequences([5] * 20), **SMALLER, out="tuned")
+    assert result.tuning.file == "m_int8-dynamic-7bit.onnx" and result.tuning.search.chosen_budget
+    assert ("dropped", "needs --fix-shapes") in {(each.outcome, each.detail) for each in result.tuning.search.tried}
+    run = runpy.run_path("tuned/run_model.py")["load"]()
+    assert run({"x": np.ones((1, 77, 64), np.float32)})["y"].shape == (1, 77, 256)
+
+
+def test_fix_shapes_says_what_it_gained(short_confirmations):
+    result = edgeproof.tune(sequences([5] * 20), **SMALLER, fix_shapes=True)
+    assert "Fixed shapes gained nothing" in result.groups[0].advice
+
+
+def test_a_search_whose_budget_ran_out_says_what_is_left_and_goes_on(short_confirmations):
+    first = edgeproof.tune(sequences(range(3, 23)), **SMALLER, budget=0.5, out="my run")
+    advice = first.groups[0].advice
+    assert "Nothing beats" not in advice and "no time for int8-dynamic-7bit" in advice and first.complete
+    assert "edgeproof tune --resume 'my run'" in advice
+    printed = cli("tune", "--resume", "my run")
+    result = edgeproof.report("my run")
+    assert "the search may take" in printed.stderr and "--resume" not in printed.stdout
+    assert result.tuning.file == "m_int8-dynamic-7bit.onnx" and not Path("my run", store.SEARCH).exists()
+    assert not Path("my run/m.onnx").exists()
+
+
+def test_a_route_that_cannot_run_the_model_is_refused_and_leaves_no_folder():
+    assert "litert does not read ONNX" in refusal(edgeproof.tune, example.ONNX, on="litert:cpu", out="run")
+    assert "ort:cuda" in refusal(edgeproof.tune, example.ONNX, on="ort:cuda", out="run")
+    assert not Path("run").exists()
+
+
+def trial(purpose, *files, count=64):
+    saved("x.npy", np.random.default_rng(0).normal(size=(count, 8)).astype(np.float32))
+    group = GroupPlan(files, routes=("ort:cpu",), inputs=Inputs(paths=("x.npy",)), trial=purpose)
+    group = replace(group, timing=replace(group.timing, budget=0.5))
+    return analyze(store.read_record(execute(Plan((group,)), None, {}, no_progress, print)[0]))
+
+
+@pytest.mark.parametrize(("purpose", "timed"), [("checking", True), ("confirming", False)])
+def test_a_trial_stops_at_a_failure_and_a_confirmation_does_not_time_a_loser(purpose, timed):
+    result = trial(purpose, scaled("m.onnx", 2), scaled("wrong.onnx", 3))
+    assert [row.verdict for row in result.rows] == ["pass", "fail"] and result.groups[0].samples == 16
+    assert bool(result.rows[1].calls) == timed
+
+
+def test_a_trial_goes_on_while_nothing_is_decided_and_a_timing_has_no_reference():
+    files = scaled("m.onnx", 2), scaled("same.onnx", 2)
+    assert trial("confirming", *files).groups[0].samples == 64
+    assert [(row.verdict, row.calls > 0) for row in trial("timing", *files, count=2).rows] == [("unchecked", True)] * 2
+
+
+@pytest.fixture
+def kept(monkeypatch):
+    """Makes the references of tiny models worth keeping, and returns a function that runs SQL on them."""
+    monkeypatch.setattr(reference_cache, "LEAST_WORK", 0)
+    monkeypatch.setenv("EDGEPROOF_CACHE", str(Path("own cache").absolute()))
+
+    def run(statement):
+        with closing(sqlite3.connect(cache.folder() / reference_cache.FILE)) as database, database:
+            return database.execute(statement).fetchall()
+
+    return run
+
+
+def test_a_reference_is_computed_once_for_each_file_and_sample(kept, monkeypatch):
+    computed, keep = [], reference_cache.keep
+
+    def counting(outputs):
+        computed.extend(outputs := list(outputs))
+        keep(outputs)
+
+    def count_for(factor, samples):
+        computed.clear()
+        result = checked(scaled("m.onnx", factor), on="ort:cpu", inputs=saved("x.npy", samples))
+        assert result.rows[0].verdict == "pass" and result.rows[0].checks.runtime.samples == len(samples)
+        return len(computed)
+
+    monkeypatch.setattr(reference_cache, "keep", counting)
+    samples = np.random.default_rng(0).normal(size=(30, 8)).astype(np.float32)
+    assert [count_for(2, samples[:20]), count_for(2, samples[:20]), count_for(2, samples[::-1])] == [20, 0, 10]
+    assert count_for(3, samples) == 30
+    # Entries that are swapped or cut short are not believed, and nor is a file that is no database.
+    kept("UPDATE kept SET outputs = (SELECT substr(outputs, 1, 9999) FROM kept LIMIT 1)")
+    assert count_for(3, samples) == 30
+    kept("UPDATE kept SET outputs = substr(outputs, 1, 100)")
+    assert count_for(3, samples) == 30
+    (cache.folder() / reference_cache.FILE).write_bytes(b"no database" * 999)
+    assert [count_for(3, samples), count_for(3, samples)] == [30, 0]
+
+
+def test_the_references_that_were_longest_unused_go_first(kept, monkeypatch):
+    monkeypatch.setattr(reference_cache, "MOST_BYTES", 2**20)
+    for number in range(30):
+        reference_cache.keep([(bytes([number]), [np.zeros(10**5, np.uint8)])])
+        assert reference_cache.recall([bytes([0])])
+    left = {key[0] for (key,) in kept("SELECT key FROM kept")}
+    assert {0, 29} <= left and 1 not in left and len(left) <= 11

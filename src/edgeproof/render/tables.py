@@ -233,7 +233,7 @@ def search_headline(tuning: Tuning) -> str:
     search = tuning.search
     calibrated = f", after calibrating on {search.calibration_samples} others" if search.calibration_samples else ""
     samples, tried = search.search_samples, len(search.tried)
-    checked = f"checked the promising ones on {samples} {plural('sample', samples)}{calibrated}"
+    checked = f"checked the promising ones on up to {samples} {plural('sample', samples)}{calibrated}"
     unchecked = "had no lossy one to check" if tuning.confirmed and not search.untried else "checked none"
     budget = f"a {'chosen ' if search.chosen_budget else ''}budget of {search.budget:g} s"
     return (

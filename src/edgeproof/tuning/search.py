@@ -101,7 +101,9 @@ class Search:
         """
         everyone = self.trials.candidates
         wrong = (c for c in everyone if c.judged and not self.accepts(c) and "runtime" not in c.doubts)
-        spoilt = {c.file for c in wrong if "precision" in c.doubts or (c.file.lossy and c.check.afresh and c.doubts)}
+        spoilt = {
+            c.file for c in wrong if "precision" in c.doubts or (c.file.lossy and c.doubts and "bf16" not in c.kernels)
+        }
         return self.ranked(c for c in everyone if self.accepts(c) or not (c.judged or c.file in spoilt))
 
     def awaits_check(self, candidate: Candidate) -> bool:

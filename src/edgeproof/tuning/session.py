@@ -42,7 +42,7 @@ FIRST_LOOK = 0.15
 # reference for its rounding noise. LiteRT's reference kernels are many times slower than its default ones.
 CALLS_A_SAMPLE, SLOW_CALLS_A_SAMPLE, READING_SECONDS = 3, 20, 0.01
 CALLS_A_SET = 10
-ENOUGH_FOR_LOSSLESS = 32
+ENOUGH_FOR_LOSSLESS = 16
 CLOSING_SECONDS = 2
 # The samples that candidates are timed on: more where their shapes differ, and where their values may matter.
 TIMED_SAMPLES, TIMED_SHAPES, TIMED_VALUES = 2, 4, 8
