@@ -123,7 +123,7 @@ def test_one_search_outlives_a_signal_at_each_of_its_stages(rig):
     rig.assert_tidy()
 
 
-@pytest.mark.parametrize("step", ["Searching, timing fp16", "Confirming"])
+@pytest.mark.parametrize("step", ["Searching, timing fp16", "Measuring"])
 def test_a_search_whose_agent_is_killed_says_so_and_is_finished(rig, step):
     def kill_the_agent(doing, share):
         records = Path("run", store.SEARCH).glob(f"{len(trials('run'))}/{store.HEADER}")
@@ -135,12 +135,12 @@ def test_a_search_whose_agent_is_killed_says_so_and_is_finished(rig, step):
     first = small(progress=kill_the_agent)
     assert_unfinished(first)
     assert "workers died" in notes(first.groups[0])["search-crashed"] and "crashed" in first.groups[0].advice
-    assert first.tuning.confirmed == (step != "Confirming")
+    assert first.tuning.confirmed == (step != "Measuring")
     result = edgeproof.tune(resume="run", progress=lambda doing, share: steps.add(doing))
     assert result.complete and "workers died" in notes(result.groups[0])["retried"]
     assert "crashed" not in {each.outcome for each in result.tuning.search.tried}
     assert any(each.startswith(step) for each in steps) and not any(each.startswith("Making") for each in steps)
-    assert step != "Confirming" or not any(each.startswith("Searching") for each in steps)
+    assert step != "Measuring" or not any(each.startswith("Searching") for each in steps)
 
 
 def test_a_candidate_that_crashes_gives_exit_code_1_until_it_has_run(rig, capsys):
@@ -245,7 +245,7 @@ def test_an_emptied_cache_and_a_damaged_trial_are_made_up_for():
 
     for k in range(16):
         saved(f"in{k}.npy", np.random.default_rng(k).normal(size=(1, 8)).astype(np.float32))
-    stopped("Confirming", inputs=[f"in{k}.npy" for k in range(16)], preprocess=load)
+    stopped("Measuring", inputs=[f"in{k}.npy" for k in range(16)], preprocess=load)
     count = len(finished("run"))
     shutil.rmtree("cache")
     Path("run", store.SEARCH, "1", store.HEADER).write_text("{")

@@ -14,6 +14,8 @@ def with_a_touchy_layer():
         a = Gemm(x, spread, offset)  b = Gemm(a, gather)
         c = Gemm(b, w0)  d = Gemm(c, w1)  e = Gemm(d, w2)  y = Gemm(e, w3)
     }"""
-    weights = {"spread": spread, "gather": spread.T.copy(), "offset": np.eye(65, dtype=np.float32)[64] * 3000}
-    saved("x.npy", dice.normal(size=(20, 64)).astype(np.float32))
+    gather = np.concatenate([np.eye(64), -np.ones((1, 64))]).astype(np.float32)
+    weights = {"spread": spread, "gather": gather, "offset": np.full(65, 512, np.float32)}
+    # Without tails, so that four samples calibrate it.
+    saved("x.npy", dice.uniform(-1, 1, (20, 64)).astype(np.float32))
     return onnx_model("my model.onnx", text, **weights, **{f"w{k}": each for k, each in enumerate(mixing)})

@@ -226,6 +226,15 @@ def test_a_leader_that_fails_on_new_samples_is_mended_and_gets_no_second_draw_on
     assert tuned.setbacks == [f"On new samples, int8-7bit on {ORT} did not pass."]
 
 
+def test_a_fitted_file_that_new_samples_reject_is_followed_by_a_much_safer_one():
+    def outcome(recipe, route, world):
+        kept = len(recipe.in_float)
+        return int8(4 - kept / 12, 0.004 if kept >= (7 if world.afresh else 3) else 0.03)
+
+    winner, world, tuned = searched(outcome)
+    assert world.names("confirming") == ["int8-7bit-keep3", winner[0]] and tuned.search.offers[1].variant == winner[0]
+
+
 @pytest.mark.parametrize(("afresh", "label"), [(2.9, "int8-7bit"), (3.1, "repaired")])
 def test_a_lossless_runner_up_wins_if_it_is_as_fast_afresh(afresh, label):
     def outcome(recipe, route, world):

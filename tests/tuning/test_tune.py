@@ -183,7 +183,7 @@ def test_fix_shapes_says_what_it_gained(short_confirmations):
 def test_a_search_whose_budget_ran_out_says_what_is_left_and_goes_on(short_confirmations):
     first = edgeproof.tune(sequences(range(3, 23)), **SMALLER, budget=0.5, out="my run")
     advice = first.groups[0].advice
-    assert "Nothing beats" not in advice and "no time for int8-dynamic-7bit" in advice and first.complete
+    assert "Nothing beats" not in advice and "no time for repaired, int8-dynamic-7bit" in advice and first.complete
     assert "edgeproof tune --resume 'my run'" in advice
     printed = cli("tune", "--resume", "my run")
     result = edgeproof.report("my run")

@@ -52,7 +52,10 @@ def offers(search: Search) -> list[Offer]:
     def gains(candidate: Candidate) -> bool:
         return all(SAME_COST * candidate.cost(search.goal) < each.cost(search.goal) for _, each in found)
 
-    found += [("within", each) for each in alike if each.lossy and each.passes and gains(each)][:1]
+    # Once new samples have rejected a lossy file, a pass in the search alone is no ground for an offer.
+    doubted = any(each.lossy for each in search.trials.rejected)
+    sound = (each for each in alike if each.lossy and each.passes and (each.check.afresh or not doubted))
+    found += [("within", each) for each in sound if gains(each)][:1]
     costly = [c for c in alike if c.doubts == {"accuracy"} and c.loss and gains(c)]
     losses = {each: each.loss.value for each in costly if each.loss}
     beyond = [each for each, loss in losses.items() if search.limit < loss <= FAR_BEYOND * search.limit]

@@ -80,7 +80,11 @@ class Search:
         row, loss = candidate.check.row, candidate.loss
         if row is None:
             return candidate.trusted
-        if loss is None or candidate.check.afresh:
+        if candidate.check.afresh:
+            return candidate.passes
+        if (recipe := candidate.file.recipe) and 0 < len(recipe.in_float) <= self._too_few_in_float(recipe):
+            return False
+        if loss is None:
             return candidate.passes
         if candidate.passes:
             # A few labels are too coarse to show the room, but a loss by them is no proof of none either.
@@ -88,6 +92,13 @@ class Search:
         more = self.shares.size(self.shares.confirm) >= MORE_SAMPLES * self.shares.size(self.shares.search)
         allowed = 2 * self.limit if loss.source == "labels" else AIM * self.limit
         return more and row.verdict == "unchecked" and "runtime" not in candidate.doubts and loss.value <= allowed
+
+    def _too_few_in_float(self, recipe: Recipe) -> int:
+        """Return twice the float layers of a version that new samples rejected. One more would be as near the limit."""
+        rejected = (each.file.recipe for each in self.trials.rejected)
+        counts = [len(each.in_float) for each in rejected if each and _family(each) == _family(recipe)]
+        layers = len(self.rankings.get(replace(recipe, in_float=()), ()))
+        return min(2 * max(counts, default=0), max(0, layers - 2))
 
     @property
     def accepted(self) -> list[Candidate]:
@@ -264,13 +275,12 @@ class Search:
         layers = self._most_sensitive(recipe)
         while True:
             judged = {0: failing} | self._with_float_layers(failing)
-            too_few = max(count for count, each in judged.items() if each.check.afresh or not count)
-            enough = min((n for n, each in judged.items() if n >= too_few and self.accepts(each)), default=None)
+            enough = min((count for count, each in judged.items() if count and self.accepts(each)), default=None)
             too_few = max(count for count in judged if enough is None or count < enough)
             # To narrow down, the gain need only be one that timing can show.
             if not self.leads(judged[too_few], WORTH_MENDING if enough is None else 1 / SAME_COST**2):
                 return
-            counts = _next_counts(too_few, enough, len(layers), self._at_once)
+            counts = _next_counts(max(too_few, self._too_few_in_float(recipe)), enough, len(layers), self._at_once)
             pairs = [(replace(recipe, in_float=tuple(layers[:count])), failing.route) for count in counts]
             if not self._check(self.candidates(pairs)):
                 return
