@@ -243,6 +243,16 @@ def test_a_lossless_runner_up_wins_if_it_is_as_fast_afresh(afresh, label):
     assert searched(outcome, may_repair=True)[0][0] == label
 
 
+def test_a_runner_up_that_was_not_timed_beside_a_failing_leader_is_confirmed_alone():
+    def outcome(recipe, route, world):
+        if recipe.calibrated:
+            return int8(3, 0.011 if world.afresh else 0.009)
+        return replace(row(2), sets=0 if world.afresh and len(world.log[-1].candidates) == 3 else 6)
+
+    winner, world, _ = searched(outcome, may_repair=True)
+    assert winner[0] == "repaired" and world.names("confirming") == ["int8-7bit", "repaired", "repaired"]
+
+
 def test_a_lossy_file_that_runs_in_float_anyway_cannot_win_by_noise():
     def outcome(recipe, *_):
         return row(2.2 if recipe.precision == "fp16" else 2)

@@ -74,8 +74,12 @@ def execute(
 
 
 def _has_only_losers(context: Context, checked: EventIndex) -> bool:
-    """Return whether this is a search's confirmation, and none of its finalists passes, so that no time matters."""
-    finalists = list(context.group.candidates)[1:] if context.group.plan.trial == "confirming" else []
+    """Return whether this is a search's confirmation, and none of its finalists passes, so that no time matters.
+
+    Without a budget only the leader counts, since there is time for the search to go on and to confirm again.
+    """
+    plan = context.group.plan
+    finalists = list(context.group.candidates)[1 : None if plan.timing.budget else 2] * (plan.trial == "confirming")
     return bool(finalists) and not any(judge_row(checked, row).verdict == "pass" for row in finalists)
 
 

@@ -88,7 +88,8 @@ class Search:
             return candidate.passes
         if candidate.passes:
             # A few labels are too coarse to show the room, but a loss by them is no proof of none either.
-            return not candidate.file.fitted or loss.value <= AIM * self.limit
+            second_draw = candidate.file.lossy and any(each.file.lossy for each in self.trials.rejected)
+            return not (candidate.file.fitted or second_draw) or loss.value <= AIM * self.limit
         more = self.shares.size(self.shares.confirm) >= MORE_SAMPLES * self.shares.size(self.shares.search)
         allowed = 2 * self.limit if loss.source == "labels" else AIM * self.limit
         return more and row.verdict == "unchecked" and "runtime" not in candidate.doubts and loss.value <= allowed
@@ -278,7 +279,8 @@ class Search:
             enough = min((count for count, each in judged.items() if count and self.accepts(each)), default=None)
             too_few = max(count for count in judged if enough is None or count < enough)
             # To narrow down, the gain need only be one that timing can show.
-            if not self.leads(judged[too_few], WORTH_MENDING if enough is None else 1 / SAME_COST**2):
+            leads = self.leads(judged[too_few], WORTH_MENDING if enough is None else 1 / SAME_COST**2)
+            if not leads or not self._gains(judged[too_few], WORTH_MENDING):
                 return
             counts = _next_counts(max(too_few, self._too_few_in_float(recipe)), enough, len(layers), self._at_once)
             pairs = [(replace(recipe, in_float=tuple(layers[:count])), failing.route) for count in counts]

@@ -111,7 +111,7 @@ class Session:
                 if result.complete and not default.passes:
                     self.explored = False
                     continue
-            if not best or (result and best[0].check.afresh):
+            if not best or (result and best[0].check.afresh and best[0] in finalists):
                 break
             if result and self._checking(best) > self._left:
                 search.untried[f"a confirmation of {best[0].file.label}"] = None
@@ -120,6 +120,8 @@ class Session:
             if finalists[0].passes or not result.complete:
                 break
             self.explored = False
+        if result and result.complete and finalists[1:] and finalists[1].passes and not result.rows[2].sets:
+            finalists, result = self._confirm(finalists[1:])  # It was not timed beside a leader that failed.
         if result is None or (finalists and result.complete and not any(each.passes for each in finalists)):
             finalists, result = [], self._measure_default()
         return Path(result.folder), self._events(finalists, in_order(result.rows, search.goal), True)
