@@ -85,13 +85,24 @@ def old_python():
     return python
 
 
+def converter_python(name):
+    found = sorted(ROOT.glob(f".venv-converters/{name}/[!.]*/bin/python"))
+    python = os.environ.get(f"EDGEPROOF_{name.upper()}_PYTHON") or (found and str(found[-1]))
+    if not python:
+        pytest.skip(f"needs the environment of {name}: run scripts/install_converters.sh")
+    return python
+
+
 @pytest.fixture(scope="session")
 def quantizer_python():
-    found = sorted(ROOT.glob(".venv-quantizer/quantizer/[!.]*/bin/python"))
-    python = os.environ.get("EDGEPROOF_QUANTIZER_PYTHON") or (found and str(found[-1]))
-    if not python:
-        pytest.skip("needs the TFLite quantizer: run scripts/install_quantizer.sh")
-    return python
+    return converter_python("quantizer")
+
+
+@pytest.fixture
+def converters(quantizer, monkeypatch):
+    """Lets edgeproof convert to TFLite and ncnn, with one environment of each converter for all tests."""
+    for name in ("onnx2tf", "pnnx"):
+        monkeypatch.setenv(f"EDGEPROOF_{name.upper()}_PYTHON", converter_python(name))
 
 
 @pytest.fixture

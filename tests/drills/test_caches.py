@@ -19,7 +19,7 @@ from edgeproof.formats.downloads import cache, web_runtimes
 from edgeproof.formats.downloads.download import fetch_model
 from edgeproof.progress import no_progress
 from edgeproof.variants import cache as shelf
-from edgeproof.variants import converter
+from edgeproof.variants.environments import QUANTIZER, Environment
 
 FILE_DAMAGES = {
     "truncated": lambda data, rng: data[: rng.randrange(len(data) or 1)],
@@ -110,17 +110,17 @@ def test_the_quantizers_environment(rng, monkeypatch, seed):
     # Long enough that garbage of its size is never one comment, which would import.
     name, source = "ai_edge_quantizer", "def answer():\n    return 42\n" * 200
 
-    def install(home, *_):
+    def install(_, home, waiting):
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", home], check=True)
         (packages,) = home.glob("lib/*/site-packages")
-        (info := packages / f"{name}-{converter.VERSION}.dist-info").mkdir()
-        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {converter.VERSION}\n")
+        (info := packages / f"{name}-{QUANTIZER.version}.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {QUANTIZER.version}\n")
         (info / "RECORD").write_text(f"{name}.py,,{len(source)}\n")
         (packages / f"{name}.py").write_text(source)
 
-    monkeypatch.delenv(converter.SETTING, raising=False)
-    monkeypatch.setattr(converter, "_install", install)
-    home = Path(converter.quantizer_python(no_progress)).parents[1]
+    monkeypatch.delenv(QUANTIZER.setting, raising=False)
+    monkeypatch.setattr(Environment, "_install", install)
+    home = Path(QUANTIZER.python(no_progress)).parents[1]
     (module,) = home.rglob(f"{name}.py")
     cases = [(module, how) for how in ("truncated", "emptied", "garbage")]
     cases += [
@@ -131,7 +131,7 @@ def test_the_quantizers_environment(rng, monkeypatch, seed):
     ]
     for path, how in cases:
         damage(path, how, rng)
-        asked = [converter.quantizer_python(no_progress), "-B", "-c", f"import {name}; print({name}.answer())"]
+        asked = [QUANTIZER.python(no_progress), "-B", "-c", f"import {name}; print({name}.answer())"]
         assert subprocess.run(asked, capture_output=True, check=False).stdout == b"42\n", (path, how)
 
 

@@ -21,7 +21,7 @@ PRECISIONS = {"fp16": 55, "int8": 28, "int8-7bit": 25, "int8-dynamic": 30}  # wi
 
 @pytest.fixture(scope="module")
 def process():
-    tool = Converter("tflite", no_progress)
+    tool = Converter("for_tflite", no_progress)
     yield tool
     tool.close()
 

@@ -147,7 +147,7 @@ class Maker:
     def __init__(self, model: Model, feed: Feed, fix_shapes: bool, progress: Progress) -> None:
         self.model, self.progress = model, progress
         self.calibration: Feed | None = None
-        self.converter = Converter(model.format, progress)
+        self.converter = Converter(f"for_{model.format}", progress)
         self._shapes = feed.shapes(0)
         self._dynamic = any(t.shape is None or None in t.shape for t in model.inputs)
         self.may_fix = self._dynamic and not feed.shapes_vary

@@ -1,4 +1,4 @@
-"""Converts TFLite files with ai-edge-quantizer. It runs in the environment that `variants.converter` makes."""
+"""Converts TFLite files with ai-edge-quantizer. It runs in the environment that `variants.environments` makes."""
 
 from .conversion import convert, sensitivity
 from .repairs import repair
