@@ -20,7 +20,6 @@ from edgeproof.execute.group import print_link
 from edgeproof.execute.parts import absorb, read_whole
 from edgeproof.formats.compiled import already_compiled, target_of, targets
 from edgeproof.formats.description import Model
-from edgeproof.formats.downloads.download import fetch_model
 from edgeproof.formats.read import read_model, require_signature
 from edgeproof.inputs.power.log import with_log_added
 from edgeproof.inputs.slots import make_slots
@@ -41,6 +40,7 @@ from edgeproof.schema.record import Record, Tuned
 from edgeproof.schema.result import Health, Result
 from edgeproof.schema.values import PathLike, Paths, as_paths
 from edgeproof.textfile import read_text
+from edgeproof.variants.sources import fetch_source
 
 # Inspecting a model file.
 
@@ -59,7 +59,7 @@ def inspect(
     placement to predict. `device` is a profile from `micro`, or its run's folder, from which to estimate the latency.
     """
     profile = None if device is None else read_profile(Path(device))
-    found = read_model(fetch_model(os.fspath(model), no_progress).path, signature)
+    found = read_model(fetch_source(os.fspath(model), no_progress).path, signature)
     require_signature([found], signature)
     settled = {}
     if shapes:

@@ -202,7 +202,7 @@ def model_job(key: str, model: Model, ports: Sequence[Port], route: Route, timeo
         if port.varying:
             inputs[-1]["varying"] = [(axis, *sizes) for axis, sizes in port.varying.items()]
     job = worker_job(key, route, timeout)
-    job["bytes"] = model.bytes
+    job["bytes"], job["python"] = model.bytes, route.python or format_of(model).python(model)
     job["spec"] |= {
         "path": os.path.abspath(model.path),
         "format": model.format,

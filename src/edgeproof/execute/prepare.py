@@ -36,6 +36,7 @@ from edgeproof.schema.values import Portion, read_recipe
 from edgeproof.textfile import noting_encodings
 from edgeproof.variants.converter import NotMade
 from edgeproof.variants.maker import FORMATS, Maker, spread, why_not_convertible
+from edgeproof.variants.sources import fetch_source
 
 
 @dataclass(frozen=True)
@@ -296,7 +297,7 @@ class Preparation:
     def _open(self, plan: GroupPlan, source: str, named: list[Route]) -> tuple[Fetched, Model] | str:
         """Fetch and read a model, or return the reason why it is skipped."""
         try:
-            fetched = fetch_model(source, self.progress, plan.hashes.get(source))
+            fetched = fetch_source(source, self.progress, plan.hashes.get(source))
             model = read_model(fetched.path, plan.signature)
             if target := target_of(model):
                 has_route = any(target.name in routes.device_of(route).compiled for route in named)

@@ -129,6 +129,10 @@ class Format:
         """Return False if the graph's shapes are known to be inconsistent with these input shapes."""
         return True
 
+    def python(self, model: Model) -> str | None:
+        """Return the interpreter that the model needs, for a route that names none."""
+        return None
+
     def metadata(self, model: Model) -> dict[str, str]:
         return {}
 

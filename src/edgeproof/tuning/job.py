@@ -22,7 +22,6 @@ from edgeproof.execute.prepare import JUDGING, calibration_feed
 from edgeproof.execute.run import execute
 from edgeproof.formats.base import format_of
 from edgeproof.formats.description import Model
-from edgeproof.formats.downloads.download import fetch_model
 from edgeproof.formats.read import read_graph, read_model, require_signature, side_files
 from edgeproof.hosts.opening import open_host, refusing_if_lost
 from edgeproof.inputs.feed import Feed, Memory
@@ -47,6 +46,7 @@ from edgeproof.tuning.script import SAMPLE, script_text
 from edgeproof.tuning.session import NoRoute, Session
 from edgeproof.tuning.trials import HostGone, Trials
 from edgeproof.variants.maker import Maker, why_not_convertible
+from edgeproof.variants.sources import fetch_source
 from edgeproof.worker.messages import Machine
 
 # Filling the output folder of `tune`: the record, the winning file, its plan and its script.
@@ -156,7 +156,7 @@ class Job:
         self, plan: GroupPlan, goal: str, fix_shapes: bool, functions: Mapping[str, Function], progress: Progress
     ) -> None:
         self.goal, self.fix_shapes = goal, fix_shapes
-        fetched = fetch_model(plan.variants[0], progress)
+        fetched = fetch_source(plan.variants[0], progress)
         self._started, self.model = time.monotonic(), _read(fetched.path, plan)
         preprocess = load_function(plan.inputs.preprocess, functions, plan.inputs.function_python)
         shipped = [Shipped(fetched.source, progress)]
