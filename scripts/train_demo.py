@@ -1,4 +1,4 @@
-"""Trains the model behind `edgeproof demo` and writes its three files into the package.
+"""Trains the model behind `edgeproof demo` and writes its files into the package.
 
 With edgeproof installed, run: OPENBLAS_NUM_THREADS=1 python scripts/train_demo.py
 Training is seeded, but another CPU or BLAS rounds differently and ends at slightly different weights.
@@ -6,6 +6,10 @@ Training is seeded, but another CPU or BLAS rounds differently and ends at sligh
 
 import math
 import os
+import re
+import shutil
+import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -15,6 +19,8 @@ from demo_network import Floats, Network, untrained_network
 from numpy.typing import NDArray
 
 from edgeproof.example.images import CLASSES, SIZE, draw_images
+from edgeproof.progress import no_progress
+from edgeproof.variants.environments import PNNX
 
 DESTINATION = Path(__file__).resolve().parents[1] / "src" / "edgeproof" / "example"
 
@@ -89,6 +95,18 @@ def onnx_predictions(path: Path, pictures: NDArray[np.uint8]) -> list[int]:
     return [int(model.run([OUTPUT_NAME], {INPUT_NAME: image[None]})[0].argmax()) for image in images]
 
 
+def write_ncnn(source: Path) -> None:
+    """Convert the ONNX file with pnnx, and add the input's shape, which pnnx leaves out."""
+    locating = "import importlib.util as u; print(u.find_spec('pnnx').submodule_search_locations[0])"
+    package = subprocess.check_output([PNNX.python(no_progress), "-c", locating], text=True).strip()
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(shutil.copy(source, folder))
+        subprocess.run([Path(package, "pnnx"), copy.name, "fp16=0"], cwd=folder, check=True, capture_output=True)
+        text = re.sub(r"(?m)^Input .*", rf"\g<0> 0={SIZE} 1={SIZE} 2=3", copy.with_suffix(".ncnn.param").read_text())
+        source.with_suffix(".ncnn.param").write_text(text)
+        shutil.copyfile(copy.with_suffix(".ncnn.bin"), source.with_suffix(".ncnn.bin"))
+
+
 def main() -> None:
     # These must be set before a runtime loads, which is why the runtimes are imported late.
     os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
@@ -102,6 +120,7 @@ def main() -> None:
     }
     for name, content in files.items():
         (DESTINATION / name).write_bytes(content)
+    write_ncnn(DESTINATION / "shapes_fp32.onnx")
 
     held_out, truth = draw_images(HELD_OUT_PICTURES, HELD_OUT_SEED)
     for name, content in files.items():

@@ -41,6 +41,7 @@ def reasons(*routes):
 def test_a_route_names_what_it_lacks(bare):
     expected = {
         "openvino:cpu": PIP + "openvino",
+        "ncnn:cpu": PIP + "ncnn",
         "ort:gpu": PIP + "onnxruntime-ep-webgpu",
         "accel:exact": missing.programs("cc"),
         "web:wasm": missing.programs("npm"),
@@ -113,7 +114,12 @@ def test_the_named_packages_are_those_of_the_extras():
     names = {extra: tuple(each.partition(">=")[0] for each in needs) for extra, needs in declared.items()}
     assert names.pop("all") == (f"edgeproof[{','.join(sorted(set(names) - {'dev'}))}]",)
     del names["dev"]
-    assert names == {"openvino": ("openvino",), "gpu": ("onnxruntime-ep-webgpu",), **plugins.PACKAGES}
+    assert names == {
+        "openvino": ("openvino",),
+        "ncnn": ("ncnn",),
+        "gpu": ("onnxruntime-ep-webgpu",),
+        **plugins.PACKAGES,
+    }
 
 
 def test_the_command_fits_the_environment(tmp_path, monkeypatch):

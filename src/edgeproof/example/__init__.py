@@ -13,6 +13,7 @@ from edgeproof.worker import scratch
 TFLITE = Path(__file__).with_name("shapes_fp32.tflite")
 TFLITE_INT8 = Path(__file__).with_name("shapes_int8.tflite")
 ONNX = Path(__file__).with_name("shapes_fp32.onnx")
+NCNN = Path(__file__).with_name("shapes_fp32.ncnn.param")
 
 
 @contextmanager

@@ -60,6 +60,8 @@ def identify(path: Path) -> str:
         raise damaged(path, claimed, "it does not start as one")
     if path.suffix.lower() == ".bin" and path.with_suffix(".xml").exists():
         raise Refusal(f"{path} holds only an OpenVINO model's weights.", f"Give {path.with_suffix('.xml')}.")
+    if path.suffix.lower() == ".bin" and path.with_suffix(".param").exists():
+        raise Refusal(f"{path} holds only an ncnn model's weights.", f"Give {path.with_suffix('.param')}.")
     if path.suffix.lower() == ".pb":
         raise Refusal(f"{path} looks like a TensorFlow graph.", EXPORT_KERAS)
     *others, last = (each.suffixes[0] for each in formats().known.values())

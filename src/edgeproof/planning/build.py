@@ -66,7 +66,9 @@ def _model_files(word: str) -> list[str]:
     # Data sets come with XML files too.
     files = [file for file in files if not file.lower().endswith(".xml") or Path(file).with_suffix(".bin").exists()]
     if not files:
-        raise Refusal(f"{word} holds no models.", "Give a folder with .tflite, .onnx or OpenVINO .xml files.")
+        raise Refusal(
+            f"{word} holds no models.", "Give a folder with .tflite, .onnx, OpenVINO .xml or ncnn .param files."
+        )
     return files
 
 

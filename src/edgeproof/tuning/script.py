@@ -1,14 +1,16 @@
 """Generates a short Python script that runs a file with a route's settings, and needs no edgeproof."""
 
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from edgeproof.analysis.advice import PLAN
 from edgeproof.formats.description import Model
 from edgeproof.schema.plan import Route
+from edgeproof.worker import ncnn_param
 from edgeproof.worker.messages import Spec
-from edgeproof.worker.runtimes import openvino
+from edgeproof.worker.runtimes import ncnn, openvino
 from edgeproof.worker.runtimes.litert.interpreter import RESOLVERS
 from edgeproof.worker.runtimes.ort import GENERAL, providers
 from edgeproof.worker.runtimes.ort.providers import spelled
@@ -20,6 +22,7 @@ DEVICES = {
     "ort": tuple(PROVIDERS),
     "openvino": ("cpu", "gpu", "npu"),
     "litert": ("cpu", "builtin", "reference", "gpu"),
+    "ncnn": ("cpu", "gpu"),
 }
 FRAME = '''"""Runs the tuned model. `load()` gives a function from a dict of inputs to a dict of outputs."""
 
@@ -70,9 +73,28 @@ def run(inputs):
 
 return run"""
 
+NCNN_HELPERS = """import ncnn
+
+
+def check(error, doing):
+    if error:
+        raise RuntimeError(f"ncnn could not {doing}")
+
+
+def extract(extractor, name):
+    mat = ncnn.Mat()
+    check(extractor.extract(name, mat), "compute an output")
+    if mat.empty():  # A detector found no objects.
+        return np.empty((1, 0, 6), np.float32)
+    return np.array(mat.numpy(batch_index=0)) if getattr(mat, "n", 1) > 1 else np.array(mat)[None]
+
+"""
+
 
 def pinned(route: Route, kernels: Collection[str]) -> Route:
-    """Return the route with the precision that it was checked in, which OpenVINO would lower on a CPU with bf16."""
+    """Return the route with the precision that it was checked in, which another processor's default might lower."""
+    if route.runtime == "ncnn" and "fp32" in kernels and not {"bf16", "fp16"} & set(kernels):
+        return replace(route, options={"precision": "f32", **route.options})
     if (route.runtime, route.device) != ("openvino", "cpu") or {"bf16", "fp16"} & set(kernels):
         return route
     return replace(route, options={"precision": "f32", **route.options})
@@ -80,7 +102,8 @@ def pinned(route: Route, kernels: Collection[str]) -> Route:
 
 def script_text(model: Model, file: str, route: Route, shapes: list[tuple[int, ...]], inputs: Sequence[str]) -> str:
     """Return the script's source. `shapes` has -1 where samples differ, and `inputs` says how each is prepared."""
-    imports, body = {"ort": _ort, "openvino": _openvino, "litert": _litert}[route.runtime](model, route, shapes)
+    generators = {"ort": _ort, "openvino": _openvino, "litert": _litert, "ncnn": _ncnn}
+    imports, body = generators[route.runtime](model, route, shapes)
     main = ONE_CALL if route.streams == 1 else STREAMS.format(loading=f"[load() for _ in range({route.streams})]")
     # Escaped, since a line break in a tensor's name would end the comment.
     comments = "\n".join(f"#   {each.encode('unicode_escape').decode()}" for each in inputs)
@@ -204,6 +227,43 @@ def _litert_gpu(model: Model, route: Route) -> tuple[str, list[str]]:
         "        buffer.write(values[name])",
         "    model.run_by_index(number, inputs, outputs)",
         "    return dict(zip(names['outputs'], map(read, outputs)))",
+        "",
+        "return run",
+    ]
+
+
+def _ncnn(model: Model, route: Route, shapes: list[tuple[int, ...]]) -> tuple[str, list[str]]:
+    lines, on_gpu = ["net = ncnn.Net()", f"net.opt.num_threads = {route.threads}"], route.device == "gpu"
+    if on_gpu:
+        lines += [
+            f"index = {int(route.options['index']) if 'index' in route.options else 'ncnn.get_default_gpu_index()'}",
+            "check(not 0 <= index < ncnn.get_gpu_count(), 'find the GPU')",
+            "net.set_vulkan_device(index)",
+        ]
+    precision = ncnn.chosen_precision(route.options)
+    real_gpu = f"ncnn.get_gpu_info(index).type() != {ncnn.SOFTWARE_TYPE}"
+    if precision is None:
+        lines.append(f"has_fp16 = {real_gpu if on_gpu else 'bool(ncnn.cpu_support_arm_asimdhp())'}")
+    for name, value in ncnn.switches(route.device, route.options, precision or "f32").items():
+        lines.append(f"net.opt.{name} = {'has_fp16' if precision is None and 'fp16' in name else value}")
+    if on_gpu and precision == "f16":
+        lines.append(f"net.opt.use_fp16_storage = {real_gpu}  # It hangs on Vulkan in software.")
+    encoding = ncnn_param.encoding_of(Path(model.path).read_bytes())
+    lines.append(f"check(net.load_param_mem(Path(MODEL).read_text({encoding!r}, 'replace')), 'load the layers')")
+    weights = "str(Path(MODEL).with_suffix('.bin'))" if len(model.hashes) > 1 else "ncnn.DataReaderFromEmpty()"
+    lines.append(f"check(net.load_model({weights}), 'load the weights')")
+    if on_gpu:
+        lines.append("check(not net.opt.use_vulkan_compute, 'open the GPU')")
+    return NCNN_HELPERS, [
+        *lines,
+        f"inputs, outputs = { {t.name: t.dtype for t in model.inputs}!r}, {[t.name for t in model.outputs]!r}",
+        "",
+        "def run(values):",
+        "    with net.create_extractor() as extractor:",
+        "        for name, dtype in inputs.items():",
+        "            (sample,) = np.ascontiguousarray(values[name], dtype)  # ncnn has no batch axis.",
+        "            check(extractor.input(name, ncnn.Mat(sample).clone()), 'take an input')",
+        "        return {name: extract(extractor, name) for name in outputs}",
         "",
         "return run",
     ]

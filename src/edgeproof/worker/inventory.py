@@ -27,7 +27,7 @@ VARIABLES = re.compile(
     r"|NVIDIA_TF32_OVERRIDE|OMP_NUM_THREADS|XLNX_(VART_FIRMWARE|ENABLE_FINGERPRINT_CHECK)|ADSP_LIBRARY_PATH"
 )
 PYTHON_PACKAGES = re.compile(
-    r"numpy|protobuf|ai_edge_litert|tflite_runtime|tensorflow(_cpu|_aarch64)?|pycoral|openvino|tensorrt(_cu\d+)?|pynq(_dpu)?"
+    r"numpy|protobuf|ai_edge_litert|tflite_runtime|tensorflow(_cpu|_aarch64)?|pycoral|ncnn|openvino|tensorrt(_cu\d+)?|pynq(_dpu)?"
     r"|onnxruntime(_(gpu|directml|openvino|qnn|rocm|migraphx|vitisai|ep_webgpu))?|nvidia_(cudnn|cublas|cuda_runtime)(_cu\d+)?"
 )
 SYSTEM_PACKAGES = re.compile(

@@ -141,14 +141,18 @@ def opened() -> dict[str, Any] | None:
     return {"device": chosen[0].name, "api": f"WebGPU on Vulkan {chosen[0].version}", "software": chosen[0].software}
 
 
-def why_no_adapter() -> str:
-    if sys.platform != "linux":
-        return "WebGPU found no usable GPU. Update the graphics driver."
+def why_no_device() -> str:
     if _loader() is None:
         return (
             f"There is no Vulkan loader, which is needed beside your GPU's Vulkan driver. {missing.programs('vulkan')}"
         )
+    return "Vulkan lists no device. Install your GPU's Vulkan driver, and check the access to /dev/dri."
+
+
+def why_no_adapter() -> str:
+    if sys.platform != "linux":
+        return "WebGPU found no usable GPU. Update the graphics driver."
     found = ", ".join(device.name for device in devices())
     if not found:
-        return "Vulkan lists no device. Install your GPU's Vulkan driver, and check the access to /dev/dri."
+        return why_no_device()
     return f"WebGPU refused every Vulkan device ({found}). Most often the driver is too old."
