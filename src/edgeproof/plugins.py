@@ -172,9 +172,9 @@ class UserFunction:
             self._runner.facts["source"] = functions.source_of(function)
             return
         if python:
-            self._places = iter([(_named_interpreter(python), "--function-python")])
+            self._places = iter([(named_interpreter(python, "--function-python"), "--function-python")])
         else:
-            self._places = chain(self._places, _user_interpreters(functions.script_of(self._home)))
+            self._places = chain(self._places, user_interpreters(functions.script_of(self._home)))
         self._move(f"Cannot load {self._home}", None)
 
     @property
@@ -247,19 +247,19 @@ def _interpreter_in(folder: str) -> str | None:
     return next(filter(os.path.isfile, (os.path.abspath(os.path.join(folder, place)) for place in places)), None)
 
 
-def _named_interpreter(named: str) -> str:
+def named_interpreter(named: str, setting: str) -> str:
     path = os.path.expanduser(named)
     found = _interpreter_in(path) if os.path.isdir(path) else path if os.path.isfile(path) else shutil.which(path)
     if found is None:
         raise Refusal(
-            f"--function-python {named} is no Python interpreter, nor an environment with one.",
+            f"{setting} {named} is no Python interpreter, nor an environment with one.",
             "Give a path such as .venv or .venv/bin/python.",
         )
     # Links are not followed: a virtual environment's interpreter is one, and finds its packages by its own path.
     return os.path.abspath(found)
 
 
-def _user_interpreters(script: Path | None) -> Iterator[tuple[str, str]]:
+def user_interpreters(script: Path | None) -> Iterator[tuple[str, str]]:
     """Yield the interpreters that the user may work with, other than ours, each with how it was found."""
     found = [
         (_interpreter_in(folder), f"from {variable}")

@@ -4,7 +4,11 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePath
 
+from edgeproof.formats.torch import REPOSITORY, SCRIPT
+
 LONGEST_LABEL = 12
+# A folder's name may have dots too, as resnet18.a1_in1k has.
+SUFFIX = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,11}")
 
 
 def bare_source(source: str) -> str:
@@ -28,9 +32,18 @@ def group_name(paths: Sequence[str]) -> str:
 
 def _stem(path: str) -> str:
     """Return a file's stem, with the folder's name in place of "model", which exporters call every file."""
-    file = PurePath(bare_source(path))
+    if repository := REPOSITORY.fullmatch(path):
+        return repository["repository"].partition("/")[2]
+    file = PurePath(script["file"] if (script := SCRIPT.fullmatch(path)) else bare_source(path))
+    stem = file.stem if SUFFIX.fullmatch(file.suffix) else file.name or "model"
     folder = next((part for part in reversed(file.parent.parts) if part not in ("onnx", "openvino", "..", "/")), "")
-    return re.sub(r"^model(?=$|_(fp|u?int|q|O)\w*$)", lambda _: folder or "model", file.stem)
+    return re.sub(r"^model(?=$|_(fp|u?int|q|O)\w*$)", lambda _: folder or "model", stem)
+
+
+def _format_word(path: str) -> str:
+    """Return a file's suffix, or "torch" for a repository, a folder or a function."""
+    suffix = PurePath(bare_source(path)).suffix
+    return suffix[1:] if SUFFIX.fullmatch(suffix) and not REPOSITORY.fullmatch(path) else "torch"
 
 
 def variant_labels(paths: Sequence[str], precisions: Sequence[str]) -> list[str]:
@@ -38,7 +51,7 @@ def variant_labels(paths: Sequence[str], precisions: Sequence[str]) -> list[str]
     if not paths:
         return []
     stems = [_stem(path) for path in paths]
-    suffixes = [PurePath(path).suffix.lstrip(".") for path in paths]
+    suffixes = [_format_word(path) for path in paths]
     shared = group_name(paths)
     endings = [stem.removeprefix(shared).strip("_- ") for stem in stems]
     filled = [ending or precision for ending, precision in zip(endings, precisions, strict=True)]

@@ -80,6 +80,8 @@ class Format:
     has_magic = True
     # Whether its first reference is too slow for a survey of large models.
     slow_reference = False
+    # Whether a board can run it once its file and side files are sent there.
+    portable = True
 
     def recognizes(self, head: bytes) -> bool:
         """Return whether a file that starts with these 4,096 bytes has this format."""
@@ -92,6 +94,10 @@ class Format:
     def side_files(self, path: Path) -> list[str]:
         """Return the files of weights that the model needs, relative to its folder, whether they are there or not."""
         return []
+
+    def content(self, path: Path) -> tuple[int, dict[str, str]] | None:
+        """Return the size and the hashes of the model, where the file only describes it."""
+        return None
 
     def references(self) -> list[Reference]:
         """Return the trusted kernels, and then the next best. Without any, a file is compared with the baseline."""

@@ -18,7 +18,7 @@ from edgeproof.formats.network import Network
 # Identifying a file from its first bytes, and the advice for files that are not models that we read.
 
 AGAIN = "Download or export it again."
-EXPORT_TORCH = "Export it to ONNX first, with torch.onnx.export(). It was not opened, as loading one can run code."
+SAFETENSORS = rb'(?s).{4}\0{4}\{'
 EXPORT_KERAS = "Convert it to TFLite first, with tf.lite.TFLiteConverter."
 UNPACK = "Unpack it, and give the model inside."
 SIGNATURES = [
@@ -28,9 +28,7 @@ SIGNATURES = [
         "a saved web page, not a model",
         "Download it again with the site's Raw or Download link.",
     ),
-    (rb"\x80[\x02-\x05]", "a Python pickle, most likely a PyTorch checkpoint", EXPORT_TORCH),
     (rb"\x89HDF", "a Keras (HDF5) file", EXPORT_KERAS),
-    (rb'(?s).{4}\0{4}\{"', "a safetensors file, which holds only weights", "Export the model to ONNX first."),
     (rb"GGUF", "a GGUF file, for llama.cpp", "Give an ONNX or TFLite export of the model."),
     (rb"\x1f\x8b|BZh|\xfd7zXZ|7z\xbc\xaf|\x28\xb5\x2f\xfd", "a compressed archive", UNPACK),
     (rb"(?s).{257}ustar", "a tar archive", UNPACK),
@@ -58,6 +56,9 @@ def identify(path: Path) -> str:
         )
     if claimed is not None:
         raise damaged(path, claimed, "it does not start as one")
+    if path.suffix.lower() == ".py":
+        fix = f"Name its function that returns a module and example inputs, as in {path}:build."
+        raise Refusal(f"{path} is a script, not a model.", fix)
     if path.suffix.lower() == ".bin" and path.with_suffix(".xml").exists():
         raise Refusal(f"{path} holds only an OpenVINO model's weights.", f"Give {path.with_suffix('.xml')}.")
     if path.suffix.lower() == ".bin" and path.with_suffix(".param").exists():
@@ -135,18 +136,68 @@ def _read_head(path: Path) -> bytes:
     return head
 
 
+def require_safetensors(path: Path) -> None:
+    if not re.match(SAFETENSORS, head := _read_head(path)):
+        _refuse_known_content(path, head)
+        raise Refusal(f"{path} is not a safetensors file.", AGAIN)
+
+
+def require_pt2(path: Path) -> None:
+    """Refuse a file that torch.export.save did not write, without loading it."""
+    if not _is_pt2(_names_in_zip(path, head := _read_head(path))):
+        _refuse_known_content(path, head)
+        raise damaged(path, "torch", "it is no archive of torch.export")
+
+
+def _is_pt2(names: bytes) -> bool:
+    return b"archive_format" in names or b"serialized_exported_program.json" in names
+
+
+def _names_in_zip(path: Path, head: bytes) -> bytes:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return " ".join(archive.namelist()).encode()
+    except (zipfile.BadZipFile, OSError, ValueError):
+        return head
+
+
+def _bare_checkpoint(path: Path, what: str, loading: str) -> Refusal:
+    """Return the refusal of weights without their network. `loading` is the line of Python that gives `model`."""
+    if path.suffix == ".safetensors" and path.with_name("config.json").is_file():
+        return Refusal(f"{path} holds only the weights of a model.", f"Give its folder: {path.parent}")
+    return Refusal(
+        f"{path} is {what}.",
+        "Put these lines into net.py, with your own network and input shape, and give net.py:build as the model:\n"
+        f"def build():\n    {loading}\n    return model, (torch.randn(1, 3, 224, 224),)",
+    )
+
+
+def _refuse_checkpoint(path: Path, head: bytes, names: bytes) -> None:
+    unopened, file = "It was not opened, as loading one can run code", repr(str(path))
+    into = "model = MyNet(); model.load_state_dict"
+    if re.match(SAFETENSORS + b'"', head):
+        loading = f"import torch, safetensors.torch; {into}(safetensors.torch.load_file({file}))"
+        raise _bare_checkpoint(path, "a safetensors file, which holds only weights", loading)
+    if _is_pt2(names):
+        raise Refusal(
+            f"{path} is a program of torch.export. {unopened}.",
+            "If you trust it, give it to the command as a file on this machine whose name ends in .pt2.",
+        )
+    if b"constants.pkl" in names:
+        raise _bare_checkpoint(path, f"a TorchScript file. {unopened}", f"import torch; model = torch.jit.load({file})")
+    if b"data.pkl" in names or re.match(rb"\x80[\x02-\x05]", head):
+        what = "a PyTorch checkpoint" if names else "a Python pickle, most likely a PyTorch checkpoint"
+        raise _bare_checkpoint(path, f"{what}. {unopened}", f"import torch; {into}(torch.load({file}, 'cpu'))")
+
+
 def _refuse_known_content(path: Path, head: bytes) -> None:
+    is_zip = head.startswith(b"PK\x03\x04")
+    names = _names_in_zip(path, head) if is_zip else b""
+    _refuse_checkpoint(path, head, names)
     for pattern, what, fix in SIGNATURES:
         if re.match(pattern, head):
             raise Refusal(f"{path} is {what}.", fix)
-    if head.startswith(b"PK\x03\x04"):
-        try:
-            with zipfile.ZipFile(path) as archive:
-                names = " ".join(archive.namelist()).encode()
-        except (zipfile.BadZipFile, OSError, ValueError):
-            names = head
-        if b"data.pkl" in names:
-            raise Refusal(f"{path} is a PyTorch checkpoint, which no route runs.", EXPORT_TORCH)
+    if is_zip:
         if b"model.weights.h5" in names:
             raise Refusal(f"{path} is a Keras file.", EXPORT_KERAS)
         if b".npy" in names:
@@ -190,11 +241,12 @@ def read_model(
             require_inside(file, os.path.relpath(weights, file.parent))
             require_weights(file, Path(weights), 0, "another file")
     files = [file, *map(Path, beside)]
+    size, hashes = format_named(model_format).content(file) or (sum(f.stat().st_size for f in files), _hashes(files))
     return Model(
         path=str(path),
         format=model_format,
-        bytes=sum(each.stat().st_size for each in files),
-        hashes=_hashes(files),
+        bytes=size,
+        hashes=hashes,
         precision=graph.precision(),
         parameters=graph.parameters,
         macs=None if graph.opaque_precision else total(node.macs for node in graph.nodes),

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from edgeproof.errors import Refusal, listing
+from edgeproof.formats.base import format_named
 from edgeproof.formats.compiled import targets
 from edgeproof.formats.read import sha256_of, side_files
 from edgeproof.hosts.base import Host, LinkLost, start_apart
@@ -250,6 +251,13 @@ class Board(Host):
     def request(self, request: str, **arguments: Any) -> Iterator[Message]:
         if "job" in arguments:
             arguments["job"] = self._shipper.job_there(arguments["job"])
+        if request == "check":
+            staying = [job for job in arguments["jobs"] if not format_named(job["spec"]["format"]).portable]
+            arguments["jobs"] = [job for job in arguments["jobs"] if all(job is not each for each in staying)]
+            for job in staying:
+                title = format_named(job["spec"]["format"]).title
+                message = f"A {title} source runs only on this machine, and not on a board. Convert it with --to."
+                yield {"event": "failed", "key": job["key"], "status": "unsupported", "message": message}
         if "jobs" in arguments:
             arguments["jobs"] = list(map(self._shipper.job_there, arguments["jobs"]))
         replies = super().request(request, **arguments)

@@ -11,6 +11,7 @@ from edgeproof.analysis.naming import group_name
 from edgeproof.errors import Refusal
 from edgeproof.formats.base import suffixes
 from edgeproof.formats.downloads import download
+from edgeproof.formats.torch import kind_of
 from edgeproof.inputs.files import files_in
 from edgeproof.inputs.slots import shapes_text
 from edgeproof.planning.hosts import places_of
@@ -60,9 +61,10 @@ def _on_host(group: GroupPlan, place: Place | None) -> GroupPlan:
 
 
 def _model_files(word: str) -> list[str]:
-    if not os.path.isdir(word):
+    if not os.path.isdir(word) or kind_of(word):
         return [word]
-    files = [file for file in files_in(Path(word)) if Path(file).suffix.lower() in suffixes()]
+    # Loading a .pt2 file runs code, so it has to be named.
+    files = [file for file in files_in(Path(word)) if suffixes().get(Path(file).suffix.lower(), "torch") != "torch"]
     # Data sets come with XML files too.
     files = [file for file in files if not file.lower().endswith(".xml") or Path(file).with_suffix(".bin").exists()]
     if not files:

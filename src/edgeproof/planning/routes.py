@@ -19,7 +19,7 @@ from edgeproof.schema.plan import PATH_OPTIONS, Route
 from edgeproof.schema.values import MAX_STREAMS, thread_counts
 from edgeproof.worker.runtimes.base import Device, Span, Streams
 
-BUILT_IN = ("litert", "ort", "openvino", "ncnn", "web")
+BUILT_IN = ("litert", "ort", "openvino", "ncnn", "web", "torch")
 OTHER_NAMES = {"tflite": "litert", "xnnpack": "litert", "onnx": "ort", "onnxruntime": "ort", "ov": "openvino"}
 OTHER_DEVICE_NAMES = {"webgpu": "gpu", "vulkan": "gpu", "trt": "tensorrt", "directml": "dml"}
 NOT_TYPOS = ("nvtensorrtrtx",)

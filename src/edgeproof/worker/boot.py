@@ -14,6 +14,7 @@ PACKAGE = "edgeproof_worker"
 ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
     "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
     # NumPy's own thread pool would spin beside the runtime under test.
     "OPENBLAS_NUM_THREADS": "1",
     # A software GPU runs when it is named, and is labelled; the loader's log tells which device was opened.

@@ -19,6 +19,7 @@ from edgeproof.formats.compiled import targets
 from edgeproof.formats.downloads.cache import is_remote
 from edgeproof.formats.downloads.download import Fetched, fetch_model
 from edgeproof.formats.read import identify, side_files
+from edgeproof.formats.torch import SCRIPT, kind_of
 from edgeproof.inputs.files import files_in
 from edgeproof.inputs.labels.reading import BOX_SUFFIXES, MASK_SUFFIXES
 from edgeproof.inputs.shipped import SIDE_FILES, Shipped
@@ -150,7 +151,22 @@ class Packing:
         }
         return {os.fsencode(link): os.fsencode(file) for link, file in same.items() if link != file}
 
+    def _pytorch(self, source: str) -> str:
+        """Pack a function's script, or a folder's model. The worker fetches a repository itself."""
+        if kind_of(source) == "repository":
+            return source
+        folder = Path(source)
+        if script := SCRIPT.fullmatch(source):
+            self._function(source)
+            folder = Path(script["file"]).parent
+        names = [*SIDE_FILES, "vocab.txt", "added_tokens.json"]
+        names += [] if script else [file.name for file in sorted(folder.glob("*.safetensors*"))]
+        self._add((str(folder / name), str(folder / name)) for name in names)
+        return _there(source)
+
     def _variant(self, source: str, group: GroupPlan) -> str:
+        if kind_of(source) in ("repository", "folder", "script"):
+            return self._pytorch(source)
         folder = f"{DOWNLOADS}/{hashlib.sha256(os.fsencode(source)).hexdigest()[:16]}"
         there = self._model(source, group.hashes.get(source), folder)
         twins = {name for target in targets().values() if (name := target.plain_name(source))}

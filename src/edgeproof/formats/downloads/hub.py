@@ -17,6 +17,7 @@ from typing import Any
 
 import httpx2
 from huggingface_hub import (
+    HfApi,
     HfFileMetadata,
     constants,
     get_hf_file_metadata,
@@ -80,6 +81,15 @@ def from_hub(
         if known or not (adopted := _adopt(source, hub, hub.revision, name, promised)):
             raise
         return adopted
+
+
+def file_names(hub: HubFile) -> list[str]:
+    """Return the files of a repository, or none if it cannot be listed."""
+    with suppress(*LIBRARY_ERRORS):
+        if not _offline_by():
+            api = HfApi(os.environ.get("HF_ENDPOINT", "").rstrip("/") or None, **CALLER)
+            return api.list_repo_files(hub.repository, revision=hub.revision)
+    return []
 
 
 def _refresh(

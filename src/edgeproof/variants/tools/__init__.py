@@ -1,4 +1,4 @@
-"""The converters, each run in a worker of its own. A tool imports nothing of edgeproof but this folder.
+"""The converters, each run in a worker of its own. A tool imports only this folder and `worker` of ours.
 
 A tool is a module with these functions, whose arguments and results are plain JSON. It raises ValueError, in words for
 the user, for a model that it cannot convert. One process serves many calls, and may keep what it has worked out.

@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Makes .venv-torch, which stands for a user's own environment with PyTorch. The tests run PyTorch sources in it.
+# It has no ONNX Runtime, as a user's may not, and no torchvision, which would bring a CUDA build of several GB.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+target=${1:-$PWD/.venv-torch}
+
+[ -x "$target/bin/python" ] || python3 -m venv "$target"
+"$target/bin/python" -m pip install --quiet 'torch==2.13.0'
+"$target/bin/python" -m pip install --quiet 'transformers==5.27.1' 'onnx==1.24.0' 'onnxscript==0.7.2'
