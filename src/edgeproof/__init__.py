@@ -9,6 +9,7 @@ from edgeproof.version import __version__
 if TYPE_CHECKING:
     from edgeproof.api import compare, demo, doctor, export, inspect, report, run
     from edgeproof.app.serve import serve
+    from edgeproof.converting.api import convert
     from edgeproof.devices.accel.api import accel_dump, accel_library, accel_replay, accel_sources, accel_synth
     from edgeproof.devices.dpu.api import dpu_check, dpu_config, dpu_fingerprint, dpu_load, dpu_package
     from edgeproof.devices.dpu.planner.api import dpu_calibrate, dpu_plan
@@ -35,6 +36,7 @@ __all__ = [
     "accel_sources",
     "accel_synth",
     "compare",
+    "convert",
     "demo",
     "doctor",
     "dpu_calibrate",
@@ -59,6 +61,7 @@ __all__ = [
 _HOMES = {
     "api": ("compare", "demo", "doctor", "export", "inspect", "report", "run"),
     "app.serve": ("serve",),
+    "converting.api": ("convert",),
     "devices.accel.api": ("accel_dump", "accel_library", "accel_replay", "accel_sources", "accel_synth"),
     "devices.dpu.api": ("dpu_check", "dpu_config", "dpu_fingerprint", "dpu_load", "dpu_package"),
     "devices.dpu.planner.api": ("dpu_calibrate", "dpu_plan"),

@@ -176,6 +176,7 @@ def run(
     precision: str | Sequence[str] | None = None,
     calibration: Paths | None = None,
     calibrate_generated: bool | None = None,
+    to: str | Sequence[str] | None = None,
     task: str | None = None,
     limits: Mapping[str, float] | None = None,
     outputs: str | Sequence[str] | None = None,

@@ -40,6 +40,9 @@ BY_SUBJECT: dict[str, dict[str, Code]] = {
         "torch-loading": Code("info", "How a PyTorch module differs from what its files state."),
         "python-branch": Code("act", "A PyTorch module branches on its values, which an export may lose.", "message"),
         "calibration": Code("info", "How many samples an int8 variant was calibrated on."),
+        "not-converted": Code("act", "A conversion failed or gave wrong values. It names the first operator at fault."),
+        "shapes-fixed": Code("act", "A converted file takes only one shape, where its source takes several."),
+        "for-device": Code("act", "What a device would take of a converted file, and how to compile it."),
         "variant-not-made": Code("act", "A precision or a repair could not be made."),
     },
     "The inputs and the labels": {

@@ -266,11 +266,15 @@ def advise_search(
         return speedup.verdict == "faster" or (speedup.low is None and (speedup.value or 0) > CLEAR_GAIN)
 
     default = is_right(rows[0])
-    best = next((k for k in tuned.finalists if is_right(rows[k]) and (gains(k) or not default)), None)
+    best = next(
+        (k for k in tuned.finalists if is_right(rows[k]) and (gains(k) or tuned.converting or not default)), None
+    )
     outcomes = [*(row.status for row in rows.values()), *(each.outcome for each in tuned.search.tried)]
     crashed = bool(tuned.crashes) or any(outcome in RETRIED for outcome in outcomes)
     if best is None and (crashed or not tuned.confirmed):
         sentences = [_undecided(names[0], rows[0])]
+    elif best is None and tuned.converting:
+        sentences = ["No converted file passes."]
     elif best is None:
         failure = f"Nothing that was tried passes. The default {_trouble(rows[0])}."
         sentences = [_keeping(names[0], tuned) if default else failure]
@@ -279,7 +283,11 @@ def advise_search(
         rough = rows[best].speedup.low is None
         gain = f"{rate} {'roughly ' if rough else ''}{times(rows[best].speedup)} as fast as"
         gain = f"is {size(0) / size(best):.2f} times smaller than, and {gain}," if tuned.goal == "size" else gain
-        against = f" and {gain} the default, {names[0]}" if rows[0].speedup.value else ""
+        against = (
+            f" and {gain} the {'source' if tuned.converting else 'default'}, {names[0]}"
+            if rows[0].speedup.value
+            else ""
+        )
         sentences = [f"Use {names[best]}: it passes{against}."]
         sentences += [*on_answers("It", rows[best]), *tuned.remarks.get(best, ())]
         if not default:
@@ -303,7 +311,7 @@ def advise_search(
         sentences.append("Some candidates crashed or timed out, so the search may have missed the best.")
     elif tuned.confirmed and tuned.search.untried:
         sentences.append(f"To go on: edgeproof tune --resume {shlex.quote(folder)}")
-    return Advice(best or (0 if default else None), [], " ".join(sentences))
+    return Advice(best or (0 if default and not tuned.converting else None), [], " ".join(sentences))
 
 
 def _undecided(name: str, default: Row) -> str:
@@ -328,7 +336,9 @@ def _trouble(row: Row) -> str:
 def summary(tuned: Tuned, group: Group, rows: Mapping[int, Row]) -> Tuning:
     file = file_name(rows[group.best].model) if group.best is not None and tuned.handed_over else None
     confirmed = tuned.confirmed and not (tuned.crashes and all(row.status in RETRIED for row in rows.values()))
-    return Tuning(tuned.goal, bool(group.best), confirmed, file, file and PLAN, file and SCRIPT, tuned.search)
+    return Tuning(
+        tuned.goal, bool(group.best), confirmed, file, file and PLAN, file and SCRIPT, tuned.search, tuned.converting
+    )
 
 
 def file_name(source: str) -> str:

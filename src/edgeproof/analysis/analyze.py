@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from edgeproof.analysis import caveats, completion, loads, profiles, speed
 from edgeproof.analysis.advice import advise, advise_search, best_tradeoffs, error_of, on_inputs, summary
+from edgeproof.analysis.conversion_advice import advise_conversion, kept_files
 from edgeproof.analysis.naming import variant_labels
 from edgeproof.analysis.speed import RowTimes
 from edgeproof.checks import placement, values
@@ -27,6 +28,7 @@ from edgeproof.schema.record import (
     Driven,
     Failed,
     GroupEnded,
+    HandedOver,
     Loaded,
     Located,
     Memory,
@@ -68,8 +70,9 @@ def analyze(record: Record) -> Result:
     require_readable(record, event_index)
     rows: dict[int, Row] = {}
     for skipped in record.header.skipped:
-        notes = [Note("skipped", skipped.message)]
-        rows[skipped.row] = Row(skipped.group, None, skipped.path, "", "unavailable", notes=notes)
+        row = Row(skipped.group, None, skipped.path, "", "unavailable", notes=[Note("skipped", skipped.message)])
+        failed = replace(row, status="failed", verdict="fail", notes=[Note("not-converted", skipped.message)])
+        rows[skipped.row] = failed if skipped.failed else row
     groups = [_group(event_index, number, rows) for number in range(len(record.header.groups))]
     timing = record.header.plan.groups[0].timing
     return Result(
@@ -84,6 +87,7 @@ def analyze(record: Record) -> Result:
         groups=groups,
         rows=[rows[number] for number in sorted(rows)],
         tuning=next((summary(each, groups[0], rows) for each in event_index.all(Tuned)), None),
+        converted=next((kept_files(each, groups[0].variants) for each in event_index.all(HandedOver)), None),
         micro=Micro(timing.survey, timing.rounds) if record.header.plan.micro else None,
     )
 
@@ -138,6 +142,8 @@ def _group(event_index: EventIndex, number: int, all_rows: dict[int, Row]) -> Gr
     if tuned:
         folder = "RUN" if header.anonymous else nearby(event_index.folder)
         advice = advise_search(tuned, rows, record.variants, _row_names(event_index, number), folder)
+    if handed_over := event_index.last(HandedOver):
+        advice = advise_conversion(handed_over, all_rows, record.variants)
     tasked = next(iter(event_index.all(Tasked, group=number)), None)
     return Group(
         name=record.name,

@@ -42,7 +42,6 @@ from edgeproof.schema.record import (
     Profiled,
     Record,
     Referenced,
-    Skipped,
     Tuned,
     VariantRecord,
     Verified,
@@ -100,6 +99,7 @@ KEPT: dict[type[Struct], str] = {
     record.Kernel: "type name device kernel",
     record.Driven: "throttled watts unreadable",
     record.Tuned: "goal",
+    record.HandedOver: "variants",
     result.Search: "untried",
     result.Tried: "variant route outcome detail",
     result.Offer: "kind variant route",
@@ -112,6 +112,7 @@ PRIVATE: dict[type[Struct], str] = {
     record.Header: "directory",
     record.Sampled: "names",
     record.Tuned: "remarks setbacks",
+    record.HandedOver: "remarks",
     plan.GroupPlan: "hashes recipes ruled_out",
     plan.Place: "address name python routes",
     result.Machine: "cpu_features governor board",
@@ -214,7 +215,7 @@ def anonymized(record: Record) -> Record:
         plan=replace(header.plan, groups=tuple(map(_plan, header.plan.groups, groups))),
         groups=groups,
         candidates={k: replace(c, route=_route(c.route, hidden)) for k, c in header.candidates.items()},
-        skipped=[Skipped(each.row, each.group, _file(each.path), LEFT_OUT) for each in header.skipped],
+        skipped=[replace(each, path=_file(each.path), message=LEFT_OUT) for each in header.skipped],
     )
     events = [with_known_text(_event(e, devices, hidden)) for e in record.events if type(e) in KEPT]
     return Record(record.folder, with_known_text(header), events)

@@ -49,6 +49,14 @@ def tune(flags: Namespace) -> int:
     return measure(lambda progress: edgeproof.tune(*flags.models, **arguments, progress=progress), flags.json)
 
 
+def convert(flags: Namespace) -> int:
+    _reclaim_models(flags)
+    if len(flags.models) != 1:
+        raise Refusal(f"`convert` takes one source, not {len(flags.models)}.", "See `edgeproof convert --help`.")
+    arguments = {key: value for key, value in vars(flags).items() if key in (*SETTINGS, "out")}
+    return measure(lambda progress: edgeproof.convert(*flags.models, **arguments, progress=progress), flags.json)
+
+
 def run(flags: Namespace) -> int:
     _reclaim_models(flags)
     arguments = {
@@ -100,6 +108,10 @@ def measure(work: Callable[[Progress], Result], json: bool, strict: bool = False
     # In a run, a crash costs one row. In a search, it may have cost the winner.
     if result.cut_short or (result.tuning and not result.complete):
         return 1
+    if result.tuning and result.tuning.converting and result.best is None:
+        return 1
+    if result.converted is not None:
+        return int(not all(result.converted.values()))
     if strict:
         return int(any(row.status != "ok" or row.verdict != "pass" for row in result.rows))
     return int(all(row.status != "ok" or row.verdict == "fail" for row in result.rows))

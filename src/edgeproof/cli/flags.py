@@ -21,6 +21,7 @@ ACTIONS: dict[str, dict[str, Any]] = {
     "repeated": {"action": "append"},
     "several": {"action": "extend", "nargs": "+"},
 }
+PYTORCH = "or from PyTorch: hf:OWNER/REPO, a folder of one, a .pt2 or FILE.py:NAME (the last two run code)"
 ONE_HOST = "measure on this board, through ssh"
 
 
@@ -72,7 +73,8 @@ def demo(parser: ArgumentParser) -> None:
 def run(parser: ArgumentParser) -> None:
     parser.usage = "edgeproof run MODEL... | PLAN.toml [--on ROUTE]... [--inputs PATH]... [flags]"
     add = parser.add_argument
-    text = "variants of one model (.tflite, .onnx, .ort, .xml, a URL or hf:OWNER/REPO/PATH); the first is the baseline"
+    files = ".tflite, .onnx, .ort, .xml, .param, a URL or hf:OWNER/REPO/PATH"
+    text = f"variants of one model, of which the first is the baseline: {files}; {PYTORCH}"
     add("models", nargs="*", metavar="MODEL", help=text)
     section(parser, "routes")
     add("--each", action="store_true", help="the files, or those in a folder, are unrelated models")
@@ -89,7 +91,12 @@ def run(parser: ArgumentParser) -> None:
 def tune(parser: ArgumentParser) -> None:
     parser.usage = "edgeproof tune MODEL --inputs PATH... [--goal GOAL] [--budget SECONDS] [flags] | --resume RUN"
     add = parser.add_argument
-    add("models", nargs="*", metavar="MODEL", help="a .tflite, .onnx or .xml file, a URL or hf:OWNER/REPO/PATH")
+    add(
+        "models",
+        nargs="*",
+        metavar="MODEL",
+        help=f"a .tflite, .onnx or .xml file, a URL or hf:OWNER/REPO/PATH; {PYTORCH}",
+    )
     add("--goal", metavar="GOAL", help="latency (default), throughput or size")
     section(parser, "routes")
     add("--out", metavar="DIR", help="the folder for the winner and its report (default: a new one in edgeproof-runs)")
@@ -103,6 +110,18 @@ def tune(parser: ArgumentParser) -> None:
     }
     for name in TITLES:
         section(parser, name, True, **own_help)
+
+
+def convert(parser: ArgumentParser) -> None:
+    parser.usage = "edgeproof convert SOURCE --to FORMATS [--inputs PATH...] [--out DIR] [flags]"
+    add = parser.add_argument
+    add("models", nargs="*", metavar="SOURCE", help=f"an .onnx file, a URL or hf:OWNER/REPO/PATH; {PYTORCH}")
+    add("--out", metavar="DIR", help="the folder for the files and their report (default: a new one in edgeproof-runs)")
+    settings(parser, on="a route to prove the files on; may be repeated (default: each format's own runtime)")
+    settings(parser, threads="for the checks (default: 1)")
+    settings(parser, "timeout")
+    for name in ("variants", "inputs", "checks"):
+        section(parser, name, True)
 
 
 def doctor(parser: ArgumentParser) -> None:

@@ -20,6 +20,7 @@ COMMANDS = {
     "demo": (CORE, "run a small bundled model; needs no files and no network"),
     "run": (CORE, "time a model on each runtime, check its answers, and say which to use"),
     "tune": (CORE, "search routes, repairs and precisions, and hand back the best file that passes"),
+    "convert": (CORE, "make TFLite, ncnn, OpenVINO or ONNX files, and keep those that match their source"),
     "micro": (MICRO, "measure what single layers cost on each route, with generated networks"),
     "serve": (CORE, "run models from a local app, for those who would rather click"),
     "report": (CORE, "print an earlier run again, or export it"),

@@ -281,7 +281,7 @@ def _without_probe(host: Host, key: str, route: Route) -> RouteHealth:
     """Return what is known of a route that has no example model to run."""
     example = "MODEL" + next((each.suffixes[0] for each in _formats_of(route)), "")
     if route.runtime == "torch":
-        message = "PyTorch is looked for in your own environments once a source is named. Try `edgeproof run FILE.py:NAME`."
+        message = "PyTorch is looked for once a source is named. Try `edgeproof run FILE.py:NAME`."
         return RouteHealth(_name(route), "unsupported", None, message)
     if not routes.runtimes()[route.runtime].describes:
         if install := HostInventory(host).lacking(route.runtime):

@@ -29,6 +29,8 @@ from edgeproof.progress import Progress
 from edgeproof.schema.plan import GroupPlan, Plan, Route
 from edgeproof.schema.record import Candidate, GroupRecord, Header, Skipped, VariantRecord
 from edgeproof.schema.result import Machine
+from edgeproof.schema.values import Recipe
+from edgeproof.variants.conversion import Match
 from edgeproof.version import __version__
 from edgeproof.worker.messages import InputSpec, Job, WebSpec
 from edgeproof.worker.messages import Machine as Described
@@ -110,6 +112,21 @@ class Browsers(ExitStack):
         return self._links[port]
 
 
+@dataclass(frozen=True)
+class MadeVariant:
+    """The outcome of a recipe. `asked` is its word of --to, which is a format or a device."""
+
+    recipe: Recipe
+    asked: str
+    # Its file or, if it was not made, the name that it would have had.
+    path: str
+    why_not: str | None = None
+    matches: dict[str, Match] = field(default_factory=dict)
+    # The file that a device's compiler made of it.
+    compiled: Path | None = None
+    remarks: list[str] = field(default_factory=list)
+
+
 @dataclass
 class PreparedGroup:
     number: int
@@ -129,6 +146,7 @@ class PreparedGroup:
     saved_inputs: list[Path] = field(default_factory=list)
     # By variant, for those that a device's compiler made.
     compiled: dict[int, Compiled] = field(default_factory=dict)
+    made: list[MadeVariant] = field(default_factory=list)
 
     @property
     def name(self) -> str:

@@ -52,7 +52,9 @@ def combined(whole: Record, sources: Sequence[Source], staging: Path | None) -> 
         candidates |= {rows[row]: replace(each, group=number) for row, each in ran.items()}
         group = header.groups[old]
         reason = problem if group.waiting else ""
-        skipped += [Skipped(rows[row], number, each.path, reason or each.message) for row, each in left.items()]
+        skipped += [
+            replace(each, row=rows[row], group=number, message=reason or each.message) for row, each in left.items()
+        ]
         groups.append(replace(group, machine=group.machine or (None if group.waiting else header.machine)))
         home = Path(record.folder)
         for event in sorted_events[id(record)][old]:

@@ -1,6 +1,5 @@
 """Fetch, read and validate all that a plan names, so that a refusal comes before any work."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,10 +8,10 @@ from functools import partial
 from msgspec.structs import replace
 
 from edgeproof.analysis.naming import variant_labels
-from edgeproof.errors import Refusal, in_one_line, listing, plural
+from edgeproof.errors import Refusal, in_one_line, listing
 from edgeproof.execute import route_selection
-from edgeproof.execute.group import Browsers, PreparedGroup, unprepared
-from edgeproof.execute.real_states import with_real_states
+from edgeproof.execute.group import Browsers, MadeVariant, PreparedGroup, unprepared
+from edgeproof.execute.making import make_variants, own_route
 from edgeproof.execute.stated import class_names
 from edgeproof.execute.task_selection import require_limits_of
 from edgeproof.formats.compiled import Compiled, Target, target_of, target_on, targets
@@ -32,10 +31,7 @@ from edgeproof.plugins import Function, UserFunction, load_function
 from edgeproof.progress import Progress
 from edgeproof.schema.plan import GroupPlan, Inputs, Plan, Route, VariantInputs
 from edgeproof.schema.record import Candidate, GroupRecord, Skipped
-from edgeproof.schema.values import Portion, read_recipe
 from edgeproof.textfile import noting_encodings
-from edgeproof.variants.converter import NotMade
-from edgeproof.variants.maker import FORMATS, Maker, spread, why_not_convertible
 from edgeproof.variants.sources import fetch_source
 
 
@@ -118,67 +114,6 @@ class Assembly:
         return read_labels(checking, names, known)
 
 
-# `--precision`: making the variants before a run, with the calibration samples kept apart from those that judge.
-
-JUDGING = Portion(2, 5, 5)
-FeedOf = Callable[[Inputs], Feed]
-
-
-def make_variants(
-    plan: GroupPlan, model: Model, feed_of: FeedOf, progress: Progress
-) -> tuple[GroupPlan, dict[str, str | None], list[Note]]:
-    """Make the variants of --precision.
-
-    Return the plan with the samples that are left to judge; each file, with None or why it was not made; and notes.
-    """
-    recipes = list(map(read_recipe, plan.making.precision))
-    only_repairs = model.format in FORMATS and all(recipe.precision == "repaired" for recipe in recipes)
-    if not only_repairs and (refusal := why_not_convertible(model)):
-        raise refusal
-    feed, notes = feed_of(plan.inputs), []
-    made: dict[str, str | None] = {}
-    words = dict(plan.recipes)
-    with Maker(model, feed, only_repairs, progress) as maker:
-        if any(recipe.calibrated for recipe in recipes):
-            portion = plan.inputs.portion or (None if plan.making.calibration else JUDGING)
-            maker.calibration = calibration_feed(plan, feed, feed_of, portion)
-            plan = replace(plan, inputs=replace(plan.inputs, portion=portion))
-            count = maker.calibration.count
-            kind = "generated sample" if maker.calibration.generated else "sample"
-            message = f"int8 was calibrated on {count} {plural(kind, count)}, which no check used."
-            advice = " It is usually more exact with more: give more --inputs, or --frames of a video."
-            notes.append(Note("calibration", message + (advice if count < 10 else "")))
-        for recipe in recipes:
-            try:
-                variant = maker.make(recipe)
-                made[variant.path], words[variant.path] = None, variant.words
-            except NotMade as reason:
-                made[maker.name(recipe)] = f"It could not be made. {reason}"
-    return replace(plan, recipes=words), made, notes
-
-
-def calibration_feed(plan: GroupPlan, feed: Feed, feed_of: FeedOf, judging: Portion | None) -> Feed:
-    """Return the samples of --calibration or else of the inputs, without any that `judging` takes (None takes all)."""
-    source = (
-        feed_of(replace(plan.inputs, paths=plan.making.calibration)) if plan.making.calibration else copy.copy(feed)
-    )
-    if source.generated and not plan.making.calibrate_generated:
-        raise Refusal(
-            "int8 is calibrated on data, and ranges taken from generated data give wrong answers on real data.",
-            "Give real samples with --inputs. To see only its speed, add --calibrate-generated.",
-        )
-    judged = feed.indices_in(judging)
-    taken = set(map(feed.content, judged))
-    free = [k for k in source.distinct if source.content(k) not in taken]
-    if not free or not judged:
-        raise Refusal(
-            "The samples that calibrate int8 must not be those that judge it, and there are too few for both.",
-            "Give at least 10 different samples with --inputs, or other ones with --calibration.",
-        )
-    source.keep(spread(free))
-    return with_real_states(source, plan.timing.timeout)
-
-
 @dataclass
 class Preparation:
     plan: Plan
@@ -215,14 +150,15 @@ class Preparation:
         named = route_selection.named_routes(plan)
         given, opened = list(plan.variants), [self._open(plan, source, named) for source in plan.variants]
         notes: list[Note] = []
-        if plan.making.precision and isinstance(opened[0], tuple):
+        made: list[MadeVariant] = []
+        if isinstance(opened[0], tuple):
             fetched, original = opened[0]
             try:
                 feed_of = partial(feed, {0: fetched}, [original])
                 plan, made, notes = make_variants(plan, original, feed_of, self.progress)
                 settings += [settings[0]] * len(made)
-                given += made
-                opened += [reason or self._open(plan, source, named) for source, reason in made.items()]
+                given += [each.path for each in made]
+                opened += [each.why_not or self._open(plan, each.path, named) for each in made]
             except Refusal as refusal:
                 opened[0] = self._excuse(refusal)
         own = len(given)
@@ -239,6 +175,7 @@ class Preparation:
                 assembly = Assembly(number, plan, metric, self.plan.skips, self.browsers, self.progress)
                 group = assembly.group(sources, models, feed_for)
                 group.notes += notes + [note for each in (preprocess, metric) if each for note in each.notes]
+                group.made = made
                 self.groups.append(group)
             except Refusal as refusal:
                 reason = self._excuse(refusal)
@@ -249,17 +186,28 @@ class Preparation:
         variant = 0
         for place, (source, each) in enumerate(zip(given, opened, strict=True)):
             if group is None or isinstance(each, str):
-                self.skipped.append(Skipped(self.rows, number, source, each if isinstance(each, str) else reason))
+                failed = any(one.path == source and one.why_not and one.recipe.to for one in made)
+                self.skipped.append(
+                    Skipped(self.rows, number, source, each if isinstance(each, str) else reason, failed)
+                )
                 self.rows += 1
                 continue
-            for route in named or route_selection.default_routes(
-                plan, group.models[variant], self.inventory, group.notes
-            ):
+            for route in self._routes(group, variant, named):
                 # A twin that we added takes its plain model's place on its own device, and nowhere else.
                 if (place in replaced) if target_on(route) else place >= own:
                     continue
                 self._add_row(group, variant, route)
             variant += 1
+
+    def _routes(self, group: PreparedGroup, variant: int, named: list[Route]) -> list[Route]:
+        """Return a variant's routes. A converted file takes the named ones that read it, or else its own."""
+        model, plan = group.models[variant], group.plan
+        if plan.converting or any(each.recipe.to for each in group.made):
+            reading = [route for route in named if model.format in routes.runtimes()[route.runtime].formats]
+            if reading or named or plan.converting:
+                exact = [replace(own_route(model.format), threads=count) for count in plan.threads]
+                return reading or exact
+        return named or route_selection.default_routes(plan, model, self.inventory, group.notes)
 
     def _add_row(self, group: PreparedGroup, variant: int, route: Route) -> None:
         group.candidates[self.rows] = Candidate(group.number, variant, route, routes.device_of(route).accelerator)

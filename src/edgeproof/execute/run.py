@@ -10,7 +10,7 @@ from edgeproof.errors import Refusal, in_one_line
 from edgeproof.execute.checking.check_pass import CheckPass
 from edgeproof.execute.checking.diagnosis import Diagnosis
 from edgeproof.execute.context import Context, joining
-from edgeproof.execute.group import Browsers, new_header
+from edgeproof.execute.group import Browsers, PreparedGroup, new_header
 from edgeproof.execute.load_patterns import apply_loads
 from edgeproof.execute.prepare import Preparation
 from edgeproof.execute.real_states import with_real_states
@@ -37,6 +37,7 @@ def execute(
     progress: Progress,
     on_link: Callable[[str], None],
     memory: Memory | None = None,
+    on_prepared: Callable[[PreparedGroup], None] = lambda _: None,
 ) -> tuple[Path, bool]:
     """Run a plan, and return the run's folder and whether Ctrl-C cut the run short.
 
@@ -57,6 +58,7 @@ def execute(
         stack.enter_context(store.holding(writer.folder))
         try:
             for group in prepared.groups:
+                on_prepared(group)
                 if memory is not None:
                     group.feed.remember_in(memory)
                 _measure(Context(group, host, home, writer, progress, concurrent_runs))

@@ -6,6 +6,7 @@ Every command imports that module, so it imports the rest of the device only whe
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 from edgeproof.errors import Refusal
 from edgeproof.formats.base import Reference, Shapes
@@ -15,6 +16,7 @@ from edgeproof.plugins import declared_in
 from edgeproof.progress import Progress
 from edgeproof.schema import plan
 from edgeproof.schema.performance import Placement
+from edgeproof.schema.values import Recipe
 from edgeproof.worker.messages import FailedEvent, Opaque
 
 # Returns a variant's operators or, given True, those of its plain model.
@@ -58,6 +60,8 @@ class Target:
     key: str | None = None
     # The route that its files run on by default, in place of their format's.
     route: str | None = None
+    # How `--to` makes the file that its compiler takes, if it can.
+    made_from: Recipe | None = None
     # What to do when that route takes none of a file's operators, and a file that it would run.
     idle_fix = example_file = ""
     # The custom operator that marks a TFLite file as its own.
@@ -103,6 +107,18 @@ class Target:
     def describe(self, source: str, model: Model, progress: Progress) -> Model:
         """Add what the compiler made of one of its files, for `inspect`."""
         return model
+
+    def outlook(self, model: Model) -> list[str]:
+        """Return sentences on what it would take of a file that was made for it."""
+        return []
+
+    def lacks_compiler(self, file: str) -> str | None:
+        """Return the advice on compiling this file elsewhere, or None if its compiler is installed."""
+        raise NotImplementedError
+
+    def compile(self, plain: Path, compiled: Path) -> None:
+        """Write the compiled file, under its `compiled_name`, or raise ValueError with the compiler's words."""
+        raise NotImplementedError
 
     def facts(self, model: Model) -> list[tuple[str, str]]:
         """Return what `describe` found, as lines for people."""

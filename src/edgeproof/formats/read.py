@@ -18,7 +18,7 @@ from edgeproof.formats.network import Network
 # Identifying a file from its first bytes, and the advice for files that are not models that we read.
 
 AGAIN = "Download or export it again."
-SAFETENSORS = rb'(?s).{4}\0{4}\{'
+SAFETENSORS = rb"(?s).{4}\0{4}\{"
 EXPORT_KERAS = "Convert it to TFLite first, with tf.lite.TFLiteConverter."
 UNPACK = "Unpack it, and give the model inside."
 SIGNATURES = [

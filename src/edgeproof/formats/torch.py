@@ -1,4 +1,4 @@
-"""PyTorch sources. Only PyTorch can read one, so `variants/sources.py` has it write a description, which is read here."""
+"""PyTorch sources. Only PyTorch can read one, so `variants/pytorch.py` has it write the description that this reads."""
 
 import os
 import re

@@ -1,20 +1,15 @@
 """Gets the networks compiled for the Edge TPU: on this machine, or from a folder that was compiled elsewhere."""
 
 import shutil
-import subprocess
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from edgeproof.errors import Refusal
 from edgeproof.formats.compiled import targets
 from edgeproof.formats.read import read_model
-from edgeproof.schema import store
 from edgeproof.worker import missing
 
 COMPILER = "edgetpu_compiler"
-# Its own limit is 180 s.
-COMPILER_SECONDS = 240
 TARGET = targets()["Edge TPU"]
 SCRIPT_NAME = "compile_for_edgetpu.sh"
 SCRIPT = f"""#!/bin/sh
@@ -55,8 +50,11 @@ def has_source(folder: Path | None) -> bool:
 def compiled_for(plain: Path, folder: Path | None) -> Compiled:
     """Return a network's compiled file, from the user's folder or, without one, from the compiler."""
     path = (folder or plain.parent / "edgetpu") / f"{plain.stem}_edgetpu.tflite"
-    if folder is None and (failure := _compile(plain, path)):
-        return Compiled(reason=failure)
+    if folder is None:
+        try:
+            TARGET.compile(plain, path)
+        except ValueError as failure:
+            return Compiled(reason=str(failure))
     if not path.is_file():
         return Compiled(reason="The folder of compiled networks lacks this one.")
     try:
@@ -68,28 +66,3 @@ def compiled_for(plain: Path, folder: Path | None) -> Compiled:
     if not TARGET.was_made_from(model, read_model(plain)):
         return Compiled(reason="The compiled file was made from another network. Export and compile it again.")
     return Compiled(path)
-
-
-def _compile(plain: Path, target: Path) -> str:
-    """Compile one network on its own, for the reason in SCRIPT. Return what went wrong, or an empty string."""
-    with store.writing(target.parent):
-        target.parent.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            try:
-                done = subprocess.run(
-                    [COMPILER, "-o", scratch, str(plain)],
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    timeout=COMPILER_SECONDS,
-                    check=False,
-                )
-            except subprocess.TimeoutExpired:
-                return f"{COMPILER} did not finish in {COMPILER_SECONDS} s."
-            except OSError as error:
-                return f"{COMPILER} cannot be started: {error.strerror}."
-            if done.returncode or not Path(scratch, target.name).is_file():
-                return f"{COMPILER} failed: " + " ".join(done.stdout.decode("utf-8", "replace").split())[-300:]
-            for made in Path(scratch).iterdir():
-                made.replace(target.parent / made.name)
-    return ""

@@ -85,7 +85,7 @@ def placement(value: Placement) -> str:
 
 def outcome(row: Row) -> str:
     if row.variant is None:
-        return "skipped"
+        return "FAIL" if row.verdict == "fail" else "skipped"
     return row.status if row.status != "ok" else "FAIL" if row.verdict == "fail" else row.verdict
 
 

@@ -27,6 +27,7 @@ ONCE = (
     events.Memory,
     events.GroupEnded,
     events.Tuned,
+    events.HandedOver,
 )
 
 
@@ -156,6 +157,9 @@ class _EventChecker:
             case events.Tuned():
                 _require({0, *event.finalists} <= set(self.rows[0]), "a finalist is missing")
                 _require(len(self.header.groups) == 1, "a search has several groups")
+            case events.HandedOver():
+                kept = (variant for each in event.variants.values() for variant in each)
+                _require(all(each < len(self.header.groups[0].variants) for each in kept), "a kept file is missing")
             case events.GroupEnded():
                 _require(not self._alive(group) or self._has(events.Checked, group), "the checks have no end")
                 open_set = (self._has(events.Loaded, group, row, self.sets[group]) for row in self._alive(group))

@@ -221,6 +221,15 @@ class Making(Struct, frozen=True):
         ),
     ] = ()
     calibrate_generated: Annotated[bool, Setting(values.flag, None, "allow calibrating on generated data")] = False
+    to: Annotated[
+        tuple[str, ...],
+        Setting(
+            values.formats,
+            "FORMATS",
+            "convert an ONNX or PyTorch source to these: onnx, tflite, openvino, ncnn or edgetpu",
+            count="repeated",
+        ),
+    ] = ()
 
 
 class Checking(Struct, frozen=True):
@@ -481,6 +490,8 @@ class GroupPlan(Struct, frozen=True):
     trial: Purpose | None = None
     # The indices of the variants that a search fitted to the limit of accuracy, whose pass needs more evidence.
     fitted: tuple[Count, ...] = ()
+    # Set by `convert`, which runs each file only on its own runtime.
+    converting: bool = False
 
     @property
     def host_name(self) -> str:
@@ -523,6 +534,11 @@ PARTS: dict[type[Struct], str] = {
 }
 # The settings that say how a sample becomes a tensor.
 PREPROCESSING = [name for name, each in SETTINGS.items() if each.section == "inputs" and each.tune and name != "inputs"]
+# Those that `convert` takes.
+CONVERT_SETTINGS = [
+    *(name for name, each in SETTINGS.items() if each.section in ("inputs", "variants", "checks") and each.tune),
+    *("on", "threads", "timeout"),
+]
 FUNCTION_SETTINGS = [name for name, each in SETTINGS.items() if each.path == "function"]
 
 

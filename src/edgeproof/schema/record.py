@@ -61,6 +61,8 @@ class Skipped(Struct, frozen=True):
     group: Count
     path: str
     message: str
+    # Whether it is a conversion that was tried and went wrong.
+    failed: bool = False
 
 
 class GroupRecord(Struct, frozen=True):
@@ -428,6 +430,15 @@ class Tuned(Tagged, frozen=True, tag="tuned"):
     remarks: dict[Count, list[str]] = {}
     # What became of earlier finalists.
     setbacks: list[str] = []
+    # Whether the default is not in a format that was asked for, so that it cannot win and need not be beaten.
+    converting: bool = False
+
+
+class HandedOver(Tagged, frozen=True, tag="handedover"):
+    """What `convert` kept: for each word of --to, the variants that passed. `remarks` go with the advice."""
+
+    variants: dict[str, list[Count]]
+    remarks: list[str] = []
 
 
 class GroupEnded(Tagged, frozen=True, tag="groupended"):
@@ -461,6 +472,7 @@ Event = (
     | Profiled
     | Driven
     | Tuned
+    | HandedOver
     | GroupEnded
 )
 

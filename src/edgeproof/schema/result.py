@@ -245,6 +245,8 @@ class Tuning(Struct, frozen=True):
     plan: str | None
     script: str | None
     search: Search
+    # Whether the winner had to be in another format than the source.
+    converting: bool = False
 
 
 # The machine that measured.
@@ -377,6 +379,8 @@ class Result(Struct, frozen=True, kw_only=True):
     device_profile: DeviceProfile | None = None
     # Whether it is not complete because it stopped early, and not only because some candidates crashed.
     cut_short: bool = False
+    # From `convert`: by each format that was asked for, the files that passed.
+    converted: dict[str, list[str]] | None = None
 
 
 # What `doctor` found.

@@ -14,10 +14,13 @@ from edgeproof.schema.ranges import Count, Magnitude
 
 # Recipes: how to convert a float model, and their text form `PRECISION[:PART]`.
 
-PRECISIONS = ("repaired", "fp16", "int8", "int8-7bit", "int8-dynamic", "int8-dynamic-7bit")
+PRECISIONS = ("repaired", "fp16", "int8", "int8-7bit", "int8-full", "int8-dynamic", "int8-dynamic-7bit")
 OTHER_NAMES = {"float16": "fp16", "f16": "fp16", "half": "fp16", "dynamic": "int8-dynamic", "int8-static": "int8"}
 OTHER_NAMES |= {"fp32": "repaired"}
-STATIC = ("int8", "int8-7bit")
+STATIC = ("int8", "int8-7bit", "int8-full")
+# What --to takes: formats, and the devices whose files we can make.
+CONVERTIBLE = ("onnx", "tflite", "openvino", "ncnn", "edgetpu")
+OTHER_FORMAT_NAMES = {"litert": "tflite", "xml": "openvino", "ir": "openvino", "ov": "openvino", "param": "ncnn"}
 
 
 class Recipe(Struct, frozen=True):
@@ -34,6 +37,12 @@ class Recipe(Struct, frozen=True):
     smoothed: bool = False
     # Whether dynamic dimensions are fixed at the samples' shape.
     fixed: bool = False
+    # The format to convert to, unless that is the source's own.
+    to: str = ""
+
+    @property
+    def lossy(self) -> bool:
+        return self.precision != "repaired"
 
     def __str__(self) -> str:
         return f"{self._name}:{self.part}" if self.part else self._name
@@ -51,7 +60,8 @@ class Recipe(Struct, frozen=True):
         """The recipe in a form that is safe in a file name."""
         part = "".join(char if char.isalnum() else "-" for char in self.part.replace("except=", "no-")).strip("-")
         kept = f"keep{len(self.in_float)}" if self.in_float else ""
-        return "-".join(filter(None, [self._name, part[:24], kept, "fixed" if self.fixed else ""]))
+        name = self._name if self.lossy or not self.to else ""
+        return "-".join(filter(None, [self.to, name, part[:24], kept, "fixed" if self.fixed else ""]))
 
 
 def read_recipe(text: str) -> Recipe:
@@ -222,6 +232,13 @@ def thread_counts(value: object) -> tuple[int, ...]:
 
 def recipes(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(str(read_recipe(word)) for word in words(value)))
+
+
+def formats(value: object) -> tuple[str, ...]:
+    found = [OTHER_FORMAT_NAMES.get(name := word.lower().lstrip("."), name) for word in words(value)]
+    if not found or (unknown := [word for word in found if word not in CONVERTIBLE]):
+        raise Unreadable(suggest(unknown[0] if found else "", CONVERTIBLE))
+    return tuple(dict.fromkeys(found))
 
 
 def sizes(value: object) -> tuple[int, ...]:

@@ -30,7 +30,11 @@ class File:
 
     @property
     def lossy(self) -> bool:
-        return self.recipe is not None and self.recipe.precision != "repaired"
+        return self.recipe is not None and self.recipe.lossy
+
+    @property
+    def to(self) -> str:
+        return self.recipe.to if self.recipe else ""
 
     @property
     def fixed(self) -> bool:

@@ -31,6 +31,8 @@ def _outcome(search: Search, candidate: Candidate, ended: bool) -> tuple[str, st
     row = candidate.check.row if candidate.row.status == "ok" and candidate.check.row else candidate.row
     if row.status != "ok":
         return row.status, next((note.message[:120] for note in row.notes), "")
+    if candidate.file.to not in search.priors.formats and not candidate.judged:
+        return "dropped", "the source"
     if candidate.file.fixed and not search.fix_shapes:
         return "dropped", "needs --fix-shapes"
     if not candidate.judged:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from edgeproof.errors import Refusal, listing, plural
-from edgeproof.execute.prepare import FeedOf
+from edgeproof.execute.making import FeedOf
 from edgeproof.formats.description import Model
 from edgeproof.inputs.feed import Feed
 from edgeproof.inputs.files import content_of, file_of, files_in

@@ -67,6 +67,11 @@ class Priors:
     goal: str
     # The precisions that the user named.
     named: Sequence[Recipe] = ()
+    # The formats that the winner may have, as a recipe names them. `model` is the ONNX export of a PyTorch source.
+    formats: Sequence[str] = ("",)
+
+    def _format(self, recipe: Recipe | None) -> str:
+        return (recipe and recipe.to) or self.model.format
 
     def _has(self, features: set[str]) -> bool:
         return bool(features & set(self.machine.cpu_features))
@@ -94,20 +99,28 @@ class Priors:
 
         Where sums can overflow, they have 7-bit weights, which are as fast as 8 and right on every CPU.
         """
+        found = (replace(each, to=to) for to in self.formats for each in self._precisions(to, can_calibrate))
+        return list(filter(self.routes_for, found))
+
+    def _precisions(self, to: str, can_calibrate: bool) -> list[Recipe]:
         if self.named:
-            return [recipe for recipe in self.named if recipe.precision != "repaired"]
-        accelerated = any(routes.device_of(route).accelerator for route in self.routes)
-        if self.model.format != "onnx":  # A CPU widens fp16 weights as it loads them, and a GPU narrows fp32 ones.
-            found = [Recipe("int8"), Recipe("int8-7bit"), Recipe("int8-dynamic")]
-            return [*filter(self.routes_for, found), *[Recipe("fp16")] * (self.goal == "size")]
+            return [recipe for recipe in self.named if recipe.lossy]
+        readers = self._readers(to or self.model.format)
+        accelerated = any(routes.device_of(route).accelerator for route in readers)
+        # A CPU widens fp16 weights as it loads them, and a GPU narrows fp32 ones.
+        halved = [Recipe("fp16")] * (self.goal == "size")
+        if to == "ncnn":
+            return halved
+        if (to or self.model.format) != "onnx" and to != "openvino":
+            return [Recipe("int8"), Recipe("int8-7bit"), Recipe("int8-dynamic"), *halved]
         found = []
         if self._convolves:
             found.append(Recipe("int8-7bit"))
         # Dynamic int8 makes convolutions several times slower. Smoothing costs no speed, and often saves the mending.
-        if self.convolution_share < 0.5 or self.goal == "size":
+        if (self.convolution_share < 0.5 or self.goal == "size") and to != "openvino":
             found.append(Recipe("int8-dynamic-7bit", smoothed=can_calibrate and self._multiplies))
         # For matrix products, calibrated ranges gain over dynamic ones only where the products themselves are quick.
-        only_static = not any(route.runtime == "ort" for route in self.routes)
+        only_static = not any(route.runtime == "ort" for route in readers)
         if not self._convolves and can_calibrate and (self._has(DOT_PRODUCT) or only_static):
             found.append(Recipe("int8-7bit", smoothed=True))
         if self.goal == "size" or accelerated or self._has(FP16):
@@ -116,16 +129,20 @@ class Priors:
 
     def routes_for(self, recipe: Recipe | None) -> list[Route]:
         """Return the routes on which a recipe may gain."""
+        readers = self._readers(self._format(recipe))
         if recipe and "dynamic" in recipe.precision:  # OpenVINO computes it in float.
-            return [route for route in self.routes if route.runtime != "openvino"] or list(self.routes)
-        if recipe and recipe.precision in STATIC and self.model.format != "onnx" and not self.named:
+            return [route for route in readers if route.runtime != "openvino"] or readers
+        if recipe and recipe.precision in STATIC and self._format(recipe) == "tflite" and not self.named:
             # LiteRT's sums cannot overflow, so it takes the more exact 8 bits.
-            return [r for r in self.routes if may_saturate(Recipe("int8"), r) == (recipe.precision in EIGHT_BITS)]
-        return list(self.routes)
+            return [r for r in readers if may_saturate(Recipe("int8"), r) == (recipe.precision in EIGHT_BITS)]
+        return readers
+
+    def _readers(self, model_format: str) -> list[Route]:
+        return [route for route in self.routes if model_format in routes.runtimes()[route.runtime].formats]
 
     def cures(self, recipe: Recipe | None, route: Route, in_int8: bool) -> Iterator[tuple[Recipe | None, Route]]:
         """Yield what may mend a runtime that gets a correct file wrong: 7-bit weights, and its more exact options."""
-        has_seven_bits = recipe and (recipe.precision == "int8" or self.model.format == "onnx")
+        has_seven_bits = recipe and (recipe.precision == "int8" or self._format(recipe) != "tflite")
         if recipe and has_seven_bits and may_saturate(recipe, route) and not route.options:
             yield replace(recipe, precision=SEVEN_BITS[recipe.precision]), route
         for key, value in EXACT_OPTIONS:
@@ -136,7 +153,7 @@ class Priors:
         """Yield the versions of a recipe that may lose less at about the same speed, the likeliest first."""
         if "int8" not in recipe.precision:
             return
-        if self.model.format == "onnx" and self._multiplies and not recipe.smoothed:
+        if self._format(recipe) != "tflite" and self._multiplies and not recipe.smoothed:
             yield (recipe := replace(recipe, smoothed=True)), route
         if recipe.precision in STATIC and not recipe.clipped:
             yield replace(recipe, clipped=True), route

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from edgeproof.errors import Refusal, plural
-from edgeproof.formats.read import side_files
+from edgeproof.formats.read import identify, side_files
 from edgeproof.inputs.files import content_of
 from edgeproof.notes import Note
 from edgeproof.schema.values import Recipe
@@ -15,11 +15,11 @@ from edgeproof.tuning.journal import MadeFile, State
 from edgeproof.tuning.search import size_of
 from edgeproof.tuning.session import Session
 from edgeproof.variants.converter import NotMade
-from edgeproof.variants.maker import Maker
+from edgeproof.variants.workshop import Workshop
 
 
 def state_of(session: Session, handed_over: list[str]) -> State:
-    search, trials, model_format = session.search, session.trials, session.maker.model.format
+    search, trials = session.search, session.trials
     made = [(recipe, file) for recipe, file in search.files.items() if file]
     return State(
         spent=session.spent,
@@ -27,7 +27,7 @@ def state_of(session: Session, handed_over: list[str]) -> State:
         fixed_seconds=trials.fixed_seconds,
         sample_seconds=trials.sample_seconds,
         trials=trials.log,
-        made=[MadeFile(recipe, file.path, file.words, _hashes(file.path, model_format)) for recipe, file in made],
+        made=[MadeFile(recipe, file.path, file.words, _hashes(file.path)) for recipe, file in made],
         refused=list(search.refused.items()),
         rankings=[(recipe, layers) for recipe, layers in search.rankings.items() if layers],
         fixing=[each.key for each in trials.candidates if each.check.mending],
@@ -42,8 +42,8 @@ def restore(session: Session, state: State, home: Path) -> None:
     """Restore the finished work of a search. What crashed, or was cut short, counts as not yet tried."""
     search, trials, maker = session.search, session.trials, session.maker
     for made in state.made:
-        if _is_there(made, maker) or _is_made_alike(made, maker):
-            search.files[made.recipe] = File(made.path, size_of(made.path, maker.model.format), made.recipe, made.words)
+        if _is_there(made) or _is_made_alike(made, maker):
+            search.files[made.recipe] = File(made.path, size_of(made.path), made.recipe, made.words)
     for recipe, reason in state.refused:
         search.refuse(recipe, reason)
     search.rankings |= state.rankings
@@ -78,19 +78,21 @@ def restore(session: Session, state: State, home: Path) -> None:
     search.notes.append(Note("resumed", message))
 
 
-def _hashes(path: str, model_format: str) -> list[str]:
+def _hashes(path: str) -> list[str]:
     file = Path(path)
-    return [content_of(str(each)) for each in (file, *(file.parent / name for name in side_files(file, model_format)))]
+    return [
+        content_of(str(each)) for each in (file, *(file.parent / name for name in side_files(file, identify(file))))
+    ]
 
 
-def _is_there(made: MadeFile, maker: Maker) -> bool:
+def _is_there(made: MadeFile) -> bool:
     with suppress(Refusal):
-        return content_of(made.path) in made.hashes and _hashes(made.path, maker.model.format) == made.hashes
+        return content_of(made.path) in made.hashes and _hashes(made.path) == made.hashes
     return False
 
 
-def _is_made_alike(made: MadeFile, maker: Maker) -> bool:
+def _is_made_alike(made: MadeFile, maker: Workshop) -> bool:
     """Make a file again, in case the cache was emptied. Return whether it is identical, so that its trials hold."""
     with suppress(NotMade):
-        return maker.make(made.recipe).path == made.path and _is_there(made, maker)
+        return maker.make(made.recipe).path == made.path and _is_there(made)
     return False

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from edgeproof.analysis.advice import SMALLER, is_right
 from edgeproof.checks.cost import ALLOWED_DROP
-from edgeproof.formats.read import side_files
+from edgeproof.formats.read import identify, side_files
 from edgeproof.notes import Note
 from edgeproof.schema.plan import Route
 from edgeproof.schema.result import Row
@@ -19,7 +19,7 @@ from edgeproof.tuning.priors import EIGHT_BITS, Priors
 from edgeproof.tuning.samples import Shares
 from edgeproof.tuning.trials import Crash, OutOfTime, Trials
 from edgeproof.variants.converter import ConverterCrashed, NoTime, NotMade
-from edgeproof.variants.maker import Maker
+from edgeproof.variants.workshop import Workshop
 
 # Guesses are checked this many at a time while one check takes less than these seconds, and else one by one.
 AT_ONCE, QUICK_SECONDS = 3, 4
@@ -35,9 +35,9 @@ AIM = 0.8
 MORE_SAMPLES = 1.25
 
 
-def size_of(path: str, model_format: str) -> int:
+def size_of(path: str) -> int:
     file = Path(path)
-    return sum(each.stat().st_size for each in (file, *(file.parent / n for n in side_files(file, model_format))))
+    return sum(each.stat().st_size for each in (file, *(file.parent / n for n in side_files(file, identify(file)))))
 
 
 class Search:
@@ -46,7 +46,7 @@ class Search:
     `deadline` is on the monotonic clock. A step that would pass it is skipped, and named in `untried`.
     """
 
-    def __init__(self, trials: Trials, maker: Maker, priors: Priors, shares: Shares, timed: Portion | None) -> None:
+    def __init__(self, trials: Trials, maker: Workshop, priors: Priors, shares: Shares, timed: Portion | None) -> None:
         self.trials, self.maker, self.priors, self.shares, self.timed = trials, maker, priors, shares, timed
         self.goal, self.deadline = priors.goal, math.inf
         self.limit = trials.plan.checking.limits.get("accuracy_drop", ALLOWED_DROP)
@@ -62,10 +62,16 @@ class Search:
     def left(self) -> float:
         return self.deadline - time.monotonic()
 
+    @property
+    def converting(self) -> bool:
+        """Whether the user's own file is not in a format that was asked for, and so cannot win."""
+        return "" not in self.priors.formats
+
     # What the trials have shown.
 
     def ranked(self, candidates: Iterable[Candidate]) -> list[Candidate]:
-        allowed = (each for each in candidates if each.ran and (self.fix_shapes or not each.file.fixed))
+        wanted = (each for each in candidates if each.ran and each.file.to in self.priors.formats)
+        allowed = (each for each in wanted if self.fix_shapes or not each.file.fixed)
         return sorted((each for each in allowed if not self._only_rounds(each)), key=lambda c: c.cost(self.goal))
 
     def _only_rounds(self, candidate: Candidate) -> bool:
@@ -136,7 +142,7 @@ class Search:
         if recipe not in self.files and self._affordable([recipe.label]):
             try:
                 made = self.maker.make(recipe, self.left if self.left < math.inf else None)
-                self.files[recipe] = File(made.path, size_of(made.path, self.maker.model.format), recipe, made.words)
+                self.files[recipe] = File(made.path, size_of(made.path), recipe, made.words)
             except ConverterCrashed as reason:
                 self.files[recipe] = None
                 self.trials.crashes.append(Crash(recipe.label, str(reason)))
@@ -322,6 +328,8 @@ class Search:
     def fix_the_shapes(self) -> None:
         """Time the best candidate with its dynamic dimensions fixed. It may win only with `fix_shapes`."""
         for best in [each for each in self.accepted if not each.file.fixed][:1]:
+            if best.file.to not in ("", "onnx"):
+                return
             recipe = replace(best.file.recipe or Recipe("repaired"), fixed=True)
             self._time(self.candidates([(recipe, best.route)]), beside=[best])
             self.settle()
@@ -338,7 +346,7 @@ class Search:
         default = self.default_beside(candidate)
         if candidate is default:
             return False
-        if default.judged and not default.passes:
+        if self.converting or (default.judged and not default.passes):
             return True
         return candidate.cost(self.goal) < margin * (default if default.ran else self.trials.default).cost(self.goal)
 
@@ -361,8 +369,8 @@ class Search:
         return [best, *lossless[:1]] if best.lossy else [best]
 
 
-def _family(recipe: Recipe) -> tuple[str, str]:
-    return EIGHT_BITS.get(recipe.precision, recipe.precision), recipe.part
+def _family(recipe: Recipe) -> tuple[str, ...]:
+    return EIGHT_BITS.get(recipe.precision, recipe.precision), recipe.part, recipe.to
 
 
 def _next_counts(too_few: int, enough: int | None, layers: int, at_once: int) -> list[int]:

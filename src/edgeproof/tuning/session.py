@@ -8,8 +8,8 @@ from pathlib import Path
 from edgeproof.analysis import speed
 from edgeproof.checks import values
 from edgeproof.errors import Refusal, in_one_line, listing
-from edgeproof.execute.prepare import FeedOf, calibration_feed
-from edgeproof.formats.base import format_of
+from edgeproof.execute.making import FeedOf, calibration_feed, on_fixed_shapes
+from edgeproof.formats.base import format_named
 from edgeproof.inputs.feed import Feed
 from edgeproof.inputs.slots import shapes_text
 from edgeproof.notes import Note
@@ -25,7 +25,9 @@ from edgeproof.tuning.priors import SMALL_BYTES, Priors, thread_counts
 from edgeproof.tuning.samples import MOST_SEARCHED, Shares, needed_for_int8, share_out
 from edgeproof.tuning.search import Search, in_order
 from edgeproof.tuning.trials import TRIAL_SECONDS, Crash, Trials
-from edgeproof.variants.maker import Maker, why_not_convertible
+from edgeproof.variants.conversion import FIXED
+from edgeproof.variants.maker import why_not_convertible
+from edgeproof.variants.workshop import Workshop
 
 MOST_CONFIRMATIONS = 3
 # As shares of a given budget: what a check of the search and that of the confirmation may take, and what mending
@@ -52,7 +54,7 @@ class Session:
     """`budget` is None for one that is chosen from the model's measured cost."""
 
     def __init__(
-        self, plan: GroupPlan, trials: Trials, maker: Maker, feed: Feed, priors: Priors, budget: float | None
+        self, plan: GroupPlan, trials: Trials, maker: Workshop, feed: Feed, priors: Priors, budget: float | None
     ) -> None:
         self.plan, self.trials, self.maker, self.feed, self.priors = plan, trials, maker, feed, priors
         self.started, self.budget, self.chooses_budget = time.monotonic(), budget or math.inf, budget is None
@@ -61,7 +63,7 @@ class Session:
         self.count = len(feed.distinct)
         self.needed = 2 * self.fewest if plan.making.calibration else needed_for_int8(self.fewest)
         self.enough = plan.making.calibrate_generated if feed.generated else self.count >= self.needed
-        self.recipes = [] if why_not_convertible(maker.model) else priors.recipes(self.enough)
+        self.recipes = [] if why_not_convertible(priors.model) else priors.recipes(self.enough)
         self.calibrates = bool(self.recipes) and self.enough and not plan.making.calibration
         shares = self._shares(self.count, self.count)
         timed = TIMED_SHAPES if feed.shapes_vary else TIMED_VALUES if priors.time_may_vary else TIMED_SAMPLES
@@ -71,6 +73,11 @@ class Session:
 
     def _shares(self, most_searched: int, most_confirming: int) -> Shares:
         return share_out(self.count, self.fewest, self.calibrates, most_searched, most_confirming)
+
+    @property
+    def _converted(self) -> list[Recipe]:
+        """The float file of each other format that was asked for."""
+        return [Recipe("repaired", to=to) for to in self.priors.formats if to]
 
     @property
     def spent(self) -> float:
@@ -83,9 +90,10 @@ class Session:
         The budget excludes the install.
         """
         before = time.monotonic()
-        if self.recipes or self.maker.may_repair:
+        self.maker.install(self._converted)
+        if self.recipes:
             try:
-                self.maker.converter.install()
+                self.maker.install(self.recipes)
             except Refusal as refusal:
                 self.search.notes.append(Note("variant-not-made", in_one_line(refusal)))
                 self.recipes, self.maker.may_repair, self.maker.may_fix = [], False, False
@@ -105,7 +113,7 @@ class Session:
                 self._explore(threads or thread_counts(self.priors.machine.cores))
                 self.explored = not self.trials.crashes
             best, default = search.finalists(), self.trials.default
-            if not best and not default.judged and default.ran:
+            if not best and not default.judged and default.ran and not search.converting:
                 # Should even the default fail, what is slower or more exact comes into play.
                 finalists, result = [], self._measure_default()
                 if result.complete and not default.passes:
@@ -131,11 +139,16 @@ class Session:
     def _explore(self, threads: Sequence[int]) -> None:
         search = self.search
         search.retry()
-        lossless = [None, *[Recipe("repaired")] * (self.maker.may_repair and self.priors.repair_may_gain)]
+        own = [None, *[Recipe("repaired")] * (self.maker.may_repair and self.priors.repair_may_gain)]
+        lossless = [*own * (not search.converting), *self._converted]
         # Before the first trial, since a later refusal only ends the search.
+        if search.converting and not any(map(search.file, self._converted)):
+            reasons = " ".join(search.refused.values()) or "The converter did not finish."
+            raise NoRoute(f"The model cannot be converted. {reasons}", "")
         for recipe in self.recipes:
             self.maker.require_part(recipe, None if self.chooses_budget else self.budget)
         lossy = [each for each in self.recipes if self.enough or not each.calibrated]
+        lossy = [each for each in lossy if not each.to or search.file(Recipe("repaired", to=each.to))]
         if not self.trials.log:
             # A small file's variants take less time to make than a trial of their own.
             early = [*lossless, *lossy * (self.chooses_budget and self.maker.model.bytes < SMALL_BYTES)]
@@ -175,7 +188,11 @@ class Session:
         if not any(each.judged for each in trials.candidates):
             rows = (each.row for each in trials.candidates if each.row and each.row.latency_ms.p50)
             inference = next((row.latency_ms.p50 or 0 for row in rows), 0) / 1000
-            calls = SLOW_CALLS_A_SAMPLE if format_of(self.maker.model).slow_reference else CALLS_A_SAMPLE
+            calls = (
+                SLOW_CALLS_A_SAMPLE
+                if any(format_named(to or self.maker.model.format).slow_reference for to in self.priors.formats)
+                else CALLS_A_SAMPLE
+            )
             trials.sample_seconds = READING_SECONDS + calls * inference / min(2, self.priors.machine.cores)
 
         def affordable(seconds: float) -> int:
@@ -290,17 +307,20 @@ class Session:
         )
         shapes = shapes_text(self.feed.shapes(0))
         remarks = {k: findings.remarks(search, each, shapes) for k, each in zip(sorted(rows), finalists, strict=True)}
+        for k, each in zip(sorted(rows), finalists, strict=True):
+            remarks[k] += on_fixed_shapes([each.file.to], self.maker.model, self.feed) * (each.file.to in FIXED)
         tuned = Tuned(
             *(search.goal, rows, confirmed, summary, len(self.trials.crashes)),
             remarks=remarks,
             setbacks=findings.setbacks(search, finalists),
+            converting=search.converting,
         )
         notes = [*search.notes, *(Note(*each) for each in self._caveats(finalists).items())]
         return [*(Noted(0, None, note) for note in notes), tuned]
 
     def _caveats(self, finalists: Sequence[Candidate] = ()) -> Mapping[str, str]:
         found, shares = {}, self.search.shares
-        if refusal := why_not_convertible(self.maker.model):
+        if refusal := why_not_convertible(self.priors.model):
             found["no-precisions"] = f"{refusal.problem} No lower precision was tried."
         elif not self.enough and (lacks := self._lacks()):
             given = "Generated data cannot serve" if self.feed.generated else f"There are {self.count}"

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -95,6 +95,7 @@ def _head(nodes: Sequence[Node]) -> set[int]:
 
 MOST_CALIBRATION_SAMPLES = 100
 FORMATS = ("onnx", "tflite")
+Adapt = Callable[[list[Array]], list[Array]]
 
 
 @dataclass(frozen=True)
@@ -141,14 +142,16 @@ class Maker:
     """Makes variants. `feed` gives the shapes. `calibration` has the samples to calibrate on, and may be set later.
 
     A variant takes every shape that the model takes, unless its recipe is `fixed`. With `fix_shapes`, the recipe
-    `repaired` also fixes them where it can.
+    `repaired` also fixes them where it can. `adapt` turns the feeds' tensors into this model's, if they are another's.
     """
 
-    def __init__(self, model: Model, feed: Feed, fix_shapes: bool, progress: Progress) -> None:
-        self.model, self.progress = model, progress
+    def __init__(
+        self, model: Model, feed: Feed, fix_shapes: bool, progress: Progress, adapt: Adapt | None = None
+    ) -> None:
+        self.model, self.progress, self._adapt = model, progress, adapt or list
         self.calibration: Feed | None = None
         self.converter = Converter(f"for_{model.format}", progress)
-        self._shapes = feed.shapes(0)
+        self._shapes = [value.shape for value in adapt(feed.sample(0)[0])] if adapt else feed.shapes(0)
         self._dynamic = any(t.shape is None or None in t.shape for t in model.inputs)
         self.may_fix = self._dynamic and not feed.shapes_vary
         self._fix_shapes = fix_shapes and self.may_fix
@@ -177,19 +180,26 @@ class Maker:
             if not changes:
                 raise NotMade("There is nothing to repair.")
             return Made(repaired.path, "; ".join(changes))
+        if recipe.precision == "int8-full" and self.model.format != "tflite":
+            raise NotMade("Only TFLite files get integer inputs and outputs. Add --to tflite, or use int8.")
         source, changes = self._source(recipe, limit)
         method = _method(recipe) | {"layers": self._layers(recipe, source)}
         samples, hashed = self._samples if recipe.calibrated else (None, None)
 
         def convert(out: Path) -> list[str]:
             described = self._described(source)
-            self.converter.call(doing, "convert", limit, model=described, out=str(out), calibration=samples, **method)
+            arguments = {"model": described, "out": str(out), "calibration": samples}
+            remarks = self.converter.call(doing, "convert", limit, **arguments, **method)
             _require_same_inputs(source, out)
-            return []
+            return list(remarks or ())
 
-        path, _ = cache.obtain(_origin(source) | method | {"calibration": hashed}, self.name(recipe), convert)
+        path, remarks = cache.obtain(_origin(source) | method | {"calibration": hashed}, self.name(recipe), convert)
         count = self.calibration.count if recipe.calibrated and self.calibration else 0
-        words = [*changes, str(recipe) + (f" calibrated on {count} {plural('sample', count)}" if count else "")]
+        words = [
+            *changes,
+            str(recipe) + (f" calibrated on {count} {plural('sample', count)}" if count else ""),
+            *remarks,
+        ]
         return Made(
             str(path), "; ".join(words + ([f"kept in float: {listing(recipe.in_float)}"] if recipe.in_float else []))
         )
@@ -269,7 +279,7 @@ class Maker:
         def arrays() -> Iterator[tuple[str, Array]]:
             for sample in range(feed.count):
                 self.progress("Reading the samples to calibrate on", sample / feed.count)
-                for k, value in enumerate(feed.sample(sample)[0]):
+                for k, value in enumerate(self._adapt(feed.sample(sample)[0])):
                     digest.update(str(value.shape).encode())
                     digest.update(value.tobytes())
                     yield f"{sample}/{k}", value

@@ -139,6 +139,7 @@ class References:
                 self._choices[variant].clear()
             elif not group.plan.timing.survey:
                 self._speed_up(variant, plain or model)
+                self._spare_slow_kernels(variant)
             elif format_of(model).slow_reference and ((plain or model).macs or 0) > SURVEYED_MACS:
                 self._choose_optimized(variant)
             if model.compiled_for and self._choices[variant] and not plain:
@@ -156,11 +157,24 @@ class References:
                 self._choices[variant].insert(0, faster)
                 self._sped_up.append(faster.route)
 
+    def _spare_slow_kernels(self, variant: int) -> None:
+        """Put the slow kernels last for a large fp32 file that is also held to a baseline on another runtime."""
+        group, choices = self._context.group, self._choices[variant]
+        model, on_trial = group.models[variant], self._on_trial(variant)
+        anchored = group.plan.checking.across_variants and group.models[0].format != model.format
+        large = format_of(model).slow_reference and model.precision == "fp32" and (model.macs or 0) > SURVEYED_MACS
+        if anchored and large and group.has_references(0):
+            free = [each for each in choices[1:] if (each.route.runtime, each.route.device) not in on_trial]
+            self._choices[variant] = [*free[:1], *(each for each in choices if each not in free[:1])]
+            self._sped_up += [each.route for each in free[:1]]
+
+    def _on_trial(self, variant: int) -> set[tuple[str, str]]:
+        alive = self._context.alive.values()
+        return {(each.route.runtime, each.route.device) for each in alive if each.variant == variant}
+
     def _choose_optimized(self, variant: int) -> None:
         """Use optimized kernels as the reference, preferring those that are not themselves on trial."""
-        on_trial = {
-            (each.route.runtime, each.route.device) for each in self._context.alive.values() if each.variant == variant
-        }
+        on_trial = self._on_trial(variant)
         optimized = self._choices[variant][1:]
         self._choices[variant] = sorted(optimized, key=lambda each: (each.route.runtime, each.route.device) in on_trial)
         self._optimized.add(variant)

@@ -50,7 +50,7 @@ def fetch_pretrained(source: str, progress: Progress) -> Pretrained:
 
     settings = _json(config.path, f"The {CONFIG} of {source}")
     if settings.get("auto_map") or "transformers_weights" in settings:
-        raise Refusal(f"{source} needs code or files of its own to load, and edgeproof runs no remote code.", IF_TRUSTED)
+        raise Refusal(f"{source} needs code of its own to load, and edgeproof runs no remote code.", IF_TRUSTED)
     if settings.get("quantization_config"):
         raise Refusal(f"{source} is quantized already.", "Give the float model that it was made from.")
     if not named and Path(source, "adapter_config.json").exists():

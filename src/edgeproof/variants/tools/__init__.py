@@ -6,12 +6,15 @@ the user, for a model that it cannot convert. One process serves many calls, and
 repair(model, out, fix_shapes) -> list[str]
     Write a float file that gives the same answers, and return a short description of each change. With nothing
     to change, write nothing and return an empty list.
-convert(model, out, precision, layers, calibration, clipped, smoothed) -> None
+convert(model, out, precision, layers, calibration, clipped, smoothed) -> list[str] | None
     `precision`, `clipped` and `smoothed` are a recipe's. `layers` names the operators to convert, each by its first
-    output; None is all. The file takes and gives the same names, types and shapes as before.
+    output; None is all. The file takes and gives the same names and shapes as before, and but for int8-full the same
+    types. It may return remarks.
 sensitivity(model, precision, calibration, seconds, clipped, smoothed) -> list[tuple[str, float]]
     Every operator that it may pay to keep in float, by its first output, with the harm that converting it does; the
     worst first. It takes about `seconds` at most.
+
+A tool named to_FORMAT converts ONNX to that format, with `convert(model, out, half)`. `half` asks for fp16 weights.
 
 `model` has path, signature, subgraph and inputs (name, tensor, dtype, shape). `out` is the path to write; files of
 weights go beside it. `calibration` is None, or an .npz file in which "S/K" is input number K of sample number S.

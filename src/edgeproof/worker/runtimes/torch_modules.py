@@ -347,7 +347,7 @@ def _named_tensors(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, torch.Tensor):
         yield name or "output", value
     elif isinstance(value, Mapping) or hasattr(value, "_asdict") or hasattr(value, "__dataclass_fields__"):
-        items = value if isinstance(value, Mapping) else value._asdict() if isinstance(value, tuple) else vars(value)
+        items = value._asdict() if hasattr(value, "_asdict") else value if isinstance(value, Mapping) else vars(value)
         for key, each in items.items():
             yield from _named_tensors(each, f"{name}_{key}" if name else str(key))
     elif isinstance(value, (tuple, list)):

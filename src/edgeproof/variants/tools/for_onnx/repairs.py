@@ -81,7 +81,7 @@ def _prepared(file: tuple[str, int, int], least_opset: int) -> Network:
     model, arrays = split(model)
     outputs = list(model.graph.output)
     if opset(model) < least_opset:
-        model = _upgraded(model, least_opset)
+        model = upgraded(model, least_opset)
     lift_constants(model)
     for node in all_nodes(model.graph):
         node.name = layer_name(node)
@@ -112,16 +112,16 @@ def _separate_bodies(model: ModelProto) -> None:
         taken |= own
 
 
-def _upgraded(model: ModelProto, version: int) -> ModelProto:
+def upgraded(model: ModelProto, version: int) -> ModelProto:
     try:
-        upgraded = without_weights(model, lambda light: onnx.version_converter.convert_version(light, version))
+        raised = without_weights(model, lambda light: onnx.version_converter.convert_version(light, version))
     except Exception as error:
         raise ValueError(
             f"int8 needs opset {version}, and the model cannot be raised to it from opset {opset(model)}. "
             f"Export it again with a newer opset. onnx says: {error}"
         ) from error
-    upgraded.ir_version = max(upgraded.ir_version, 7)
-    return upgraded
+    raised.ir_version = max(raised.ir_version, 7)
+    return raised
 
 
 # These only suit ONNX Runtime's own kernels, or hide from it the patterns that it fuses later.
@@ -249,7 +249,7 @@ def _folded(network: ModelProto, bytes_aside: int) -> ModelProto | None:
     folded.opset_import.extend(network.opset_import)
     if opset(folded) < HARD_SWISH_OPSET and spells_out_hard_swish(folded):
         with suppress(ValueError):
-            folded = _upgraded(folded, HARD_SWISH_OPSET)
+            folded = upgraded(folded, HARD_SWISH_OPSET)
             lift_constants(folded)
     simplify(folded)
     # The order of the weights is that of a hash table.

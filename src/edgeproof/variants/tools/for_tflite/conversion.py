@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ai_edge_quantizer import model_modifier, params_generator, recipe_manager
+from ai_edge_quantizer import model_modifier, params_generator, qtyping, recipe_manager
 from numpy.typing import NDArray
 
 from ..ranges import Seen
 from . import planning
-from .graphs import Network, Runner, inputs_of, key, restore_names, samples_of, use_keys, write
-from .planning import MOVING, STATIC, balance, calibrate, convertible, ranges, worth_it
+from .graphs import Network, Runner, inputs_of, key, readers_of, restore_names, samples_of, use_keys, write
+from .planning import FULL, MOVING, STATIC, balance, calibrate, convertible, has_one_scale, ranges, worth_it
 
 
 def convert(
@@ -26,7 +26,7 @@ def convert(
     calibration: str | None,
     clipped: bool = False,
     smoothed: bool = False,
-) -> None:
+) -> list[str]:
     source = Source(model, precision, calibration, clipped, smoothed)
     chosen = source.layers
     if layers is not None:
@@ -34,7 +34,37 @@ def convert(
             raise ValueError(f"it has no layer {unknown[0]}")
         wanted = set(layers)
         chosen = [k for k in chosen if source.names[k] in wanted]
-    write(out, source.converted(chosen), source.content)
+    content, remarks = source.converted(chosen), []
+    if precision == FULL:
+        network = Network(content, source.subgraph)
+        floats = _with_integer_ends(network)
+        content, remarks = network.serialized(), [f"still in float: {', '.join(floats)}"] * bool(floats)
+    write(out, content, source.content)
+    return remarks
+
+
+def _with_integer_ends(network: Network) -> list[str]:
+    """Drop each input's QUANTIZE and each output's DEQUANTIZE. Return the kinds of operator that still take floats."""
+    graph = network.graph
+    for operator in list(graph.operators):
+        kind, source, result = network.kind(operator), operator.inputs[0], operator.outputs[0]
+        if kind == "QUANTIZE" and source in graph.inputs and len(readers_of(graph.operators, source)) == 1:
+            end, inner = source, result
+        elif kind == "DEQUANTIZE" and result in graph.outputs and not readers_of(graph.operators, result):
+            end, inner = result, source
+        else:
+            continue
+        if inner not in (*graph.inputs, *graph.outputs):
+            # The end keeps its place and its name, to which the signature refers.
+            network.tensors[end].type = network.tensors[inner].type
+            network.tensors[end].quantization = network.tensors[inner].quantization
+            graph.operators.remove(operator)
+            for other in graph.operators:
+                other.inputs, other.outputs = (
+                    [end if k == inner else k for k in ks] for ks in (other.inputs, other.outputs)
+                )
+    floats = (op for op in graph.operators if any(network.dtype(k) == "float32" for k in inputs_of(op)))
+    return sorted({network.kind(op) for op in floats} - {"QUANTIZE"})
 
 
 class Source:
@@ -77,7 +107,9 @@ class Source:
 
     def converted(self, layers: Collection[int]) -> bytes:
         network = Network(self.content, self.subgraph)
-        operators = worth_it(network, set(layers))
+        chosen = set(layers)
+        everything = [op for op in network.graph.operators if op.outputs and op.outputs[0] in chosen]
+        operators = everything if self.precision == FULL else worth_it(network, chosen)
         if not operators:
             raise ValueError(f"none of the chosen layers would gain by {self.precision}")
         planning.unpack(network, operators)
@@ -87,7 +119,7 @@ class Source:
         if self.precision in STATIC:
             seen = dict(self.seen)
             scaled = balance(network, {op.outputs[0] for op in operators}, seen)
-            spans = ranges(network, operators, seen, 63 if self.precision == "int8-7bit" else 127, self.clipped)
+            spans = ranges(network, operators, seen, self.precision, self.clipped)
             statistics = {key(self.subgraph, k): {"min": low, "max": high} for k, (low, high) in spans.items()}
         # The two steps of the quantizer's Quantizer class, which itself insists on a signature.
         generator = params_generator.ParamsGenerator(network.model)
@@ -105,7 +137,8 @@ class Source:
         recipe = recipe_manager.RecipeManager()
         for kind in {network.kind(op).replace("TRANSPOSE_CONV", "CONV_2D_TRANSPOSE") for op in operators}:
             if self.precision in STATIC:
-                recipe.add_static_config(pattern, kind, 8, 8)
+                grain = "TENSORWISE" if has_one_scale(kind, self.precision) else "CHANNELWISE"
+                recipe.add_static_config(pattern, kind, 8, 8, qtyping.QuantGranularity[grain])
             elif self.precision == "fp16":
                 recipe.add_weight_only_config(pattern, kind, 16, algorithm_key="float_casting")
             else:

@@ -36,7 +36,7 @@ def calibrate(content: bytes, subgraph: int, calibration: str, stamp: object) ->
 
 # Which operators it pays to convert.
 
-STATIC = ("int8", "int8-7bit")
+STATIC = ("int8", "int8-7bit", FULL := "int8-full")
 WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL", "EMBEDDING_LOOKUP")
 # What is cheaper in int8 than a trip through float. Average pooling is not: XNNPACK lacks it, and it would have to
 # round small means to the steps of its input. Softmax, divisions and roots lose too much.
@@ -45,6 +45,8 @@ MOVING = (
     *("RELU", "MAX_POOL_2D", "RESIZE_NEAREST_NEIGHBOR", "CONCATENATION", "SPLIT", "SLICE", "STRIDED_SLICE", "RESHAPE"),
     *("TRANSPOSE", "PAD", "PADV2", "MIRROR_PAD", "PACK", "UNPACK", "SPACE_TO_DEPTH"),
 )
+# Converted only for devices without floats.
+FOR_DEVICES = ("AVERAGE_POOL_2D", "SOFTMAX", "RSQRT", "SQUARED_DIFFERENCE", "SUM", "GATHER")
 
 
 def convertible(network: Network, precision: str) -> list[int]:
@@ -60,6 +62,8 @@ def convertible(network: Network, precision: str) -> list[int]:
         # XNNPACK has no depthwise convolution with int8 weights on float inputs, and those weights are few.
         kinds = set(WEIGHTED) if precision == "fp16" else set(WEIGHTED) - {"DEPTHWISE_CONV_2D"}
         return [op.outputs[0] for op in operators if network.kind(op) in kinds and weights.get(op.inputs[1]) in stored]
+    if precision == FULL:
+        return [op.outputs[0] for op in operators if network.kind(op) in {*WEIGHTED, *COMPUTING, *MOVING, *FOR_DEVICES}]
     body = before_the_tail(network)
     kinds = {*WEIGHTED, *COMPUTING, *MOVING} - {"EMBEDDING_LOOKUP"}
     return [op.outputs[0] for op in operators if network.kind(op) in kinds and op.outputs[0] in body]
@@ -186,8 +190,13 @@ def correct_bias(network: Network, operator: Any, step: NDArray[np.float32], mea
 ANSWER_HEADROOM = 1.5
 
 
+def has_one_scale(kind: str, precision: str) -> bool:
+    """Return whether a layer's weights share one scale. Older devices take no dense layer with one for each channel."""
+    return precision == FULL and kind == "FULLY_CONNECTED"
+
+
 def ranges(
-    network: Network, operators: list[Any], seen: dict[int, Seen], largest_weight: int, clipped: bool
+    network: Network, operators: list[Any], seen: dict[int, Seen], precision: str, clipped: bool
 ) -> dict[int, tuple[Any, Any]]:
     """Return each tensor's range, by index. Also correct the biases for the rounding of the weights."""
     body = before_the_tail(network)
@@ -200,7 +209,9 @@ def ranges(
         data = operator.inputs[2 if network.kind(operator) == "TRANSPOSE_CONV" else 0]
         if network.kind(operator) in WEIGHTED and network.is_constant(operator.inputs[1]) and data in seen:
             low, high = spans[data]
-            step = steps(network, operator, largest_weight, float(high[0] - low[0]) / 255)
+            step = steps(network, operator, 63 if precision == "int8-7bit" else 127, float(high[0] - low[0]) / 255)
+            if has_one_scale(network.kind(operator), precision):
+                step = step.max(keepdims=True)
             spans[operator.inputs[1]] = -127 * step, 127 * step
             if is_plain_layer(network, operator):
                 correct_bias(network, operator, step, seen[data].mean)

@@ -37,8 +37,8 @@ def varied(flat: Flat, sizes: Mapping[str, int], rows: Mapping[str, int], seed: 
             count = rows[key]
             # A vocabulary's special tokens lie at its ends, and the last token may have to stay one.
             low, high = (count // 4, count * 3 // 4) if count > 16 else (0, count)
-            last, value = example.flat[-1], generator.integers(low, high, value.shape)
-            value[..., -1] = last
+            value = np.asarray(generator.integers(low, high, value.shape))
+            value[..., -1] = example.flat[-1]
         elif value.dtype.kind == "f" and example.size > 1 and np.ptp(example) == 0:
             value = generator.normal(example.flat[0], 1, value.shape)
         elif (value.dtype.kind == "f" or value.dtype == np.uint8) and example.size > 1:

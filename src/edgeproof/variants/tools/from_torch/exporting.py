@@ -52,7 +52,7 @@ def export(description: str, exporter: str, out: str, cases: str) -> None:
         "dynamo": exporter == "dynamo",
     }
     if exporter == "dynamo":
-        shapes = tuple({axis: torch.export.Dim.AUTO for axis in flat.axes[key]} or None for key in flat.example)
+        shapes = tuple(dict.fromkeys(flat.axes[key], torch.export.Dim.AUTO) or None for key in flat.example)
         size = sum(each.numel() * each.element_size() for each in flat.parameters())
         options |= {"dynamic_shapes": (shapes,), "external_data": size > MOST_INLINE_BYTES, "verbose": False}
     else:

@@ -1,0 +1,32 @@
+"""The headline of `convert`: which files were kept, and why a format has none."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
+
+from edgeproof.analysis.advice import Advice, fault, on_answers
+from edgeproof.errors import listing
+from edgeproof.schema.record import HandedOver, VariantRecord
+from edgeproof.schema.result import Row, Variant
+
+
+def kept_files(handed_over: HandedOver, variants: Sequence[Variant]) -> dict[str, list[str]]:
+    return {word: [variants[k].model for k in kept] for word, kept in handed_over.variants.items()}
+
+
+def advise_conversion(handed_over: HandedOver, rows: Mapping[int, Row], variants: Sequence[VariantRecord]) -> Advice:
+    kept = list(dict.fromkeys(k for each in handed_over.variants.values() for k in each))
+    names = [PurePath(variant.path).name for variant in variants]
+    verb = "passes against the source, and was" if len(kept) == 1 else "pass against the source, and were"
+    sentences = [f"{listing((names[k] for k in kept), 12)} {verb} kept."] if kept else []
+    if lacking := [word for word, each in handed_over.variants.items() if not each]:
+        sentences.append(f"There is no file for {listing(lacking)}.")
+    for _, row in sorted(rows.items()):
+        name = PurePath(row.model).name
+        if row.status != "ok":
+            sentences += [f"{name}: {note.message}" for note in row.notes[:1]]
+        elif row.verdict == "pass":
+            sentences += on_answers(name, row) if row.variant else []
+        else:
+            reasons = [check.reason for check in row.checks.made.values() if check.verdict == "fail"]
+            sentences += [f"{name} {fault(row)}.", *reasons[:1], *on_answers("It", row)]
+    return Advice(None, [], " ".join(dict.fromkeys([*sentences, *handed_over.remarks])))
