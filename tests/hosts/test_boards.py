@@ -4,6 +4,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -258,3 +259,10 @@ def test_micro_and_tune_on_a_board(board):
     assert [(row["verdict"], row["runtime"][:14]) for row in document["rows"]] == [("pass", "tflite-runtime")]
     result = edgeproof.tune(example.TFLITE_INT8, host=board.host, threads=1, budget=1)
     assert result.groups[0].host == board.host and result.best == 0 and "Nothing beats" in result.groups[0].advice
+
+
+def test_ncnn_on_a_board(board):
+    result = quick(example.NCNN, host=board.host, on=[f"ncnn:cpu,python={sys.executable}", "ncnn:cpu"])
+    assert verdicts(result) == ["pass", "unavailable"]
+    assert result.rows[1].message.endswith("pip install ncnn")
+    assert list(board.disk.rglob("shapes_fp32.ncnn.bin"))

@@ -4,24 +4,28 @@ import builders
 import numpy as np
 import pytest
 from helpers import checked, notes, outputs, quick, saved, verdicts
+from ncnn_models import ncnn_model
 
 from edgeproof.planning import routes
 from edgeproof.worker.runtimes.openvino import Node, kernel_precisions
 
 # Our own delegate takes no float model, and has tests of its own.
-ON_VULKAN = ("litert:gpu", "ort:gpu")
+ON_VULKAN = ("litert:gpu", "ort:gpu", "ncnn:gpu")
 
 
 def model_in(model_format):
     """Two outputs, not in alphabetical order, and an open batch."""
     if model_format == "tflite":
         return builders.tflite_model("m.TFLITE", builders.multiplier({"z": 2, "a": 3}, shape=(-1, 4)))
+    if model_format == "ncnn":
+        products = "BinaryOp two 1 1 1 z 0=2 1=1 2=2.0", "BinaryOp three 1 1 2 a 0=2 1=1 2=3.0"
+        return ncnn_model("m.PARAM", "Input x 0 1 x 0=4 1=-1", "Split both 1 2 x 1 2", *products)
     text = "(float[n,4] x) => (float[n,4] z, float[n,4] a) { z = Mul(x, two) a = Mul(x, three) }"
     model = builders.onnx_model("m.ONNX", text, two=np.float32(2), three=np.float32(3))
     return model if model_format == "onnx" else builders.openvino_ir("m.xml", model)
 
 
-@pytest.mark.parametrize("model_format", ["tflite", "onnx", "openvino"])
+@pytest.mark.parametrize("model_format", ["tflite", "onnx", "openvino", "ncnn"])
 @pytest.mark.parametrize("batch", [1, 3])
 def test_outputs_placement_and_times(model_format, batch, lavapipe):
     able = [
@@ -34,6 +38,8 @@ def test_outputs_placement_and_times(model_format, batch, lavapipe):
     ]
     data = np.arange(24, dtype=np.float32).reshape(-1, batch, 4)
     shapes = {"x": (batch, 4)} if batch > 1 else None
+    if model_format == "ncnn":  # Its batch axis is always 1, so the next axis is the open one.
+        data, shapes = data[:, None], {"x": (1, batch, 4)}
     result = quick(model_in(model_format), on=able, inputs=saved("x.npy", data), shapes=shapes)
     assert verdicts(result) == ["pass"] * len(able)
     for number, row in enumerate(result.rows):

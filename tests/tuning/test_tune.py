@@ -129,6 +129,15 @@ def test_scripts_give_the_measured_outputs(text):
     script_agrees(example.TFLITE, text)
 
 
+@pytest.mark.parametrize(
+    "text", ["ncnn:cpu,threads=2", "ncnn:cpu,precision=bf16", "ncnn:gpu", "ncnn:gpu,precision=f16"]
+)
+def test_scripts_for_ncnn(text, request):
+    if ":gpu" in text:
+        request.getfixturevalue("lavapipe")
+    script_agrees(example.NCNN, text)
+
+
 def test_scripts_for_open_shapes_and_files_without_a_signature(corpus):
     script_agrees(open_convolution(), "openvino:cpu", shapes={"x": (1, 1, 9, 9)})
     Path("in.npz").unlink()

@@ -7,6 +7,7 @@ for name in (
     "av",
     "cloudpickle",
     "distributed",
+    "ncnn",
     "onnxruntime_ep_webgpu",
     "openvino",
     "starlette",
