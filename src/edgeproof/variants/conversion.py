@@ -5,6 +5,7 @@ Where one is wrong, the model is bisected for the first operator at fault, which
 
 import hashlib
 import math
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -39,7 +40,7 @@ Sample = dict[str, Array]
 # The formats whose files are made for one shape of the inputs.
 FIXED = ("tflite", "ncnn")
 MENDED, MATCHES = "mended.onnx", "outputs.json"
-MOST_REWRITES = 12
+MOST_REWRITES = 16
 # Rounding can change what these pick, so after them only the task's own comparison can tell right from wrong.
 JUMPING = (
     *("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
@@ -68,10 +69,33 @@ class Converted:
 
 @dataclass(frozen=True)
 class Fault:
-    # As the end of a sentence about the converter.
+    # As the end of a sentence about the converter, and what it or the runtime said.
     words: str
+    said: str = ""
     # Whether the file ran, and gave other values.
     ran: bool = False
+
+    def __str__(self) -> str:
+        said = re.sub(r"^The (converter crashed\.|runtime refused the model:) | See instructions:.*", "", self.said)
+        return f"{self.words} ({said.rstrip('.')[:200]})" if said else self.words
+
+
+@dataclass(frozen=True)
+class Culprit:
+    kind: str
+    name: str
+    fault: Fault
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    culprit: Culprit
+    before: Model
+    after: Model
+    words: str
+    # The names of the nodes that it added, and the rules that have been tried up to it.
+    nodes: list[str]
+    tried: list[str]
 
 
 class Conversion:
@@ -91,10 +115,6 @@ class Conversion:
     @cached_property
     def _samples(self) -> list[Sample]:
         return self._get_samples()
-
-    @property
-    def _least_snr(self) -> float:
-        return SAME_FILE_DB[coarsest(self._model.precision)]
 
     def close(self) -> None:
         self._held.close()
@@ -156,33 +176,45 @@ class Conversion:
         doing = doing or f"Converting to {format_named(target).title}"
         self._call(f"to_{target}", doing, "convert", model=self._described(hub), out=str(out), half=half)
 
-    def _convert_and_mend(self, hub: Model, target: str, out: Path) -> list[str]:
-        converter, changes, tried = ENVIRONMENTS[f"to_{target}"], list[str](), list[str]()
-        expected, portable = self._outputs(self._model), hub
-        while isinstance(found := self._attempt(hub, target, out, expected), Fault):
-            if format_of(hub).random_operators(hub).types and found.ran:
+    def _convert_and_mend(self, portable: Model, target: str, out: Path) -> list[str]:
+        converter, hub, rewrites = ENVIRONMENTS[f"to_{target}"], portable, list[Rewrite]()
+        # The prepared model is in fp32, so it is a stricter judge of a converter than its source may be.
+        expected, draws = self._outputs(hub), bool(format_of(hub).random_operators(hub).types)
+        for attempt in count():
+            if not isinstance(found := self._attempt(hub, target, out, expected), Fault) or (draws and found.ran):
                 break
-            if _matched(expected, self._outputs(hub), self._least_snr) is None:
-                step = changes[-1] if changes else "raising its opset and repairing it"
-                raise NotMade(f"The model's own values changed as it was prepared ({step}).")
-            kind, name, fault = self._first_fault(hub, target, found)
-            if fault.ran and kind in JUMPING:
+            culprit = self._first_fault(hub, target, found)
+            if culprit.fault.ran and culprit.kind in JUMPING:
                 break
-            rewritten = self._scratch()
-            arguments = {"path": hub.path, "name": name, "tried": tried, "samples": self._saved, "out": str(rewritten)}
-            change = self._call("for_onnx", f"Rewriting {kind}", "rewrite", **arguments)
-            if change is None or len(changes) == MOST_REWRITES:
-                mended = f" Before that, edgeproof {'; '.join(changes)}." if changes else ""
+            if isinstance(mended := self._rewritten(hub, culprit, rewrites), Culprit) or attempt == MOST_REWRITES:
+                culprit = mended if isinstance(mended, Culprit) else culprit
                 raise NotMade(
-                    f"{converter.package} {fault.words}, from the operator {kind} ({name}) on. "
-                    f"Export the model without that operator, or use another format.{mended}"
+                    f"The first operator at fault is {culprit.kind} ({culprit.name}): with it, {converter.package} "
+                    f"{culprit.fault}. Export the model without that operator, or use another format."
                 )
-            hub, tried = read_model(rewritten), [*tried, change["rule"]]
-            changes.append(f"{change['words']}, at which {converter.package} {fault.words.partition(' (')[0]}")
-        for file in [Path(hub.path).name, *side_files(Path(hub.path), "onnx")] if hub is not portable else ():
+            rewrites, hub = mended, mended[-1].after
+            if not draws and _matched(expected, self._outputs(hub, most=1), _least_snr(hub)) is None:
+                raise NotMade(f"The model's own values changed when edgeproof {rewrites[-1].words}.")
+        for file in [Path(hub.path).name, *side_files(Path(hub.path), "onnx")] if rewrites else ():
             shutil.copyfile(Path(hub.path).with_name(file), out.with_name(file))
         out.with_name(MATCHES).write_bytes(msgspec.json.encode({} if isinstance(found, Fault) else found))
+        changes = [f"{each.words}, with which {converter.package} {each.culprit.fault.words}" for each in rewrites]
         return [*changes, f"converted by {converter.package} {converter.version}"]
+
+    def _rewritten(self, hub: Model, culprit: Culprit, earlier: list[Rewrite]) -> list[Rewrite] | Culprit:
+        """Return the rewrites with one more for the culprit, or else the source's operator for which no form is left.
+
+        If the culprit came from an earlier rewrite, that one is replaced.
+        """
+        tried, path = earlier[-1].tried if earlier else [], self._scratch()
+        if (origin := next((k for k, each in enumerate(earlier) if culprit.name in each.nodes), None)) is not None:
+            undone, earlier = earlier[origin], earlier[:origin]
+            hub, culprit, tried = undone.before, undone.culprit, undone.tried
+        arguments = {"path": hub.path, "name": culprit.name, "tried": tried, "samples": self._saved, "out": str(path)}
+        if not (change := self._call("for_onnx", f"Rewriting {culprit.kind}", "rewrite", **arguments)):
+            return culprit
+        rewrite = Rewrite(culprit, hub, read_model(path), change["words"], change["nodes"], [*tried, change["rule"]])
+        return [*earlier, rewrite]
 
     def _attempt(
         self, hub: Model, target: str, out: Path, expected: list[Outputs], doing: str = ""
@@ -196,20 +228,20 @@ class Conversion:
         except NoTime:
             raise
         except ConverterCrashed as crash:
-            return Fault(f"crashes ({str(crash).removeprefix('The converter crashed. ').rstrip('.')[:200]})")
+            return Fault("crashes", str(crash))
         except (NotMade, Refusal) as error:
             if isinstance(error, Refusal) and step == "fails":  # Its environment could not be made.
                 raise
             said = error.problem if isinstance(error, Refusal) else str(error)
-            return Fault(f"{step} ({said.replace(str(out), out.name).rstrip('.')[:200]})")
-        matches = _matched(expected, found, self._least_snr)
+            return Fault(step, said.replace(str(out), out.name))
+        matches = _matched(expected, found, _least_snr(hub))
         return Fault("writes a file that gives wrong values", ran=True) if matches is None else matches
 
-    def _first_fault(self, hub: Model, target: str, whole: Fault) -> tuple[str, str, Fault]:
-        """Return the type, name and fault of the operator with which a conversion of the model's start goes wrong."""
+    def _first_fault(self, hub: Model, target: str, whole: Fault) -> Culprit:
+        """Return the operator with which a conversion of the model's start goes wrong."""
         operators = self._call("for_onnx", "Reading the operators", "operators", path=hub.path)
         if not operators:
-            raise NotMade(f"The converter {whole.words}.")
+            raise NotMade(f"The converter {whole}.")
         right, wrong, fault = 0, len(operators), whole
         while wrong - right > 1:
             middle, start = (right + wrong) // 2, self._scratch()
@@ -222,7 +254,7 @@ class Conversion:
                 right = middle
             shutil.rmtree(start.parent, ignore_errors=True)
         kind, name = operators[wrong - 1]
-        return kind, name, fault
+        return Culprit(kind, name, fault)
 
     def _outputs(self, model: Model, source: Model | None = None, most: int | None = None) -> list[Outputs]:
         """Run the samples through a file, which takes them as it would in a run beside `source`."""
@@ -262,11 +294,15 @@ def adapted(sample: Sample, source: Model, model: Model) -> list[Array]:
     return values
 
 
+def _least_snr(model: Model) -> float:
+    return SAME_FILE_DB[coarsest(model.precision)]
+
+
 def _matched(expected: list[Outputs], found: list[Outputs], least_snr: float) -> dict[str, Match] | None:
     """Return, by each found output, the expected one whose values it has in some layout. None if one has no match."""
     matches: dict[str, Match] = {}
     for name in expected[0]:
-        right = [each[name] for each in expected]
+        right = [each[name] for each in expected[: len(found)]]
         fitting = (
             (other, Match(name, order))
             for other in sorted(found[0].keys() - matches.keys(), key=lambda other: (other != name, other))

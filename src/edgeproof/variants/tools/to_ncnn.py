@@ -46,8 +46,9 @@ def _described(layers: str, example: str, model: dict[str, Any]) -> str:
         if words[0] == "Input":
             shape = list(model["inputs"][int(words[4].removeprefix("in"))]["shape"])
             # Only its example program tells whether it took the batch axis away.
-            if squeezed := re.search(rf"Mat\({words[4]}\.squeeze\((\d)\)", example):
-                del shape[int(squeezed[1])]
+            batch = re.search(rf"Mat\({words[4]}\.numpy\(\), batch_index=(\d)\)", example)
+            if batch and shape.pop(int(batch[1])) != 1:
+                raise ValueError("ncnn takes one sample at a time, so the batch size must be 1")
             if len(shape) > len(SIZE_KEYS):
                 raise ValueError(f"ncnn has no tensors with {len(shape)} axes")
             words[5:] = [f"{key}={size}" for key, size in zip(SIZE_KEYS[len(shape) or 1], shape or [1], strict=True)]

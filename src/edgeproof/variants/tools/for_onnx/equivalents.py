@@ -1,6 +1,6 @@
 """Other forms of the operators that converters get wrong or refuse. Each gives the same values at the traced shapes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
 
@@ -10,9 +10,12 @@ import onnx.inliner
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ..ranges import Array
-from .graphs import layer_name, load, opened, opset, tidy
+from .graphs import STANDARD, layer_name, load, opened, opset, tidy
 from .layers import attribute
 from .portable import Traced, store, traced
+from .repairs import folded, lift_constants
+
+LARGEST_MATRIX = 2**22
 
 
 class Unfit(Exception):
@@ -52,16 +55,27 @@ class Site:
         self.weights[-1].name = self._name()
         return str(self.weights[-1].name)
 
-    def on(self, values: Array) -> Array:
-        """Return what the node itself makes of these values, in place of its first input."""
+    def alone(self, shape: tuple[int, ...]) -> ModelProto:
+        """Return a model of the node alone, whose other inputs must be weights."""
         weights = [each for each in self.network.graph.initializer if each.name in self.node.input[1:]]
         if len(weights) < len(set(filter(None, self.node.input[1:]))):
             raise Unfit
-        given = [helper.make_tensor_value_info(self.x, TensorProto.FLOAT, values.shape)]
+        given = [helper.make_tensor_value_info(self.x, TensorProto.FLOAT, shape)]
         graph = helper.make_graph([self.node], "alone", given, [onnx.ValueInfoProto(name=self.node.output[0])], weights)
-        alone = helper.make_model(graph, opset_imports=self.network.opset_import, ir_version=self.network.ir_version)
-        with opened(alone) as session:
+        return helper.make_model(graph, opset_imports=self.network.opset_import, ir_version=self.network.ir_version)
+
+    def on(self, values: Array) -> Array:
+        """Return what the node itself makes of these values, in place of its first input."""
+        with opened(self.alone(values.shape)) as session:
             return np.asarray(session.run(None, {self.x: values.astype(np.float32)})[0])
+
+    def same(self, *inputs: Any, without: str = "", **attributes: Any) -> str:
+        """Add the node itself, with other inputs if any are given, and with changed attributes."""
+        own = {each.name: helper.get_attribute_value(each) for each in self.node.attribute if each.name != without}
+        return self.add(self.node.op_type, *(inputs or self.node.input), **own | attributes)
+
+
+# Operators that work on each axis by itself, and linearly.
 
 
 def _resize_matrices(site: Site) -> dict[int, Array]:
@@ -88,18 +102,47 @@ def _along(axis: int, shape: tuple[int, ...]) -> list[int]:
     return [size if k == axis else 1 for k, size in enumerate(shape)]
 
 
-def resize_as_gathers(site: Site) -> str:
-    if attribute(site.node, "mode", b"nearest") != b"nearest":
+def _selection_matrices(site: Site) -> dict[int, Array]:
+    """Return the same for an operator that only copies values. They are found by sending it each value's place."""
+    old, new = site.shape(site.x), site.shape(site.node.output[0])
+    if len(old) != len(new):
         raise Unfit
+    matrices = {}
+    for axis, size in enumerate(old):
+        moved = site.on(np.broadcast_to(np.arange(1, size + 1).reshape(_along(axis, old)), old))
+        places = np.moveaxis(moved, axis, 0).reshape(new[axis], -1).max(1)
+        if not np.array_equal(matrix := places[:, None] == np.arange(1, size + 1), np.eye(size)):
+            matrices[axis] = matrix.astype(np.float32)
+    return matrices
+
+
+def _matrices(site: Site) -> dict[int, Array]:
+    if site.node.op_type == "CumSum":
+        if attribute(site.node, "exclusive", 0) or attribute(site.node, "reverse", 0):
+            raise Unfit
+        axis = site.constant(1).item()
+        return {axis: np.tri(site.shape(site.x)[axis])}
+    if site.node.op_type == "Pad" and site.on(np.zeros(site.shape(site.x))).any():
+        raise Unfit
+    return _resize_matrices(site) if site.node.op_type == "Resize" else _selection_matrices(site)
+
+
+def as_gathers(site: Site) -> str:
     x = site.x
-    for axis, matrix in _resize_matrices(site).items():
+    for axis, matrix in _matrices(site).items():
+        if not np.allclose(np.abs(matrix).sum(1), 1) or not np.allclose(matrix.max(1), 1):
+            raise Unfit
         x = site.add("Gather", x, matrix.argmax(1), axis=axis)
     return x
 
 
-def resize_as_matrix_products(site: Site) -> str:
+def as_matrix_products(site: Site) -> str:
+    if site.known[site.x][0] != TensorProto.FLOAT:
+        raise Unfit
     x, rank = site.x, len(site.shape(site.x))
-    for axis, matrix in _resize_matrices(site).items():
+    for axis, matrix in _matrices(site).items():
+        if matrix.size > LARGEST_MATRIX:
+            raise Unfit
         x = _on_last_axis(site, x, axis, rank, lambda moved, weights=matrix.T: site.add("MatMul", moved, weights))  # type: ignore[misc]
     return x
 
@@ -112,21 +155,37 @@ def _on_last_axis(site: Site, x: str, axis: int, rank: int, step: Callable[[str]
     return site.add("Transpose", step(site.add("Transpose", x, perm=order)), perm=order)
 
 
-def _padded_pool(site: Site, filler: float) -> str:
-    """Return the pooling of an input that was padded beforehand, so that every window lies inside it."""
+# Windows and their padding.
+
+
+def _padding(site: Site, kernel: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Return the padding before and after each spatial axis with which every window lies inside the input."""
     node, old, new = site.node, site.shape(site.x)[2:], site.shape(site.node.output[0])[2:]
-    kernel, strides = attribute(node, "kernel_shape", []), attribute(node, "strides", [1] * len(old))
-    if set(attribute(node, "dilations", [1])) != {1} or len(list(filter(None, node.output))) > 1:
-        raise Unfit
-    totals = [(n - 1) * stride + k - o for o, n, k, stride in zip(old, new, kernel, strides, strict=True)]
+    strides, dilations = (attribute(node, name, [1] * len(old)) for name in ("strides", "dilations"))
+    axes = zip(old, new, kernel, strides, dilations, strict=True)
+    totals = [max((n - 1) * stride + (k - 1) * dilation + 1 - o, 0) for o, n, k, stride, dilation in axes]
     befores = {
-        b"SAME_UPPER": [max(total, 0) // 2 for total in totals],
-        b"SAME_LOWER": [(max(total, 0) + 1) // 2 for total in totals],
+        b"SAME_UPPER": [total // 2 for total in totals],
+        b"SAME_LOWER": [(total + 1) // 2 for total in totals],
     }.get(attribute(node, "auto_pad", b""), attribute(node, "pads", [0] * len(old))[: len(old)])
-    afters = [max(total - before, 0) for total, before in zip(totals, befores, strict=True)]
-    if not any(befores + afters):
+    return befores, [max(total - before, 0) for total, before in zip(totals, befores, strict=True)]
+
+
+def convolution_with_stated_padding(site: Site) -> str:
+    if attribute(site.node, "auto_pad", b"NOTSET") == b"NOTSET":
         raise Unfit
-    padded = site.add("Pad", site.x, [0, 0, *befores, 0, 0, *afters], filler)
+    befores, afters = _padding(site, site.shape(site.node.input[1])[2:])
+    return site.same(without="auto_pad", pads=befores + afters)
+
+
+def _padded_pool(site: Site, filler: float) -> str:
+    """Return the pooling of an input that was padded beforehand."""
+    node, old = site.node, site.shape(site.x)[2:]
+    kernel, strides = attribute(node, "kernel_shape", []), attribute(node, "strides", [1] * len(old))
+    befores, afters = _padding(site, kernel)
+    if set(attribute(node, "dilations", [1])) != {1} or not any(befores + afters):
+        raise Unfit
+    padded = site.add("Pad", site.x, [0, 0, *befores, 0, 0, *afters], filler, mode="constant")
     if node.op_type == "MaxPool":
         return site.add("MaxPool", padded, kernel_shape=kernel, strides=strides)
     # As a convolution, since converters fold the padding back into a pool.
@@ -148,34 +207,110 @@ def maximum_after_padding(site: Site) -> str:
     return _padded_pool(site, float(np.finfo(np.float32).min))
 
 
+# Other operators.
+
+
 def softmax_on_the_last_axis(site: Site) -> str:
     axis, rank = attribute(site.node, "axis", -1), len(site.shape(site.x))
     if opset(site.network) < 13 or axis % rank == rank - 1:
         raise Unfit
-    return _on_last_axis(site, site.x, axis, rank, lambda moved: site.add(site.node.op_type, moved, axis=-1))
+    return _on_last_axis(site, site.x, axis, rank, lambda moved: site.same(moved, axis=-1))
+
+
+def blocks_as_a_convolution(site: Site) -> str:
+    """Return SpaceToDepth as a strided convolution, or DepthToSpace as a transposed one. Its weights are 0 or 1."""
+    size, gathers = attribute(site.node, "blocksize", 1), site.node.op_type == "SpaceToDepth"
+    deep = site.shape(site.node.output[0] if gathers else site.x)[1]
+    weights = np.eye(deep).reshape(deep, -1, size, size)
+    if gathers:
+        weights = np.moveaxis(site.on(weights)[:, :, 0, 0], 0, 1).reshape(weights.shape)
+    else:
+        weights = site.on(np.eye(deep).reshape(deep, deep, 1, 1))
+    return site.add(
+        "Conv" if gathers else "ConvTranspose", site.x, weights, kernel_shape=[size] * 2, strides=[size] * 2
+    )
+
+
+def gemm_as_a_product(site: Site) -> str:
+    node, weights = site.node, site.constant(1)
+    x = site.add("Transpose", site.x, perm=[1, 0]) if attribute(node, "transA", 0) else site.x
+    x = site.add("MatMul", x, attribute(node, "alpha", 1) * (weights.T if attribute(node, "transB", 0) else weights))
+    return site.add("Add", x, attribute(node, "beta", 1) * site.constant(2)) if any(node.input[2:]) else x
+
+
+def division_by_the_norm(site: Site) -> str:
+    axes, squared = [attribute(site.node, "axis", -1)], attribute(site.node, "p", 2) == 2
+    total = site.add("ReduceSum", site.add("Mul", site.x, site.x) if squared else site.add("Abs", site.x), axes)
+    return site.add("Div", site.x, site.add("Max", site.add("Sqrt", total) if squared else total, 1e-30))
+
+
+def with_stated_defaults(site: Site) -> str:
+    """pnnx knows some operators only with every attribute written out."""
+    stated = {each.name for each in site.node.attribute}
+    defaults = {name: each.default_value for name, each in _schema(site).attributes.items() if name not in stated}
+    if not (known := {name: helper.get_attribute_value(each) for name, each in defaults.items() if each.type}):
+        raise Unfit
+    return site.same(**known)
+
+
+def as_onnx_defines_it(site: Site) -> str:
+    """Return the simpler operators by which the standard itself defines this one."""
+    schema = _schema(site)
+    if not (schema.has_function or schema.has_context_dependent_function):
+        raise Unfit
+    alone = onnx.shape_inference.infer_shapes(site.alone(site.shape(site.x)))
+    body = onnx.inliner.inline_selected_functions(alone, [("", schema.name)], inline_schema_functions=True)
+    body = folded(body, 0) or body
+    lift_constants(body)
+    if any(node.op_type == schema.name for node in body.graph.node):
+        raise Unfit
+    names: dict[str, Any] = {"": "", site.x: site.x} | {
+        w.name: numpy_helper.to_array(w) for w in body.graph.initializer
+    }
+    for node in body.graph.node:
+        attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        names[node.output[0]] = site.add(node.op_type, *(names[name] for name in node.input), **attributes)
+    return str(names[site.node.output[0]])
+
+
+def _schema(site: Site) -> Any:
+    if site.node.domain not in STANDARD:
+        raise Unfit
+    return onnx.defs.get_schema(site.node.op_type, opset(site.network))
 
 
 Rule = Callable[[Site], str]
 RULES: dict[str, list[Rule]] = {
-    "Resize": [resize_as_gathers, resize_as_matrix_products],
     "AveragePool": [average_as_a_convolution],
-    "MaxPool": [maximum_after_padding],
-    "Softmax": [softmax_on_the_last_axis],
+    "Conv": [convolution_with_stated_padding],
+    "CumSum": [as_matrix_products],
+    "DepthToSpace": [blocks_as_a_convolution],
+    "Gather": [as_matrix_products],
+    "Gemm": [gemm_as_a_product],
     "LogSoftmax": [softmax_on_the_last_axis],
+    "LpNormalization": [division_by_the_norm],
+    "MaxPool": [maximum_after_padding],
+    "Pad": [with_stated_defaults, as_gathers, as_matrix_products],
+    "Resize": [as_gathers, as_matrix_products],
+    "Slice": [as_gathers, as_matrix_products],
+    "Softmax": [softmax_on_the_last_axis],
+    "SpaceToDepth": [blocks_as_a_convolution],
+    "Tile": [as_gathers, as_matrix_products],
 }
+FOR_ANY = [as_onnx_defines_it]
 
 
-def rewrite(path: str, name: str, tried: list[str], samples: str, out: str) -> dict[str, str] | None:
+def rewrite(path: str, name: str, tried: list[str], samples: str, out: str) -> dict[str, Any] | None:
     """Rewrite the operator of this name and all that are like it, by the first rule that fits and is not in `tried`.
 
-    Return the rule's key and a description, or None if there is no such rule.
+    Return the rule's key, a description and the new nodes' names, or None if there is no such rule.
     """
     network = load(path)
     if any(not dim.dim_value for value in network.graph.input for dim in value.type.tensor_type.shape.dim):
         return None
     known, culprit = traced(network, samples), next(n for n in network.graph.node if layer_name(n) == name)
     alike = [n for n in network.graph.node if (n.op_type, n.attribute) == (culprit.op_type, culprit.attribute)]
-    for rule in RULES.get(culprit.op_type, ()):
+    for rule in [*RULES.get(culprit.op_type, ()), *FOR_ANY]:
         if (key := f"{rule.__name__} {name}") in tried:
             continue
         sites = {layer_name(node): site for node in alike if (site := _applied(rule, Site(network, known, node)))}
@@ -191,11 +326,14 @@ def rewrite(path: str, name: str, tried: list[str], samples: str, out: str) -> d
             network.graph.initializer.extend(weight for site in sites.values() for weight in site.weights)
             tidy(network.graph)
             store(network, out)
-            return {"rule": key, "words": f"rewrote {kind} ({name}){more}"}
+            added = [layer_name(node) for site in sites.values() for node in site.nodes]
+            return {"rule": key, "words": f"rewrote {kind} ({name}){more}", "nodes": added}
     return None
 
 
 def _applied(rule: Rule, site: Site) -> Site | None:
+    if len(list(filter(None, site.node.output))) > 1 or not site.known.keys() >= {site.x, site.node.output[0]}:
+        return None
     try:
         result = rule(site)
     except Unfit:

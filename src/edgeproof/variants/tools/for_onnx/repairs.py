@@ -143,20 +143,20 @@ def repair(model: dict[str, Any], out: str, fix_shapes: bool) -> list[str]:
     lift_constants(network)
     matrices = _set_aside_matrices(network)
     network = copy_of(network)
-    if folded := _folded(network, sum(4 * math.prod(weight.dims) for weight in matrices.values())):
-        gone = _operators(network) - _operators(folded)
+    if lean := folded(network, sum(4 * math.prod(weight.dims) for weight in matrices.values())):
+        gone = _operators(network) - _operators(lean)
         norms = gone.pop("BatchNormalization", 0)
-        others = _operators(network).total() - _operators(folded).total() - norms
+        others = _operators(network).total() - _operators(lean).total() - norms
         if norms:
             changes.append(f"fused {norms} batch norm{'s' if norms != 1 else ''}")
         if others > 0:
             changes.append(f"folded {others} operator{'s' if others != 1 else ''}")
         if norms or others > 0:
-            network = folded
+            network = lean
     if fixed:
         _infer_outputs(network)
         # With known sizes, ONNX Runtime may find fault with a branch that never runs.
-        if not folded and not _loads(network) and _loads(load(model["path"])):
+        if not lean and not _loads(network) and _loads(load(model["path"])):
             return repair(model, out, fix_shapes=False)
     if changes:
         keep_only(network.graph.input, lambda value: value.name not in matrices)
@@ -223,7 +223,7 @@ def _infer_outputs(network: ModelProto) -> None:
                 dim.dim_value = found.dim_value
 
 
-def _folded(network: ModelProto, bytes_aside: int) -> ModelProto | None:
+def folded(network: ModelProto, bytes_aside: int) -> ModelProto | None:
     """Return the model after ONNX Runtime's basic optimizations, or None if it would be larger or less portable."""
     # It would write out the casts and the rearranged quantizers that its CPU kernels need.
     if is_quantized(network) or {TensorProto.FLOAT16, TensorProto.BFLOAT16} & set(all_types(network.graph).values()):
@@ -236,24 +236,24 @@ def _folded(network: ModelProto, bytes_aside: int) -> ModelProto | None:
         options.add_session_config_entry("session.disable_prepacking", "1")
         try:
             with opened(network, options, UNWANTED_PASSES):
-                folded = load(options.optimized_model_filepath)
+                lean = load(options.optimized_model_filepath)
         except Exception:  # Another runtime may still run the file, and gain from the other repairs.
             return None
     before = {(node.domain, node.op_type) for node in all_nodes(network.graph)}
-    added = {(node.domain, node.op_type) for node in all_nodes(folded.graph)} - before
+    added = {(node.domain, node.op_type) for node in all_nodes(lean.graph)} - before
     if not all(domain in STANDARD and onnx.defs.has(name, opset(network)) for domain, name in added):
         return None
-    if weight_bytes(folded) > 1.1 * weight_bytes(network) + 0.1 * bytes_aside + 2**18:
+    if weight_bytes(lean) > 1.1 * weight_bytes(network) + 0.1 * bytes_aside + 2**18:
         return None
-    del folded.opset_import[:]
-    folded.opset_import.extend(network.opset_import)
-    if opset(folded) < HARD_SWISH_OPSET and spells_out_hard_swish(folded):
+    del lean.opset_import[:]
+    lean.opset_import.extend(network.opset_import)
+    if opset(lean) < HARD_SWISH_OPSET and spells_out_hard_swish(lean):
         with suppress(ValueError):
-            folded = upgraded(folded, HARD_SWISH_OPSET)
-            lift_constants(folded)
-    simplify(folded)
+            lean = upgraded(lean, HARD_SWISH_OPSET)
+            lift_constants(lean)
+    simplify(lean)
     # The order of the weights is that of a hash table.
-    for graph in all_graphs(folded.graph):
+    for graph in all_graphs(lean.graph):
         graph.initializer.sort(key=lambda weight: weight.name)
         graph.value_info.sort(key=lambda value: value.name)
-    return folded
+    return lean
