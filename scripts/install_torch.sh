@@ -6,5 +6,6 @@ cd "$(dirname "$0")/.."
 target=${1:-$PWD/.venv-torch}
 
 [ -x "$target/bin/python" ] || python3 -m venv "$target"
-"$target/bin/python" -m pip install --quiet 'torch==2.13.0'
-"$target/bin/python" -m pip install --quiet 'transformers==5.27.1' 'onnx==1.24.0' 'onnxscript==0.7.2'
+# pip prefers the build 2.13.0+cpu, where one of its indexes has that.
+"$target/bin/python" -m pip install --quiet torch==2.13.0 transformers==5.27.1 onnx==1.24.0 onnxscript==0.7.2 pillow
+"$target/bin/python" -m pip install --quiet --no-deps timm==1.0.32

@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parents[1]
 # The fixtures that need real processes, a system tool or the corpus.
 NOT_QUICK = {
     *("faulty", "double", "libraries", "accel_cache", "chromium", "lavapipe", "corpus"),
-    *("old_python", "other_runtimes", "quantizer_python"),
+    *("old_python", "other_runtimes", "quantizer_python", "torch_python"),
 }
 
 
@@ -110,6 +110,20 @@ def quantizer(quantizer_python, monkeypatch):
     """Lets edgeproof convert TFLite files, with one environment for all tests."""
     monkeypatch.setenv("EDGEPROOF_QUANTIZER_PYTHON", quantizer_python)
     return quantizer_python
+
+
+@pytest.fixture(scope="session")
+def torch_python():
+    python = ROOT / ".venv-torch/bin/python"
+    if not python.exists():
+        pytest.skip("needs PyTorch: run scripts/install_torch.sh")
+    return str(python)
+
+
+@pytest.fixture
+def pytorch(torch_python, monkeypatch):
+    """Lets edgeproof load PyTorch sources, in an environment that stands for the user's own."""
+    monkeypatch.setenv("EDGEPROOF_TORCH_PYTHON", torch_python)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from edgeproof.analysis.naming import bare_source
 from edgeproof.cli import output
 from edgeproof.errors import Refusal
 from edgeproof.formats.base import suffixes
+from edgeproof.formats.torch import kind_of
 from edgeproof.progress import Progress
 from edgeproof.render import inspection, terminal
 from edgeproof.render.cells import printable
@@ -37,7 +38,8 @@ def _reclaim_models(flags: Namespace) -> None:
 
 
 def _is_model(word: str) -> bool:
-    return bare_source(word).lower().endswith((*suffixes(), ".toml")) or word.startswith("hf:")
+    is_file = bare_source(word).lower().endswith((*suffixes(), ".toml"))
+    return is_file or word.startswith("hf:") or kind_of(word) is not None
 
 
 def tune(flags: Namespace) -> int:

@@ -56,6 +56,8 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     operators: list[str]
     makers: list[int]
     random: list[str]
+    # Where the user's module reads, in Python, a value that comes from its inputs. Empty if it does not.
+    value_read: str = ""
     notes: list[Note]
 
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from edgeproof.errors import Refusal, suggest
 from edgeproof.formats.base import format_of
 from edgeproof.formats.description import BUILT_IN, BuiltIn, Normalization
+from edgeproof.formats.torch import SUFFIX
 from edgeproof.inputs.slots import Port, Slot
 from edgeproof.schema.plan import Inputs, VariantInputs
 
@@ -73,7 +74,7 @@ def is_guess(normalization: Normalization) -> bool:
 
 def lent_by(source: str, port: Port) -> str:
     """Return what to call a source of another variant's."""
-    return f"{'the metadata' if source == INSIDE else source} of {Path(port.model.path).name}"
+    return f"{'the metadata' if source == INSIDE else source} of {Path(port.model.path).name.removesuffix(SUFFIX)}"
 
 
 def in_order(normalization: Normalization, bgr: bool) -> Normalization:

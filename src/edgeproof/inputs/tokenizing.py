@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from edgeproof.errors import Refusal
-from edgeproof.formats.downloads.cache import Absent, Unreachable, beside
+from edgeproof.formats.downloads.cache import Absent, Unreachable, beside, hub_file
 from edgeproof.formats.downloads.download import fetch
 from edgeproof.inputs.shipped import Shipped
 from edgeproof.inputs.slots import Array
@@ -48,7 +48,9 @@ def _locate(named: str | None, shipped: Shipped) -> tuple[str, Path]:
     if named:
         places = [os.path.join(named, name) for name in DESCRIPTIONS]
     else:
-        places = [beside(shipped.source, folder + name) for name in DESCRIPTIONS for folder in ("", "../")]
+        # Nothing lies above a repository.
+        folders = ("",) if (hub := hub_file(shipped.source)) and "/" not in hub.path else ("", "../")
+        places = [beside(shipped.source, folder + name) for folder in folders for name in DESCRIPTIONS]
     for place in places:
         with suppress(Absent, Unreachable):
             if (file := fetch(place, shipped.progress).path).is_file():

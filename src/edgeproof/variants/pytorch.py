@@ -201,10 +201,7 @@ def _notes(facts: dict[str, Any]) -> list[Note]:
     if facts["fixed"]:
         message = f"The module refused every other size of {listing(facts['fixed'])} that was tried, so that is fixed."
         notes.append(Note("torch-loading", message))
-    if facts["reads_values"]:
-        message = (
-            "The module reads a tensor's value in Python, as an `if` on it does. An export may hold only the branch "
-            "that was traced, so check it on samples that take every branch."
-        )
+    if place := facts["value_read"]:
+        message = f"The module reads a tensor's value in Python ({place}), as an `if` does. A trace would lose that."
         notes.append(Note("python-branch", message))
     return notes

@@ -17,6 +17,10 @@ from edgeproof.worker import scratch
 
 # Each exporter, with its name for the user and the packages that it needs.
 EXPORTERS = {"torchscript": ("TorchScript", ["onnx"]), "dynamo": ("torch.export", ["onnx", "onnxscript"])}
+NO_TRACE = (
+    "The module reads a tensor's value in Python ({}), so a trace would keep only the example's branch. "
+    "Write that with torch.where or torch.cond, or return torch.jit.script(model)."
+)
 
 
 def is_pytorch(source: str) -> bool:
@@ -56,6 +60,10 @@ class _Export:
         with scratch.folder() as folder, Converter(pytorch.TOOL, self._progress, python) as tool:
             for exporter in order:
                 title, packages = EXPORTERS[exporter]
+                if exporter == "torchscript" and (place := self._description.value_read):
+                    # Its trace would hold the example's branch alone, and no set of samples can show that harmless.
+                    failures.append(NO_TRACE.format(place))
+                    continue
                 if absent := [name for name in packages if name not in self._description.versions]:
                     lacking += absent
                     continue
@@ -70,6 +78,9 @@ class _Export:
                         file.unlink()
                 else:
                     return [f"exported from PyTorch with {title}", checked]
+        described = self._description
+        if failures and described.source["kind"] == "script" and described.sizes and not described.value_read:
+            failures.append("If the example's shapes will do, return {} as the function's third result.")
         if lacking := sorted(set(lacking)):
             advice = pytorch.examine(python, self._progress).advice(lacking)
             needs = "The other exporter needs" if failures else "It needs"

@@ -10,6 +10,7 @@ import numpy as np
 
 from ....worker.runtimes import torch_modules
 from ....worker.runtimes.torch_modules import BATCH, Flat, Observed, Unloadable, as_array, as_tensors
+from .branches import value_read
 from .examples import Array, example_sizes, own_example, run, varied
 
 # For each axis, the shapes of the outputs at each other size that the module takes.
@@ -77,7 +78,7 @@ def _facts(flat: Flat, source: dict[str, Any]) -> dict[str, Any]:
         "fixed": [] if flat.guessed else sorted(sizes.keys() - trials.keys()),
         "unused": flat.unused,
         "only_encoder": flat.only_encoder,
-        "reads_values": source["kind"] == "script" and "_local_scalar_dense" in seen.operators,
+        "value_read": value_read(flat, as_tensors(example)) if source["kind"] == "script" else "",
     }
 
 

@@ -14,12 +14,17 @@ import torch
 
 from ....worker.runtimes import torch_modules
 from ....worker.runtimes.torch_modules import Flat, as_tensors
+from .branches import sizes_beyond
 from .examples import Array, own_example, run, varied
 
+# Inputs, and the module's outputs.
+Case = tuple[list[Array], list[Array]]
 # The lowest that each exporter writes with LayerNormalization. Converters know the older operators best.
 OPSETS = {"torchscript": 17, "dynamo": 18}
 # A protocol buffer holds less than 2 GiB.
 MOST_INLINE_BYTES = 1.9e9
+# Of an input that is only made to reach a branch.
+MOST_VALUES = 2e7
 
 
 @lru_cache(maxsize=1)
@@ -40,11 +45,18 @@ def _axes(tensor: dict[str, Any]) -> dict[int, str]:
 def export(description: str, exporter: str, out: str, cases: str) -> None:
     flat, facts = _loaded(description)
     rows = {each["name"]: each["valid_range"][1] + 1 for each in facts["inputs"] if each["valid_range"]}
-    if not os.path.exists(cases):  # Before any exporter has touched the module.
-        _write_cases(flat, facts["sizes"], rows, cases)
     # An exporter takes a size of 1 for a constant, and transformers skips a mask that has no padding.
     sizes = {name: next((size for size in known if size > 1), 1) for name, known in facts["sizes"].items()}
     inputs = tuple(as_tensors(varied(flat, sizes, rows, 100, pad=True) if sizes else own_example(flat)))
+    shapes = tuple(dict.fromkeys(flat.axes[key], torch.export.Dim.AUTO) or None for key in flat.example)
+    if not os.path.exists(cases):
+        usual = _usual_cases(flat, facts["sizes"], rows)  # Before any exporter has touched the module.
+        # The user's own code may go another way from some size on.
+        is_script = facts["source"]["kind"] == "script"
+        beyond = sizes_beyond(flat, inputs, shapes) if sizes and is_script else []
+        most = max(each.numel() for each in inputs)
+        others = (_case(flat, {name: n}, rows, 0) for name, n in beyond if most * n / sizes[name] <= MOST_VALUES)
+        _write_cases([*usual, *filter(None, others)], cases)
     options: dict[str, Any] = {
         "input_names": list(flat.example),
         "output_names": [each["name"] for each in facts["outputs"]],
@@ -52,7 +64,6 @@ def export(description: str, exporter: str, out: str, cases: str) -> None:
         "dynamo": exporter == "dynamo",
     }
     if exporter == "dynamo":
-        shapes = tuple(dict.fromkeys(flat.axes[key], torch.export.Dim.AUTO) or None for key in flat.example)
         size = sum(each.numel() * each.element_size() for each in flat.parameters())
         options |= {"dynamic_shapes": (shapes,), "external_data": size > MOST_INLINE_BYTES, "verbose": False}
     else:
@@ -60,7 +71,10 @@ def export(description: str, exporter: str, out: str, cases: str) -> None:
     try:
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            torch.onnx.export(flat, inputs, out, **options)
+            scripted = any(isinstance(each, torch.jit.ScriptModule) for each in flat.modules())
+            # The exporter's own tracer cannot enter a TorchScript module. This one can, and keeps its branches.
+            module = torch.jit.trace(flat, inputs, check_trace=False) if scripted and exporter != "dynamo" else flat
+            torch.onnx.export(module, inputs, out, **options)
     except Exception as error:
         raise ValueError(_cause(error)) from None
     _declare(out, facts)
@@ -74,8 +88,8 @@ def _cause(error: BaseException) -> str:
     return f"{type(error).__name__}: " + text.partition("\n")[0][:240]
 
 
-def _write_cases(flat: Flat, sizes: dict[str, list[int]], rows: dict[str, int], path: str) -> None:
-    """Write the example, and then three cases that take every axis through the sizes that the module is known to take.
+def _usual_cases(flat: Flat, sizes: dict[str, list[int]], rows: dict[str, int]) -> list[Case]:
+    """Return the example, and three cases that take every axis through the sizes that the module is known to take.
 
     The largest batch goes with the example's other sizes, and the smallest with the largest of them.
     """
@@ -89,6 +103,10 @@ def _write_cases(flat: Flat, sizes: dict[str, list[int]], rows: dict[str, int], 
         together = _case(flat, chosen, rows, number)
         apart = [] if together else [_case(flat, {name: size}, rows, number) for name, size in chosen.items()]
         cases += filter(None, [together, *apart])
+    return cases
+
+
+def _write_cases(cases: list[Case], path: str) -> None:
     arrays: dict[str, Any] = {}
     for number, (inputs, outputs) in enumerate(cases):
         arrays |= {f"{number}/input/{k}": value for k, value in enumerate(inputs)}
@@ -96,9 +114,7 @@ def _write_cases(flat: Flat, sizes: dict[str, list[int]], rows: dict[str, int], 
     np.savez(path, **arrays)
 
 
-def _case(
-    flat: Flat, sizes: dict[str, int], rows: dict[str, int], number: int
-) -> tuple[list[Array], list[Array]] | None:
+def _case(flat: Flat, sizes: dict[str, int], rows: dict[str, int], number: int) -> Case | None:
     inputs = varied(flat, sizes, rows, number, pad=number > 0)
     try:
         return inputs, run(flat, inputs)
