@@ -1,22 +1,23 @@
 """The errors that a user is meant to read."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
 class Refusal(Exception):
-    """A request or an input that cannot be used: what is wrong, and what to do about it."""
+    """A request or an input that cannot be used: what is wrong, and what to do about it. `code` has lines to paste."""
 
-    def __init__(self, problem: str, fix: str = "") -> None:
-        super().__init__(f"{problem}\n{fix}".strip())
+    def __init__(self, problem: str, fix: str = "", code: Sequence[str] = ()) -> None:
+        super().__init__("\n".join([problem, fix, *code]).strip())
         self.problem = problem
         self.fix = fix
+        self.code = tuple(code)
 
 
 def in_one_line(refusal: Refusal) -> str:
     """Return the problem and the fix on one line, for a row or a note when the run continues."""
-    return f"{refusal.problem} {refusal.fix}".strip()
+    return " ".join([refusal.problem, refusal.fix, " / ".join(map(str.strip, refusal.code))]).strip()
 
 
 def suggest(word: str, choices: Iterable[str], limit: int = 24, cutoff: float = 0.55) -> str:

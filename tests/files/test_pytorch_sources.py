@@ -124,7 +124,7 @@ def test_a_repository_of_transformers_is_the_baseline_of_its_export(pytorch, hub
 
 @pytest.mark.parametrize("name", ["weights.pth", "weights.safetensors", "scripted.pt"])
 def test_the_lines_for_a_bare_checkpoint_work_when_pasted(pytorch, sources, name):
-    lines = refusal(edgeproof.inspect, sources / name).splitlines()[-3:]
+    lines = cli("inspect", sources / name).stderr.splitlines()[-3:]
     Path("net.py").write_text("\n".join([NET, *lines]))
     assert edgeproof.inspect("net.py:build").parameters == 137
 

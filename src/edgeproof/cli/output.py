@@ -41,8 +41,8 @@ def show_document(text: str) -> None:
 
 def show_refusal(refusal: Refusal) -> None:
     lines = Text.assemble(("error: ", "bold red"), printable(refusal.problem))
-    if refusal.fix:
-        lines.append("\n" + printable(refusal.fix))
+    for line in filter(None, (refusal.fix, *refusal.code)):
+        lines.append("\n" + printable(line))
     Console(stderr=True, soft_wrap=True).print(lines)
 
 

@@ -167,8 +167,8 @@ def _bare_checkpoint(path: Path, what: str, loading: str) -> Refusal:
         return Refusal(f"{path} holds only the weights of a model.", f"Give its folder: {path.parent}")
     return Refusal(
         f"{path} is {what}.",
-        "Put these lines into net.py, with your own network and input shape, and give net.py:build as the model:\n"
-        f"def build():\n    {loading}\n    return model, (torch.randn(1, 3, 224, 224),)",
+        "Put these lines into net.py, with your own network and input shape, and give net.py:build as the model:",
+        ["def build():", f"    {loading}", "    return model, (torch.randn(1, 3, 224, 224),)"],
     )
 
 

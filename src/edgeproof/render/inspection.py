@@ -71,6 +71,8 @@ def _why_no_macs(model: Model) -> str:
         return ""
     if model.compiled_for:
         return ": the compiled part is opaque"
+    if model.format == "torch":
+        return ": they are counted in an export, and not in PyTorch"
     if not model.operators:
         return ": the format hides its operators"
     still_open = any(tensor.shape is None or None in tensor.shape[1:] for tensor in model.inputs)

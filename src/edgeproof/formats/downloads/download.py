@@ -78,7 +78,7 @@ def fetch_model(source: str, progress: Progress, sha256: str | None = None) -> F
     try:
         others = side_files(model.path, identify(model.path))
     except Refusal as refusal:
-        raise Refusal(refusal.problem.replace(str(model.path), source), refusal.fix) from None
+        raise Refusal(refusal.problem.replace(str(model.path), source), refusal.fix, refusal.code) from None
     if not others:
         return model
     files = {name: fetch(beside(model.source, name), progress).path for name in others}
