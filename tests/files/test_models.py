@@ -61,7 +61,7 @@ def test_files_that_are_something_else(suffix, content, words):
 def test_a_zipped_pytorch_checkpoint():
     with zipfile.ZipFile("best.pt", "w") as archive:
         archive.writestr("best/data.pkl", b"")
-    assert "torch.onnx.export" in refusal(edgeproof.inspect, "best.pt")
+    assert "net.py:build" in refusal(edgeproof.inspect, "best.pt")
 
 
 @pytest.mark.parametrize(

@@ -135,8 +135,15 @@ def test_a_branch_that_no_sample_takes_is_not_traced_away(pytorch, condition):
         exported(script("net.py", f"return -x if {condition} else x * 2", axes="{}"))
 
 
-def test_a_scripted_branch_is_kept(pytorch):
-    made = exported(script("net.py", "return -x if x.mean() > 100 else x * 2", "torch.jit.script(Net())", axes="{}"))
+@pytest.mark.parametrize(
+    ("forward", "returned"),
+    [
+        ("return -x if x.mean() > 100 else x * 2", "torch.jit.script(Net())"),
+        ("return torch.cond(x.mean() > 100, lambda x: -x, lambda x: x * 2, (x,))", "Net()"),
+    ],
+)
+def test_a_branch_that_is_written_as_advised_is_kept(pytorch, forward, returned):
+    made = exported(script("net.py", forward, returned, axes="{}"))
     assert [answer(made.path, np.full((1, 4), x, np.float32))[0, 0] for x in (1, 200)] == [2, -200]
 
 

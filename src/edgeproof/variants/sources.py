@@ -44,6 +44,16 @@ def export_onnx(model: Model, progress: Progress, limit: float | None = None) ->
     return Made(str(path), "; ".join(words))
 
 
+def _why_no_trace(description: Description) -> str:
+    """Return why a trace may hold the example's branch alone, or "". No set of samples could show that harmless."""
+    if description.value_read:
+        return NO_TRACE.format(description.value_read)
+    deciding = {"cond", "while_loop", *(["_local_scalar_dense"] if description.source["kind"] == "pt2" else [])}
+    if deciding.intersection(description.operators):
+        return "The module decides by a tensor's value, which a trace would lose."
+    return ""
+
+
 class _Export:
     def __init__(self, path: str, description: Description, progress: Progress, limit: float | None) -> None:
         self._path, self._description, self._progress = str(Path(path).absolute()), description, progress
@@ -60,9 +70,8 @@ class _Export:
         with scratch.folder() as folder, Converter(pytorch.TOOL, self._progress, python) as tool:
             for exporter in order:
                 title, packages = EXPORTERS[exporter]
-                if exporter == "torchscript" and (place := self._description.value_read):
-                    # Its trace would hold the example's branch alone, and no set of samples can show that harmless.
-                    failures.append(NO_TRACE.format(place))
+                if exporter == "torchscript" and (why := _why_no_trace(self._description)):
+                    failures.append(why)
                     continue
                 if absent := [name for name in packages if name not in self._description.versions]:
                     lacking += absent
@@ -79,7 +88,7 @@ class _Export:
                 else:
                     return [f"exported from PyTorch with {title}", checked]
         described = self._description
-        if failures and described.source["kind"] == "script" and described.sizes and not described.value_read:
+        if failures and described.source["kind"] == "script" and described.sizes and not _why_no_trace(described):
             failures.append("If the example's shapes will do, return {} as the function's third result.")
         if lacking := sorted(set(lacking)):
             advice = pytorch.examine(python, self._progress).advice(lacking)

@@ -418,6 +418,12 @@ class Observed:
         record = self._record
 
         class Watch(TorchDispatchMode):  # type: ignore[misc]
+            supports_higher_order_operators = True  # Such as torch.cond.
+
+            @classmethod
+            def ignore_compile_internals(cls) -> bool:
+                return True
+
             def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
                 result = operator(*args, **(kwargs or {}))
                 if not getattr(operator, "is_view", False):

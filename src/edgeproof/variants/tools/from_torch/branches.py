@@ -25,6 +25,8 @@ def value_read(flat: Flat, inputs: Sequence[Any]) -> str:
 
     class Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if torch.compiler.is_compiling():  # torch.cond compiles its branches, and this method with them.
+                return function(*args, **(kwargs or {}))
             name, result = getattr(function, "__name__", ""), function(*args, **(kwargs or {}))
             given = _tensors(args[:1] if name in FIRST_ONLY else (args, kwargs))
             if name.endswith("_like") or name.startswith("new_") or not any(id(each) in derived for each in given):
