@@ -96,9 +96,9 @@ def test_samples_of_several_shapes_whose_channels_are_not_aligned():
 def test_what_ncnn_cannot_run_costs_a_row():
     model = ncnn_model("m.param", "Input x 0 1 x", "ReLU relu 1 1 x y")
     (row,) = checked(model, shapes={"x": (3, 8, 8)}).rows
-    assert row.status == "unsupported" and "batch axis of 1" in row.reason
+    assert row.status == "unsupported" and "batch axis of 1" in notes(row)[row.status]
     (row,) = checked(ncnn_model("own.param", "Input x 0 1 x 0=4", "YoloV5Focus focus 1 1 x y")).rows
-    assert row.status == "unsupported" and "YoloV5Focus" in row.reason
+    assert row.status == "unsupported" and "YoloV5Focus" in notes(row)[row.status]
 
 
 def test_layers_without_vulkan_are_left_to_the_cpu(lavapipe):
@@ -109,15 +109,15 @@ def test_layers_without_vulkan_are_left_to_the_cpu(lavapipe):
     assert row.placement.left_over == {"CumulativeSum": 1, "Sigmoid": 1}
     assert [(each.name, each.index) for each in row.placement.split_by] == [("b", 1), ("d", 3)]
     (row,) = quick(ncnn_model("idle.param", "Input x 0 1 x 0=8", "CumulativeSum b 1 1 x y"), on="ncnn:gpu").rows
-    assert (row.status, row.latency_ms) == ("unsupported", None)
+    assert (row.status, row.latency_ms.p50) == ("unsupported", None)
 
 
 def test_the_gpu_never_falls_back_to_the_cpu(lavapipe, monkeypatch):
     (row,) = quick(example.NCNN, on="ncnn:gpu,index=7").rows
-    assert row.status == "unavailable" and "index=7" in row.reason
+    assert row.status == "unavailable" and "index=7" in notes(row)[row.status]
     monkeypatch.setenv("VK_ICD_FILENAMES", str(Path("none.json").absolute()))
     (row,) = quick(example.NCNN, on="ncnn:gpu").rows
-    assert row.status == "unavailable" and "Vulkan" in row.reason
+    assert row.status == "unavailable" and "Vulkan" in notes(row)[row.status]
 
 
 def test_doctor_tries_both_devices(lavapipe):

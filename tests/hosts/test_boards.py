@@ -264,5 +264,5 @@ def test_micro_and_tune_on_a_board(board):
 def test_ncnn_on_a_board(board):
     result = quick(example.NCNN, host=board.host, on=[f"ncnn:cpu,python={sys.executable}", "ncnn:cpu"])
     assert verdicts(result) == ["pass", "unavailable"]
-    assert result.rows[1].message.endswith("pip install ncnn")
+    assert result.rows[1].notes[0].message.endswith("pip install ncnn")
     assert list(board.disk.rglob("shapes_fp32.ncnn.bin"))
