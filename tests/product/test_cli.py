@@ -48,7 +48,7 @@ def test_doctor_computes_on_every_route_and_explains_a_missing_one(old_python, l
     health = json.loads(cli("doctor", "--json").stdout)
     assert [route["route"] for route in health["routes"]] == routes.plain_route_names()
     for route in health["routes"]:
-        on_vulkan = route["route"] in ("litert:gpu", "ort:gpu")
+        on_vulkan = route["route"] in ("litert:gpu", "ort:gpu", "ncnn:gpu")
         absent = routes.device_of(routes.parse_route(route["route"])[0]).accelerator and not on_vulkan
         absent = absent and route["route"] != "accel:exact"
         assert (route["status"], "software" in route["message"]) == ("unavailable" if absent else "ok", on_vulkan)
