@@ -9,6 +9,8 @@ from edgeproof.formats.torch import REPOSITORY, SCRIPT
 LONGEST_LABEL = 12
 # A folder's name may have dots too, as resnet18.a1_in1k has.
 SUFFIX = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,11}")
+RECIPE = re.compile(r"_((?:int8|fp16)[a-z0-9-]{0,13})$")
+FORMAT_WORDS = {".xml": "openvino", ".param": "ncnn", ".pt2": "torch"}
 
 
 def bare_source(source: str) -> str:
@@ -43,7 +45,9 @@ def _stem(path: str) -> str:
 def _format_word(path: str) -> str:
     """Return a file's suffix, or "torch" for a repository, a folder or a function."""
     suffix = PurePath(bare_source(path)).suffix
-    return suffix[1:] if SUFFIX.fullmatch(suffix) and not REPOSITORY.fullmatch(path) else "torch"
+    return (
+        FORMAT_WORDS.get(suffix, suffix[1:]) if SUFFIX.fullmatch(suffix) and not REPOSITORY.fullmatch(path) else "torch"
+    )
 
 
 def variant_labels(paths: Sequence[str], precisions: Sequence[str]) -> list[str]:
@@ -56,7 +60,14 @@ def variant_labels(paths: Sequence[str], precisions: Sequence[str]) -> list[str]
     endings = [stem.removeprefix(shared).strip("_- ") for stem in stems]
     filled = [ending or precision for ending, precision in zip(endings, precisions, strict=True)]
     with_format = [f"{ending} {suffix}".strip() for ending, suffix in zip(endings, suffixes, strict=True)]
-    for labels in (endings, stems, with_format if len(set(suffixes)) > 1 else stems, filled, list(precisions)):
+    several = len(set(suffixes)) > 1
+    for labels in (endings, stems, with_format if several else stems, filled, list(precisions)):
         if len(set(labels)) == len(labels) and all(0 < len(label) <= LONGEST_LABEL for label in labels):
+            return labels
+    # Converted files lie in other folders, and end in the name of their recipe.
+    recipes = [found[1] if (found := RECIPE.search(PurePath(path).stem)) else "" for path in paths]
+    for words in (recipes, precisions) if several else ():
+        labels = [f"{suffix} {word}".strip() for suffix, word in zip(suffixes, words, strict=True)]
+        if len(set(labels)) == len(labels):
             return labels
     return ["model"] if len(paths) == 1 else [f"file {number + 1}" for number in range(len(paths))]

@@ -92,7 +92,7 @@ def _write(home: Path, group: PreparedGroup, variant: int, made: MadeVariant, ro
     for other in (*filter(None, [made.compiled]), *feed.slots[0].baseline.shipped.used):
         shutil.copyfile(other, home / other.name)
     (home / INTERFACE).write_bytes(msgspec.json.format(msgspec.json.encode(_interface(group, variant, made))) + b"\n")
-    write_script(home, model, route, feed, variant, 0)
+    write_script(home, model, route, feed, variant, 0, "SOURCE FILE --inputs PATH")
     return home / file.name
 
 

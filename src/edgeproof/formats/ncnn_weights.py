@@ -81,7 +81,9 @@ def packed_bits(layer: Layer) -> int | None:
 
 def _matrix(layer: Layer, rows: int, columns: int) -> Block:
     bits = packed_bits(layer)
-    return Block(rows * (math.ceil(columns * bits / 8) if bits else columns), tagged=True, parameters=rows * columns)
+    if bits:  # Packed weights have no tag, and are padded to whole floats.
+        return Block(math.ceil(rows * math.ceil(columns * bits / 8) / 4), parameters=rows * columns)
+    return Block(rows * columns, tagged=True)
 
 
 def _block_scales(term: int, matrices: list[tuple[int, int]]) -> Iterator[Block]:

@@ -83,12 +83,14 @@ def hand_over(journal: Journal, trial: Path, events: list[Event], original: Mode
                 shutil.copytree(trial / name, draft / name)
 
 
-def write_script(folder: Path, model: Model, route: Route, feed: Feed, variant: int, sample: int) -> None:
+def write_script(
+    folder: Path, model: Model, route: Route, feed: Feed, variant: int, sample: int, again: str = PLAN
+) -> None:
     """Write the script that runs a variant of the feed from this folder, and a sample for it."""
     values = zip((tensor.name for tensor in model.inputs), feed.sample(sample)[variant], strict=True)
     store.write_arrays(folder / SAMPLE, dict(values))
     shapes = [tuple(-1 if k in p.varying else size for k, size in enumerate(p.sizes)) for p in feed.ports(variant)]
-    text = script_text(model, Path(model.path).name, route, shapes, feed.describe_inputs(variant))
+    text = script_text(model, Path(model.path).name, route, shapes, feed.describe_inputs(variant), again)
     (folder / SCRIPT).write_text(text, "utf-8")
 
 

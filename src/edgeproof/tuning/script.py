@@ -24,11 +24,11 @@ DEVICES = {
     "litert": ("cpu", "builtin", "reference", "gpu"),
     "ncnn": ("cpu", "gpu"),
 }
-FRAME = '''"""Runs the tuned model. `load()` gives a function from a dict of inputs to a dict of outputs."""
+FRAME = '''"""Runs the model. `load()` gives a function from a dict of inputs to a dict of outputs."""
 
 # The inputs, as they were prepared for the checks:
 {inputs}
-# Another processor may get other kernels, and other answers. There, check them with: edgeproof run {plan}
+# Another processor may get other kernels, and other answers. There, check them with: edgeproof run {again}
 
 import os
 from pathlib import Path
@@ -100,15 +100,20 @@ def pinned(route: Route, kernels: Collection[str]) -> Route:
     return replace(route, options={"precision": "f32", **route.options})
 
 
-def script_text(model: Model, file: str, route: Route, shapes: list[tuple[int, ...]], inputs: Sequence[str]) -> str:
-    """Return the script's source. `shapes` has -1 where samples differ, and `inputs` says how each is prepared."""
+def script_text(
+    model: Model, file: str, route: Route, shapes: list[tuple[int, ...]], inputs: Sequence[str], again: str = PLAN
+) -> str:
+    """Return the script's source. `shapes` has -1 where samples differ, and `inputs` says how each is prepared.
+
+    `again` is what to give `edgeproof run` to check the file elsewhere.
+    """
     generators = {"ort": _ort, "openvino": _openvino, "litert": _litert, "ncnn": _ncnn}
     imports, body = generators[route.runtime](model, route, shapes)
     main = ONE_CALL if route.streams == 1 else STREAMS.format(loading=f"[load() for _ in range({route.streams})]")
     # Escaped, since a line break in a tensor's name would end the comment.
     comments = "\n".join(f"#   {each.encode('unicode_escape').decode()}" for each in inputs)
     code = "    " + "\n    ".join(body)
-    text = FRAME.format(inputs=comments, plan=PLAN, imports=imports, file=file, sample=SAMPLE, main=main, body=code)
+    text = FRAME.format(inputs=comments, again=again, imports=imports, file=file, sample=SAMPLE, main=main, body=code)
     return (text if "os." in imports else text.replace("import os\n", "", 1)).replace("\n    \n", "\n\n")
 
 

@@ -123,6 +123,8 @@ class RoundingProbes:
 
 # Above this, a survey cannot wait for LiteRT's reference kernels.
 SURVEYED_MACS = 1e9
+# Over all samples. Those kernels take a second or more for each 1e9.
+CONVERTED_MACS = 1e10
 
 
 class References:
@@ -158,23 +160,18 @@ class References:
                 self._sped_up.append(faster.route)
 
     def _spare_slow_kernels(self, variant: int) -> None:
-        """Put the slow kernels last for a large fp32 file that is also held to a baseline on another runtime."""
-        group, choices = self._context.group, self._choices[variant]
-        model, on_trial = group.models[variant], self._on_trial(variant)
-        anchored = group.plan.checking.across_variants and group.models[0].format != model.format
-        large = format_of(model).slow_reference and model.precision == "fp32" and (model.macs or 0) > SURVEYED_MACS
-        if anchored and large and group.has_references(0):
-            free = [each for each in choices[1:] if (each.route.runtime, each.route.device) not in on_trial]
-            self._choices[variant] = [*free[:1], *(each for each in choices if each not in free[:1])]
-            self._sped_up += [each.route for each in free[:1]]
-
-    def _on_trial(self, variant: int) -> set[tuple[str, str]]:
-        alive = self._context.alive.values()
-        return {(each.route.runtime, each.route.device) for each in alive if each.variant == variant}
+        """Let the source be the only reference of a large fp32 file that we converted. It is the same function."""
+        group = self._context.group
+        model, source = group.models[variant], group.sources[variant][0]
+        converted = source in group.plan.recipes and group.models[0].format != model.format
+        slow = format_of(model).slow_reference and (model.macs or 0) * group.feed.count > CONVERTED_MACS
+        if converted and slow and model.precision == "fp32" and group.plan.checking.across_variants:
+            self._choices[variant].clear()
 
     def _choose_optimized(self, variant: int) -> None:
         """Use optimized kernels as the reference, preferring those that are not themselves on trial."""
-        on_trial = self._on_trial(variant)
+        alive = self._context.alive.values()
+        on_trial = {(each.route.runtime, each.route.device) for each in alive if each.variant == variant}
         optimized = self._choices[variant][1:]
         self._choices[variant] = sorted(optimized, key=lambda each: (each.route.runtime, each.route.device) in on_trial)
         self._optimized.add(variant)

@@ -241,7 +241,7 @@ def gemm_as_a_product(site: Site) -> str:
 def division_by_the_norm(site: Site) -> str:
     axes, squared = [attribute(site.node, "axis", -1)], attribute(site.node, "p", 2) == 2
     total = site.add("ReduceSum", site.add("Mul", site.x, site.x) if squared else site.add("Abs", site.x), axes)
-    return site.add("Div", site.x, site.add("Max", site.add("Sqrt", total) if squared else total, 1e-30))
+    return site.add("Div", site.x, site.add("Add", site.add("Sqrt", total) if squared else total, 1e-30))
 
 
 def with_stated_defaults(site: Site) -> str:
@@ -264,9 +264,8 @@ def as_onnx_defines_it(site: Site) -> str:
     lift_constants(body)
     if any(node.op_type == schema.name for node in body.graph.node):
         raise Unfit
-    names: dict[str, Any] = {"": "", site.x: site.x} | {
-        w.name: numpy_helper.to_array(w) for w in body.graph.initializer
-    }
+    names: dict[str, Any] = {weight.name: numpy_helper.to_array(weight) for weight in body.graph.initializer}
+    names |= {"": "", site.x: site.x}
     for node in body.graph.node:
         attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
         names[node.output[0]] = site.add(node.op_type, *(names[name] for name in node.input), **attributes)
@@ -309,7 +308,8 @@ def rewrite(path: str, name: str, tried: list[str], samples: str, out: str) -> d
     if any(not dim.dim_value for value in network.graph.input for dim in value.type.tensor_type.shape.dim):
         return None
     known, culprit = traced(network, samples), next(n for n in network.graph.node if layer_name(n) == name)
-    alike = [n for n in network.graph.node if (n.op_type, n.attribute) == (culprit.op_type, culprit.attribute)]
+    form = _form(culprit, network)
+    alike = [n for n in network.graph.node if n.op_type == culprit.op_type and _form(n, network) == form]
     for rule in [*RULES.get(culprit.op_type, ()), *FOR_ANY]:
         if (key := f"{rule.__name__} {name}") in tried:
             continue
@@ -329,6 +329,12 @@ def rewrite(path: str, name: str, tried: list[str], samples: str, out: str) -> d
             added = [layer_name(node) for site in sites.values() for node in site.nodes]
             return {"rule": key, "words": f"rewrote {kind} ({name}){more}", "nodes": added}
     return None
+
+
+def _form(node: NodeProto, network: ModelProto) -> list[Any]:
+    """Return what decides whether a converter gets an operator of some type right: its attributes, or its steps."""
+    steps = node.input[4:] if node.op_type == "Slice" else []
+    return [*node.attribute, *(numpy_helper.to_array(w).tolist() for w in network.graph.initializer if w.name in steps)]
 
 
 def _applied(rule: Rule, site: Site) -> Site | None:
