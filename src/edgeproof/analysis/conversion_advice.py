@@ -26,7 +26,18 @@ def advise_conversion(handed_over: HandedOver, rows: Mapping[int, Row], variants
             sentences += [f"{name}: {note.message}" for note in row.notes[:1]]
         elif row.verdict == "pass":
             sentences += on_answers(name, row) if row.variant else []
-        else:
-            reasons = [check.reason for check in row.checks.made.values() if check.verdict == "fail"]
-            sentences += [f"{name} {fault(row)}.", *reasons[:1], *on_answers("It", row)]
+    for verdict in ("fail", "unchecked"):
+        if left := [row for _, row in sorted(rows.items()) if row.status == "ok" and row.verdict == verdict]:
+            sentences += _on_rejected(left)
     return Advice(None, [], " ".join(dict.fromkeys([*sentences, *handed_over.remarks])))
+
+
+def _on_rejected(rows: Sequence[Row]) -> list[str]:
+    """Return what is wrong with files of one verdict, and the reason for the first."""
+    first, names = rows[0], list(dict.fromkeys(PurePath(row.model).name for row in rows))
+    others = f", like {listing(names[1:])}" if names[1:] else ""
+    reasons = [check.reason for check in first.checks.made.values() if check.verdict == "fail"]
+    sentences = [f"{names[0]} {fault(first)}{others}.", *reasons[:1], *on_answers("It", first)]
+    if first.verdict == "fail" and "int8" in (first.placement.precision or ""):
+        sentences.append("`edgeproof tune` with --to looks for an int8 file that loses less.")
+    return sentences

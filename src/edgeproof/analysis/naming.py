@@ -45,9 +45,8 @@ def _stem(path: str) -> str:
 def _format_word(path: str) -> str:
     """Return a file's suffix, or "torch" for a repository, a folder or a function."""
     suffix = PurePath(bare_source(path)).suffix
-    return (
-        FORMAT_WORDS.get(suffix, suffix[1:]) if SUFFIX.fullmatch(suffix) and not REPOSITORY.fullmatch(path) else "torch"
-    )
+    is_file = SUFFIX.fullmatch(suffix) and not REPOSITORY.fullmatch(path)
+    return FORMAT_WORDS.get(suffix, suffix[1:]) if is_file else "torch"
 
 
 def variant_labels(paths: Sequence[str], precisions: Sequence[str]) -> list[str]:

@@ -232,14 +232,16 @@ class _Judge:
 
     def _precision(self) -> Check:
         comparison = self._comparison("precision", self.variant, 0, self._baseline_name())
+        precisions = [self.record.variants[k].precision for k in (0, self.variant)]
         if not self.record.variants[self.variant].has_references:  # Each row answers for its own outputs.
+            precisions.append(self._arithmetic())
             own = self._comparison("overall", self.row, 0, comparison.against)
             comparison = own if own.seen.samples else comparison
         self.found.notes += comparison.seen.faults
         comparison.as_good = self.pricing.is_as_good(self.found.accuracy, self.found.cost)
         if not comparison.seen.faults and len(comparison.seen.samples) < self.record.samples:
             return Check("unchecked", comparison.against, 0, "no reference could run both files")
-        if values.coarsest(*(self.record.variants[k].precision for k in (0, self.variant))) != "fp32":
+        if values.coarsest(*precisions) != "fp32":
             return comparison.variant(lossy=True)
         # Pruned, distilled and fake-quantized files are fp32 too, so answers decide where there are enough to judge.
         by_answers = comparison.tasked.edition > 1 and bool(comparison.tasked.outputs) and not comparison.thin

@@ -112,6 +112,10 @@ class Browsers(ExitStack):
         return self._links[port]
 
 
+# Over all samples. Slow reference kernels take a second or more for each 1e9.
+SLOW_REFERENCE_MACS = 1e10
+
+
 @dataclass(frozen=True)
 class MadeVariant:
     """The outcome of a recipe. `asked` is its word of --to, which is a format or a device."""
@@ -176,8 +180,15 @@ class PreparedGroup:
         )
 
     def has_references(self, variant: int) -> bool:
-        """Return whether any trusted kernels run the variant's format."""
-        return bool(format_of(self.models[variant]).references())
+        """Return whether trusted kernels run the variant. Otherwise its rows are held to the baseline alone.
+
+        Slow ones are spared a large fp32 file that we converted, since its source is the same function.
+        """
+        model, checking = self.models[variant], self.plan.checking
+        converted = self.sources[variant][0] in self.plan.recipes and self.models[0].format != model.format
+        slow = format_of(model).slow_reference and (model.macs or 0) * self.feed.count > SLOW_REFERENCE_MACS
+        spared = converted and slow and model.precision == "fp32" and checking.across_variants
+        return bool(format_of(model).references()) and not spared
 
     def state_outputs(self, variant: int) -> set[str]:
         """Return the names of the variant's outputs that only carry a stream's state."""

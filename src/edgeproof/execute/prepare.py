@@ -145,6 +145,7 @@ class Preparation:
 
         def feed(sources: Mapping[int, Fetched], models: list[Model], inputs: Inputs) -> Feed:
             shipped = [Shipped(each.source, self.progress) for each in sources.values()]
+            shipped = [shipped[0] if given[k] in plan.recipes else own for k, own in zip(sources, shipped, strict=True)]
             return Feed(models, inputs, plan.seed, preprocess, shipped, [settings[place] for place in sources])
 
         named = route_selection.named_routes(plan)

@@ -95,12 +95,14 @@ class Choice:
         self, slot: Slot, inputs: Inputs, own: Sequence[VariantInputs], configured: Sequence[Normalization | None]
     ) -> None:
         """`configured` has what each variant's config says."""
-        self._ports, self._inputs, self._own = slot.ports, inputs, own
-        self._built = [format_of(port.model).built_in(port.model, port.tensor) for port in slot.ports]
+        # A file that we made shares its source's side files. It takes the same values, and says nothing about them.
+        self._ports = [slot.baseline if port.shipped is slot.baseline.shipped else port for port in slot.ports]
+        self._inputs, self._own = inputs, own
+        self._built = [format_of(port.model).built_in(port.model, port.tensor) for port in self._ports]
         # What each network is said to take.
         self._described = [
             config if built else port.tensor.normalization or config
-            for port, built, config in zip(slot.ports, self._built, configured, strict=True)
+            for port, built, config in zip(self._ports, self._built, configured, strict=True)
         ]
         given = from_flags(inputs)
         # Plain pixels cannot be meant for a network that a mean or a scale was put before.

@@ -123,8 +123,6 @@ class RoundingProbes:
 
 # Above this, a survey cannot wait for LiteRT's reference kernels.
 SURVEYED_MACS = 1e9
-# Over all samples. Those kernels take a second or more for each 1e9.
-CONVERTED_MACS = 1e10
 
 
 class References:
@@ -137,11 +135,10 @@ class References:
         group = context.group
         for variant, model in enumerate(group.models):
             plain = group.plain(variant)
-            if group.plan.trial == "timing":
+            if group.plan.trial == "timing" or not group.has_references(variant):
                 self._choices[variant].clear()
             elif not group.plan.timing.survey:
                 self._speed_up(variant, plain or model)
-                self._spare_slow_kernels(variant)
             elif format_of(model).slow_reference and ((plain or model).macs or 0) > SURVEYED_MACS:
                 self._choose_optimized(variant)
             if model.compiled_for and self._choices[variant] and not plain:
@@ -158,15 +155,6 @@ class References:
             if faster := target.faster_reference(model, inferences, on_trial):
                 self._choices[variant].insert(0, faster)
                 self._sped_up.append(faster.route)
-
-    def _spare_slow_kernels(self, variant: int) -> None:
-        """Let the source be the only reference of a large fp32 file that we converted. It is the same function."""
-        group = self._context.group
-        model, source = group.models[variant], group.sources[variant][0]
-        converted = source in group.plan.recipes and group.models[0].format != model.format
-        slow = format_of(model).slow_reference and (model.macs or 0) * group.feed.count > CONVERTED_MACS
-        if converted and slow and model.precision == "fp32" and group.plan.checking.across_variants:
-            self._choices[variant].clear()
 
     def _choose_optimized(self, variant: int) -> None:
         """Use optimized kernels as the reference, preferring those that are not themselves on trial."""
