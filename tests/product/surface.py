@@ -17,7 +17,7 @@ from edgeproof.formats import base as format_base
 from edgeproof.formats.base import formats
 from edgeproof.notes import CODES
 from edgeproof.planning import routes
-from edgeproof.schema.plan import PREPROCESSING, SETTINGS
+from edgeproof.schema.plan import CONVERT_SETTINGS, PREPROCESSING, SETTINGS
 from edgeproof.schema.result import DoctorReport
 from edgeproof.worker.runtimes import base
 
@@ -29,6 +29,7 @@ MODULES = {
 SOURCE = "\n".join(MODULES.values())
 KEYWORDS = {
     "tune": [name for name, each in SETTINGS.items() if each.tune and name != "budget"],
+    "convert": [name for name in CONVERT_SETTINGS if name != "to"],
     "accel_dump": PREPROCESSING,
 }
 FOR_TESTS = {"EDGEPROOF_SILENCE_SECONDS", "EDGEPROOF_SYSFS"}

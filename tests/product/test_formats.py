@@ -20,7 +20,7 @@ from edgeproof.schema.record import Event
 RELEASES = sorted(Path(__file__).parents[1].glob("stored/*"))
 # Wording is no part of a format.
 PROSE = {"folder", "advice", "notes", "summary", "task_note"}
-NOT_YET_RELEASED = {"scored", "changed", "randomized", "sampled", "stepped", "verified"}
+NOT_YET_RELEASED = {"scored", "changed", "randomized", "sampled", "stepped", "verified", "handedover"}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name, autouse=True)

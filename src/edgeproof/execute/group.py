@@ -182,13 +182,12 @@ class PreparedGroup:
     def has_references(self, variant: int) -> bool:
         """Return whether trusted kernels run the variant. Otherwise its rows are held to the baseline alone.
 
-        Slow ones are spared a large fp32 file that we converted, since its source is the same function.
+        Slow ones are spared a large file that we converted: what counts is that it gives its source's answers.
         """
         model, checking = self.models[variant], self.plan.checking
         converted = self.sources[variant][0] in self.plan.recipes and self.models[0].format != model.format
         slow = format_of(model).slow_reference and (model.macs or 0) * self.feed.count > SLOW_REFERENCE_MACS
-        spared = converted and slow and model.precision == "fp32" and checking.across_variants
-        return bool(format_of(model).references()) and not spared
+        return bool(format_of(model).references()) and not (converted and slow and checking.across_variants)
 
     def state_outputs(self, variant: int) -> set[str]:
         """Return the names of the variant's outputs that only carry a stream's state."""

@@ -9,7 +9,7 @@ from edgeproof.analysis import speed
 from edgeproof.checks import values
 from edgeproof.errors import Refusal, in_one_line, listing
 from edgeproof.execute.making import FeedOf, calibration_feed, on_fixed_shapes
-from edgeproof.formats.base import format_named
+from edgeproof.formats.base import format_of
 from edgeproof.inputs.feed import Feed
 from edgeproof.inputs.slots import shapes_text
 from edgeproof.notes import Note
@@ -188,11 +188,7 @@ class Session:
         if not any(each.judged for each in trials.candidates):
             rows = (each.row for each in trials.candidates if each.row and each.row.latency_ms.p50)
             inference = next((row.latency_ms.p50 or 0 for row in rows), 0) / 1000
-            calls = (
-                SLOW_CALLS_A_SAMPLE
-                if any(format_named(to or self.maker.model.format).slow_reference for to in self.priors.formats)
-                else CALLS_A_SAMPLE
-            )
+            calls = SLOW_CALLS_A_SAMPLE if format_of(self.maker.model).slow_reference else CALLS_A_SAMPLE
             trials.sample_seconds = READING_SECONDS + calls * inference / min(2, self.priors.machine.cores)
 
         def affordable(seconds: float) -> int:
