@@ -32,6 +32,8 @@ SUFFIXES = {"tflite": ".tflite", "ncnn": ".param", "openvino": ".xml"}
 TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(int64)": np.int64}
 # The worst output's relative L2 error that counts as right: for fp32, and for a source that rounds by itself.
 RIGHT, RIGHT_IF_ROUNDED = 1e-3, 0.1
+# ONNX Runtime's own sigmoid is off by 1e-7, which is much of an output that is all but zero.
+NEGLIGIBLE = 1e-6
 ROUNDED = ("squeezenet", "shufflenet", "winml-int8")
 
 
@@ -62,8 +64,10 @@ def sample_for(session, shapes, photo):
     for each in session.get_inputs():
         shape = shapes.get(each.name) or [size if isinstance(size, int) else 1 for size in each.shape]
         if len(shape) == 4:
-            image = Image.open(photo).convert("RGB" if shape[1] == 3 else "L").resize(shape[:1:-1])
-            value = np.moveaxis(np.atleast_3d(image.transpose(Image.FLIP_LEFT_RIGHT)), 2, 0)[None] / 255
+            channels, height, width = np.roll(shape[1:], 1) if shape[3] == 3 else shape[1:]
+            image = Image.open(photo).convert("RGB" if channels == 3 else "L").resize((width, height))
+            value = np.atleast_3d(image.transpose(Image.FLIP_LEFT_RIGHT))[None] / 255
+            value = value if shape[3] == 3 else np.moveaxis(value, 3, 1)
         else:
             value = {
                 "input_ids": random.integers(1000, 9000, shape),
@@ -120,7 +124,8 @@ def error_of(target, file, sample, expected):
     found, worst = [np.squeeze(each).astype(float) for each in runner(file, sample)], 0
     for right in (np.squeeze(each).astype(float) for each in expected):
         moved = (value.transpose(order) for value in found for order in itertools.permutations(range(value.ndim)))
-        errors = [np.linalg.norm(each - right) / np.linalg.norm(right) for each in moved if each.shape == right.shape]
+        gaps = (np.maximum(np.abs(each - right) - NEGLIGIBLE, 0) for each in moved if each.shape == right.shape)
+        errors = [np.linalg.norm(each) / np.linalg.norm(right) for each in gaps]
         worst = max(worst, min(np.nan_to_num(errors, nan=np.inf), default=np.inf))
     return float(worst)
 

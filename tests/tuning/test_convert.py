@@ -162,7 +162,7 @@ def test_an_operator_without_another_form_is_named_and_leaves_no_file(converters
 
 
 def test_a_file_that_fails_its_check_is_not_kept(pictures):
-    given = {"to": "openvino", "precision": "fp16", "inputs": pictures, "task": "tensor", "limits": {"snr": 150}}
+    given = {"to": "openvino", "precision": "fp16", "inputs": pictures, "task": "tensor", "limits": {"snr_db": 150}}
     result = edgeproof.convert(example.ONNX, **given, out="files")
     assert verdicts(result)[1] == "fail" and result.converted == {"openvino": []}
     assert not list(Path("files").rglob("*.xml"))
@@ -188,7 +188,7 @@ def test_the_edge_tpu_gets_a_file_of_integers_and_its_compiler(converters, pictu
 
 def test_run_puts_the_formats_in_one_table_and_says_which_shape_is_fixed(converters, monkeypatch):
     monkeypatch.setattr("edgeproof.execute.group.SLOW_REFERENCE_MACS", 0)
-    text = "g (float[1,3,height,width] x) => (float[1,4,height,width] y) { y = Conv<pads=[1,1,1,1]>(x, w) }"
+    text = "(float[1,3,height,width] x) => (float[1,4,height,width] y) { y = Conv<pads=[1,1,1,1]>(x, w) }"
     model = onnx_model("open.onnx", text, w=WEIGHTS["w"])
     inputs = saved("x.npy", np.concatenate([X, -X]))
     result = checked(model, to="tflite", inputs=inputs, on=["ort:cpu", "litert:cpu"])

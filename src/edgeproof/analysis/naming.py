@@ -60,13 +60,13 @@ def variant_labels(paths: Sequence[str], precisions: Sequence[str]) -> list[str]
     filled = [ending or precision for ending, precision in zip(endings, precisions, strict=True)]
     with_format = [f"{ending} {suffix}".strip() for ending, suffix in zip(endings, suffixes, strict=True)]
     several = len(set(suffixes)) > 1
+    # Converted files have their source's name and that of their recipe, but lie in other folders.
+    names = [RECIPE.split(PurePath(bare_source(path)).stem) for path in paths]
+    if several and len({name[0] for name in names}) == 1:
+        labels = [" ".join([suffix, *name[1:2]]) for suffix, name in zip(suffixes, names, strict=True)]
+        if len(set(labels)) == len(labels):
+            return labels
     for labels in (endings, stems, with_format if several else stems, filled, list(precisions)):
         if len(set(labels)) == len(labels) and all(0 < len(label) <= LONGEST_LABEL for label in labels):
-            return labels
-    # Converted files lie in other folders, and end in the name of their recipe.
-    recipes = [found[1] if (found := RECIPE.search(PurePath(path).stem)) else "" for path in paths]
-    for words in (recipes, precisions) if several else ():
-        labels = [f"{suffix} {word}".strip() for suffix, word in zip(suffixes, words, strict=True)]
-        if len(set(labels)) == len(labels):
             return labels
     return ["model"] if len(paths) == 1 else [f"file {number + 1}" for number in range(len(paths))]
