@@ -1,6 +1,6 @@
 """Counts the conversions that are right, by each bare converter and by `edgeproof convert`.
 
-python benchmarks/conversions.py CORPUS BUILT FOLDER [NAME ...]
+python benchmarks/conversions.py CORPUS BUILT FOLDER [NAME or FILE.onnx ...]
 
 BUILT is a folder of tuning/build.py. Each file is judged here, without edgeproof: its own runtime runs a sample that
 edgeproof has not seen, and ONNX Runtime runs the source. It needs scripts/install_converters.sh.
@@ -14,7 +14,6 @@ import re
 import shutil
 import subprocess
 import sys
-import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -63,7 +62,7 @@ def sample_for(session, shapes, photo):
     shapes = {"input": (1, 576), "state": (2, 1, 128)} if session.get_inputs()[-1].name == "sr" else shapes
     for each in session.get_inputs():
         shape = shapes.get(each.name) or [size if isinstance(size, int) else 1 for size in each.shape]
-        if len(shape) == 4:
+        if len(shape) == 4 and {1, 3} & {shape[1], shape[3]}:
             channels, height, width = np.roll(shape[1:], 1) if shape[3] == 3 else shape[1:]
             image = Image.open(photo).convert("RGB" if channels == 3 else "L").resize((width, height))
             value = np.atleast_3d(image.transpose(Image.FLIP_LEFT_RIGHT))[None] / 255
@@ -161,7 +160,9 @@ def bare(target, source, sample, folder):
     else:
         code = "import openvino as o; o.save_model(o.Core().read_model('m.onnx'), 'm.xml', compress_to_fp16=False)"
         command, made = [sys.executable, "-c", code], "m.xml"
-    done = subprocess.run(command, cwd=folder, capture_output=True, check=False)
+    # onnx2tf calls onnxsim by its name.
+    path = {"PATH": f"{Path(command[0]).parent}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(command, cwd=folder, env=os.environ | path, capture_output=True, check=False)
     return None if done.returncode else folder / made
 
 
@@ -172,11 +173,11 @@ def measure(name, source, inputs, shapes, photo, folder):
     sample = sample_for(session, shapes, photo)
     expected, limit = session.run(None, sample), RIGHT_IF_ROUNDED if name in ROUNDED else RIGHT
     flags = [word for key, shape in shapes.items() for word in ("--shape", f"{key}={'x'.join(map(str, shape))}")]
-    command = ["convert", source, "--to", ",".join(SUFFIXES), "--inputs", inputs, "--out", folder / "ours", *flags]
-    started = time.monotonic()
-    done = subprocess.run([sys.executable, "-m", "edgeproof", *command], capture_output=True, text=True, check=False)
-    found = {"seconds": round(time.monotonic() - started)}
-    (folder / "said.txt").write_text(done.stdout + done.stderr)
+    command = ["convert", source, "--to", ",".join(SUFFIXES), "--out", folder / "ours", *flags]
+    command += ["--inputs", inputs] if inputs else []
+    if not (folder / "ours").exists():
+        subprocess.run([sys.executable, "-m", "edgeproof", *command], stdout=subprocess.DEVNULL, check=False)
+    found = {}
     for target, suffix in SUFFIXES.items():
         ours = next((folder / "ours" / target).glob(f"*{suffix}"), None)
         found[target] = {
@@ -195,11 +196,11 @@ def main():
     flags = parser.parse_args()
     known, counts = models(flags.corpus, flags.built), Counter()
     for name in flags.names or known:
+        model, name = known.get(name, (Path(name).absolute(), None, {})), Path(name).stem
         if not (saved := flags.folder / name / "found.json").exists():
-            shutil.rmtree(saved.parent, ignore_errors=True)
-            saved.parent.mkdir(parents=True)
+            saved.parent.mkdir(parents=True, exist_ok=True)
             photo = max((flags.corpus / "images").iterdir(), key=lambda file: file.stat().st_size)
-            saved.write_text(json.dumps(measure(name, *known[name], photo, saved.parent)))
+            saved.write_text(json.dumps(measure(name, *model, photo, saved.parent)))
         found = json.loads(saved.read_text())
         print(name, found, flush=True)
         counts.update((target, found[target]["bare"][0], found[target]["ours"][0]) for target in SUFFIXES)

@@ -161,6 +161,16 @@ def test_an_operator_without_another_form_is_named_and_leaves_no_file(converters
     assert "There is no file for ncnn." in result.groups[0].advice
 
 
+def test_a_text_model_comes_with_its_tokenizer():
+    text = "(int64[1,n] input_ids) => (float[1,n,2] y) { y = Gather(words, input_ids) }"
+    model = onnx_model("words.onnx", text, words=RANDOM.normal(size=(6, 2)).astype("f"))
+    Path("vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\nyes\nno\n")
+    Path("lines.txt").write_text("yes no\nno\n")
+    edgeproof.convert(model, to="openvino", inputs="lines.txt", out="files")
+    assert Path("files/openvino/vocab.txt").read_text() == Path("vocab.txt").read_text()
+    assert "from text by vocab.txt" in Path("files/openvino/interface.json").read_text()
+
+
 def test_a_file_that_fails_its_check_is_not_kept(pictures):
     given = {"to": "openvino", "precision": "fp16", "inputs": pictures, "task": "tensor", "limits": {"snr_db": 150}}
     result = edgeproof.convert(example.ONNX, **given, out="files")

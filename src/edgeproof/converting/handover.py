@@ -11,6 +11,7 @@ from edgeproof.execute.group import MadeVariant, PreparedGroup
 from edgeproof.formats.description import Model, Tensor
 from edgeproof.formats.read import side_files
 from edgeproof.inputs.slots import Port
+from edgeproof.inputs.tokenizing import tokenizer_files
 from edgeproof.schema import store
 from edgeproof.schema.plan import Route
 from edgeproof.schema.record import HandedOver, Record
@@ -89,21 +90,27 @@ def _write(home: Path, group: PreparedGroup, variant: int, made: MadeVariant, ro
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file.parent / name, home / name)
     # With its configs and tokenizer beside it, a later run prepares its inputs as this one did.
-    for other in (*filter(None, [made.compiled]), *feed.slots[0].baseline.shipped.used):
+    for other in (*filter(None, [made.compiled]), *feed.slots[0].baseline.shipped.used, *_tokenizer(group)):
         shutil.copyfile(other, home / other.name)
     (home / INTERFACE).write_bytes(msgspec.json.format(msgspec.json.encode(_interface(group, variant, made))) + b"\n")
     write_script(home, model, route, feed, variant, 0, "SOURCE FILE --inputs PATH")
     return home / file.name
 
 
+def _tokenizer(group: PreparedGroup) -> list[Path]:
+    has_tokens = group.feed.has_text and all(tensor.dtype != "string" for tensor in group.models[0].inputs)
+    return tokenizer_files(group.plan.inputs.tokenizer, group.feed.slots[0].baseline.shipped) if has_tokens else []
+
+
 def _interface(group: PreparedGroup, variant: int, made: MadeVariant) -> Interface:
     model, feed = group.models[variant], group.feed
     sources = {id(slot.ports[variant]): slot.baseline for slot in feed.slots}
+    by = "".join(f", from text by {file.name}" for file in _tokenizer(group)[:1])
     prepared = zip(feed.ports(variant), feed.describe_inputs(variant), strict=True)
     return Interface(
         *(SCHEMA, Path(model.path).name, model.format, model.precision, group.sources[0][0]),
         steps=group.plan.recipes.get(group.sources[variant][0], ""),
-        inputs=[_input(port, sources[id(port)], words) for port, words in prepared],
+        inputs=[_input(port, sources[id(port)], words + by) for port, words in prepared],
         outputs=[_output(tensor, made.matches.get(tensor.name), group.models[0]) for tensor in model.outputs],
     )
 

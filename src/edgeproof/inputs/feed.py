@@ -60,7 +60,7 @@ class Feed:
         self.notes = gatherer.gather(preprocess)
         self.stream = gatherer.stream
         self._memory: Memory | None = None
-        self.has_video = "video" in gatherer.kinds
+        self.has_video, self.has_text = "video" in gatherer.kinds, "text" in gatherer.kinds
         # By the slot's position.
         self._images = {
             k: ImageInput(slot, inputs, self._own) for k, slot in enumerate(self.slots) if _may_take_images(slot)
