@@ -81,13 +81,17 @@ def sample_for(session, shapes, photo):
 def run_tflite(file, sample):
     from ai_edge_litert.interpreter import Interpreter
 
-    model = Interpreter(str(file))
-    model.allocate_tensors()
+    model, values = Interpreter(str(file)), {}
     for tensor in model.get_input_details():
         value = sample[max((name for name in sample if re.sub(r"\W", "_", name) in tensor["name"]), key=len)]
         if value.ndim > 2 and value.shape != tuple(tensor["shape"]):
             value = np.moveaxis(value, 1, -1)
-        model.set_tensor(tensor["index"], value.astype(tensor["dtype"]).reshape(tensor["shape"]))
+        if -1 in tensor["shape_signature"]:
+            model.resize_tensor_input(tensor["index"], value.shape)
+        values[tensor["index"]] = value.astype(tensor["dtype"])
+    model.allocate_tensors()
+    for tensor in model.get_input_details():
+        model.set_tensor(tensor["index"], values[tensor["index"]].reshape(tensor["shape"]))
     model.invoke()
     return [model.get_tensor(tensor["index"]) for tensor in model.get_output_details()]
 
