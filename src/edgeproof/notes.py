@@ -39,6 +39,12 @@ BY_SUBJECT: dict[str, dict[str, Code]] = {
         "encoder-only": Code("act", "Of a model with an encoder and a decoder, only the encoder is used.", "message"),
         "torch-loading": Code("info", "How a PyTorch module differs from what its files state."),
         "python-branch": Code("act", "A PyTorch module branches on its values, which an export may lose.", "message"),
+        "slow-build": Code(
+            "act", "llama.cpp was built without features of this CPU, and may be far slower.", "message"
+        ),
+        "depth-failed": Code("act", "A language model failed with more tokens in its cache."),
+        "own-text": Code("act", "A language model was checked on edgeproof's own text.", "message"),
+        "text-repeated": Code("act", "The text was too short for one passage, and was repeated.", "message"),
         "calibration": Code("info", "How many samples an int8 variant was calibrated on."),
         "not-converted": Code("act", "A conversion failed or gave wrong values. It names the first operator at fault."),
         "shapes-fixed": Code("act", "A converted file takes only one shape, where its source takes several."),

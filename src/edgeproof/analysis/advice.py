@@ -128,7 +128,7 @@ def advise(rows: Mapping[int, Row], names: Mapping[int, str], compare: Callable[
         only = "it passes" if len(rows) == 1 else "it is the only candidate that passes"
         if any(row.verdict == "pass" for k, row in timed.items() if k != best):
             only = "it is the only candidate that passes on a device known to be real"
-        sentences = [f"Use {names[best]}: {only}, at {milliseconds(timed[best].latency_ms.p50 or 0)} a call."]
+        sentences = [f"Use {names[best]}: {only}, at {_pace(timed[best])}."]
     else:
         rival = passing[1] if best == baseline or not timed[baseline].placement.proven else baseline
         gain = times(compare(rival, best))
@@ -186,9 +186,15 @@ def on_answers(name: str, row: Row) -> list[str]:
 
 
 def on_inputs(notes: Sequence[Note]) -> list[str]:
-    """Return the sentences on doubtful inputs, and on the preprocessing that is likelier."""
+    """Return the sentences on doubtful inputs and builds, and on the preprocessing that is likelier."""
     doubts = [DOUBTFUL_INPUTS[note.code] for note in notes if note.code in DOUBTFUL_INPUTS]
-    return doubts + [note.message for note in notes if note.code == "preprocessing-likelier"]
+    return doubts + [note.message for note in notes if note.code in ("preprocessing-likelier", "slow-build")]
+
+
+def _pace(row: Row) -> str:
+    return (
+        f"{row.fps or 0:,.3g} tokens a second" if row.generation else f"{milliseconds(row.latency_ms.p50 or 0)} a call"
+    )
 
 
 def _lowered(row: Row) -> str:
@@ -212,6 +218,10 @@ def fault(row: Row) -> str:
     failed = {name for name, check in row.checks.made.items() if check.verdict == "fail"}
     if failed == {"offload"}:
         return "falls back to the CPU" if row.placement.evidence == "observed" else "did not prove where it ran"
+    if failed == {"tokenizer"}:
+        return "has another tokenizer"
+    if row.generation and failed and all(row.checks.made[name].rule == "beyond-the-limit" for name in failed):
+        return "strays too far from the baseline"
     return "gives wrong answers" if row.verdict == "fail" else "is unchecked"
 
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from edgeproof.analysis import caveats, completion, loads, profiles, speed
 from edgeproof.analysis.advice import advise, advise_search, best_tradeoffs, error_of, on_inputs, summary
 from edgeproof.analysis.conversion_advice import advise_conversion, kept_files
+from edgeproof.analysis.generation import continuation, with_generation
 from edgeproof.analysis.naming import variant_labels
 from edgeproof.analysis.speed import RowTimes
 from edgeproof.checks import placement, values
@@ -35,6 +36,7 @@ from edgeproof.schema.record import (
     Noted,
     Opened,
     Profiled,
+    Prompted,
     Record,
     Sampled,
     SetEnded,
@@ -127,7 +129,9 @@ def _group(event_index: EventIndex, number: int, all_rows: dict[int, Row]) -> Gr
         *caveats.on_conditions(event_index.all(Conditions, group=number), header.machine_of(number)),
         *caveats.on_timing(list(rows.values()), sets, header.plan.groups[number].timing, bool(tuned)),
     ]
-    if record.samples < values.FEW_SAMPLES and any(row.verdict == "pass" for row in rows.values()):
+    if record.samples < values.FEW_SAMPLES and any(
+        row.verdict == "pass" and not row.generation for row in rows.values()
+    ):
         few = f"{record.samples} {plural('sample', record.samples)}"
         notes.append(Note("thin-evidence", f"The checks rest on only {few}; other data may show faults."))
     answers = {tuple(top[:1]) for top in event_index.answers(number, None).values()}
@@ -144,6 +148,7 @@ def _group(event_index: EventIndex, number: int, all_rows: dict[int, Row]) -> Gr
         advice = advise_search(tuned, rows, record.variants, _row_names(event_index, number), folder)
     if handed_over := event_index.last(HandedOver):
         advice = advise_conversion(handed_over, all_rows, record.variants)
+    builds = [note for row in rows.values() for note in row.notes if note.code == "slow-build"]
     tasked = next(iter(event_index.all(Tasked, group=number)), None)
     return Group(
         name=record.name,
@@ -152,7 +157,7 @@ def _group(event_index: EventIndex, number: int, all_rows: dict[int, Row]) -> Gr
         best=advice.best,
         tied=advice.tied,
         tradeoffs=best_tradeoffs(rows),
-        advice=" ".join([advice.text, *(on_inputs(notes) if ran else [])]),
+        advice=" ".join([advice.text, *(on_inputs(list(dict.fromkeys([*notes, *builds]))) if ran else [])]),
         task=tasked.task if tasked else None,
         task_note=tasked.reading if tasked else "",
         data=record.data,
@@ -162,6 +167,7 @@ def _group(event_index: EventIndex, number: int, all_rows: dict[int, Row]) -> Gr
             for v, label in zip(record.variants, labels, strict=True)
         ],
         notes=notes,
+        continuation=continuation(event_index, number, None),
     )
 
 
@@ -211,6 +217,8 @@ def _row(event_index: EventIndex, number: int) -> Row:
         notes=notes,
     )
     row = profiles.with_counters(row, event_index.all(Counted, row=number))
+    if prompted := event_index.last(Prompted, group=candidate.group):
+        row = with_generation(row, number, prompted, event_index)
     return _with_times(
         row,
         event_index.all(Loaded, row=number),

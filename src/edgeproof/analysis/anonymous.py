@@ -66,7 +66,9 @@ KEPT: dict[type[Struct], str] = {
     result.Machine: "system architecture cpu python",
     Note: "code message",
     record.Opened: "runtime python outputs",
-    performance.Placement: "device left_over precision kernels reason api browser features untimed",
+    performance.Placement: (
+        "device left_over precision kernels reason api browser features untimed cache build_features"
+    ),
     performance.Operator: "type name",
     performance.Stretch: "first",
     record.Failed: "message",
@@ -90,6 +92,10 @@ KEPT: dict[type[Struct], str] = {
     record.Loaded: "",
     record.Sampled: "",
     record.Stepped: "states",
+    record.Prompted: "",
+    record.Forced: "fault",
+    record.Tokenized: "",
+    record.Deepened: "",
     record.Block: "phases_ns",
     record.Verified: "",
     record.Memory: "",
@@ -107,7 +113,7 @@ KEPT: dict[type[Struct], str] = {
     record.GroupEnded: "",
 }
 # What is known to be private. It is treated like what is not known; listing it only records the decision.
-PRIVATE_EVENTS = (record.Shown,)
+PRIVATE_EVENTS = (record.Shown, record.Continued)
 PRIVATE: dict[type[Struct], str] = {
     record.Header: "directory",
     record.Sampled: "names",

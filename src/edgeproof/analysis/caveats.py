@@ -56,7 +56,7 @@ def on_timing(rows: Sequence[Row], sets: Sequence[SetEnded], timing: Timing, tun
         fix = "Raise --budget." if timing.runs is None or timing.runs >= 10 * MIN_SETS else "Use --runs 60 or more."
         fix = f"Use --rounds {MIN_SETS} or more." if timing.rounds else fix
         yield Note("no-interval", f"An interval needs {MIN_SETS} sets of fresh processes, not {len(sets)}. {fix}")
-    if any(row.latency_ms.p95 is None for row in timed):
+    if any(row.latency_ms.p95 is None and not row.generation for row in timed):
         needed = CALLS_NEEDED[95]
         fix = f"`edgeproof run {PLAN} --runs {needed}`" if tuned else f"--runs {needed}"
         yield Note("few-calls", f"p95 is left out where there are fewer than {needed} calls; {fix} gives it.")

@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from edgeproof.checks import accuracy, drift, values
+from edgeproof.checks import accuracy, drift, generation, values
 from edgeproof.checks.comparison import SAME_PRECISION_DB, Comparison, worst
 from edgeproof.checks.cost_check import Pricing
 from edgeproof.checks.event_index import EventIndex
@@ -16,7 +16,7 @@ from edgeproof.checks.rules import random_noise
 from edgeproof.checks.tasks import TASKS
 from edgeproof.checks.values import decibels
 from edgeproof.notes import Note
-from edgeproof.schema.record import Checked, Noted, Observations, Opened, Referenced, Tasked, Verified
+from edgeproof.schema.record import Checked, Noted, Observations, Opened, Prompted, Referenced, Tasked, Verified
 from edgeproof.schema.result import Accuracy, AccuracyCost, ChangedAnswer, Check, Checks, Drift, Language, Verdict
 
 # The check of the timed inferences: their outputs against those that the same row gave when it was checked.
@@ -93,6 +93,10 @@ def judge_row(event_index: EventIndex, row: int) -> Judgement:
     opened = event_index.last(Opened, row=row)
     if opened is None or not event_index.all(Checked, group=event_index.header.candidates[row].group):
         return Judgement()
+    if prompted := event_index.last(Prompted, group=event_index.header.candidates[row].group):
+        judge = generation.Judge(event_index, row, prompted, opened.placement)
+        checks = replace(judge.checks(), offload=check_offload(event_index, row, opened.placement))
+        return Judgement(worst(check.verdict for check in checks.made.values()), checks, language=judge.language())
     return _Judge(event_index, row, opened).judge()
 
 

@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from edgeproof.analysis.analyze import analyze
+from edgeproof.execute.generation.text import TextFeed
 from edgeproof.execute.group import MadeVariant, PreparedGroup
 from edgeproof.formats.description import Model, Tensor
 from edgeproof.formats.read import side_files
@@ -98,18 +99,26 @@ def _write(home: Path, group: PreparedGroup, variant: int, made: MadeVariant, ro
 
 
 def _tokenizer(group: PreparedGroup) -> list[Path]:
-    has_tokens = group.feed.has_text and all(tensor.dtype != "string" for tensor in group.models[0].inputs)
+    if isinstance(group.feed, TextFeed) and not group.feed.vocabularies[0].exists:
+        return []
+    has_text = group.feed.has_text or group.feed.generates
+    has_tokens = has_text and all(tensor.dtype != "string" for tensor in group.models[0].inputs)
     return tokenizer_files(group.plan.inputs.tokenizer, group.feed.slots[0].baseline.shipped) if has_tokens else []
 
 
 def _interface(group: PreparedGroup, variant: int, made: MadeVariant) -> Interface:
     model, feed = group.models[variant], group.feed
+    about = SCHEMA, Path(model.path).name, model.format, model.precision, group.sources[0][0]
+    steps = group.plan.recipes.get(group.sources[variant][0], "")
+    if feed.generates:
+        inputs, outputs = ([_described(t, t.name, None) for t in each] for each in (model.inputs, model.outputs))
+        return Interface(*about, steps, inputs, outputs)
     sources = {id(slot.ports[variant]): slot.baseline for slot in feed.slots}
     by = "".join(f", from text by {file.name}" for file in _tokenizer(group)[:1])
     prepared = zip(feed.ports(variant), feed.describe_inputs(variant), strict=True)
     return Interface(
-        *(SCHEMA, Path(model.path).name, model.format, model.precision, group.sources[0][0]),
-        steps=group.plan.recipes.get(group.sources[variant][0], ""),
+        *about,
+        steps=steps,
         inputs=[_input(port, sources[id(port)], words + by) for port, words in prepared],
         outputs=[_output(tensor, made.matches.get(tensor.name), group.models[0]) for tensor in model.outputs],
     )

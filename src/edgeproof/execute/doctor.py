@@ -293,6 +293,9 @@ def _without_probe(host: Host, key: str, route: Route) -> RouteHealth:
     if reply["event"] == "failed":
         return RouteHealth(_name(route), reply["status"], None, reply["message"])
     found = reply["result"]
+    if route.runtime == "ggml":
+        message = f"It is built with {found['device'] or 'no CPU features'}. Try `edgeproof run {example}`."
+        return RouteHealth(_name(route), "unsupported", found["runtime"], message)
     message = (
         f"{route.runtime.upper()} is here, for an {found['device']}. "
         f"It runs only compiled files: try `edgeproof run {example}`."

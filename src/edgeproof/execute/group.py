@@ -201,7 +201,9 @@ class PreparedGroup:
 
     def nodes(self, variant: int, plain: bool = False) -> list[Node]:
         model = (self.plain(variant) if plain else None) or self.models[variant]
-        shapes = {t.name: tuple(shape) for t, shape in zip(model.inputs, self.feed.shapes(variant), strict=True)}
+        shapes = {port.tensor.name: port.sizes for port in self.feed.ports(variant)}
+        if model is not self.models[variant]:
+            shapes = dict(zip((tensor.name for tensor in model.inputs), shapes.values(), strict=True))
         return read_graph(model, shapes).nodes
 
     def model_on(self, variant: int, route: Route) -> Model:

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edgeproof.checks.values import Outputs
-from edgeproof.errors import Refusal, plural
+from edgeproof.errors import Refusal, listing, plural
 from edgeproof.execute import route_selection
 from edgeproof.execute.group import MadeVariant, model_job
 from edgeproof.execute.real_states import with_real_states
@@ -29,7 +29,8 @@ from edgeproof.schema.values import CONVERTIBLE, Portion, Recipe, read_recipe
 from edgeproof.variants import cache
 from edgeproof.variants.conversion import FIXED, Sample
 from edgeproof.variants.converter import NotMade
-from edgeproof.variants.maker import FORMATS, spread, why_not_convertible
+from edgeproof.variants.llama import local_route
+from edgeproof.variants.maker import FORMATS, spread, why_not_convertible, why_unfit
 from edgeproof.variants.workshop import Workshop
 from edgeproof.worker import missing
 
@@ -188,7 +189,15 @@ def workshop_for(
         chosen, names = with_real_states(chosen, plan.timing.timeout), [tensor.name for tensor in model.inputs]
         return [dict(zip(names, chosen.sample(k)[0], strict=True)) for k in range(chosen.count)]
 
-    return Workshop(model, feed, fix_shapes, samples, partial(_outputs_of, timeout=plan.timing.timeout), progress)
+    if feed.generates and (others := [word for word in plan.making.to if word not in ("onnx", model.format)]):
+        problem = f"A language model with a cache cannot become {listing(others)}."
+        raise Refusal(problem, "Use --to onnx. OpenVINO runs that file too.")
+    for recipe in map(read_recipe, plan.making.precision):
+        for each in wanted_formats(plan, model) or [model.format]:
+            if refusal := why_unfit(recipe, _format_for(each), feed.generates):
+                raise refusal
+    run = partial(_outputs_of, timeout=plan.timing.timeout)
+    return Workshop(model, feed, fix_shapes, samples, run, progress, local_route(plan))
 
 
 def _outputs_of(model: Model, samples: Sequence[Sequence[Array]], timeout: float) -> list[Outputs]:

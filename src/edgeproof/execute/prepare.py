@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from edgeproof.analysis.naming import variant_labels
 from edgeproof.errors import Refusal, in_one_line, listing
 from edgeproof.execute import route_selection
+from edgeproof.execute.generation.text import TextFeed, generates, require_fitting
 from edgeproof.execute.group import Browsers, MadeVariant, PreparedGroup, unprepared
 from edgeproof.execute.making import make_variants, own_route
 from edgeproof.execute.stated import class_names
@@ -29,7 +30,7 @@ from edgeproof.notes import Note
 from edgeproof.planning import routes
 from edgeproof.plugins import Function, UserFunction, load_function
 from edgeproof.progress import Progress
-from edgeproof.schema.plan import GroupPlan, Inputs, Plan, Route, VariantInputs
+from edgeproof.schema.plan import Checking, GroupPlan, Inputs, Plan, Route, VariantInputs
 from edgeproof.schema.record import Candidate, GroupRecord, Skipped
 from edgeproof.textfile import noting_encodings
 from edgeproof.variants.sources import fetch_source
@@ -57,8 +58,11 @@ class Assembly:
         with noting_encodings() as encodings:
             feed = feed_for(models)
             feed.sample(0)
-            self._require_fitting(feed, models, given[0])
-            labels = self._truth(feed, models, sources[0][1].source)
+            if isinstance(feed, TextFeed):
+                labels = read_labels(Checking(), [], [])
+            else:
+                self._require_fitting(feed, models, given[0])
+                labels = self._truth(feed, models, sources[0][1].source)
         if portion := plan.inputs.portion:
             if not (places := feed.indices_in(portion)):
                 raise Refusal(f"--portion {portion} leaves none of the {feed.count} samples.", "Use fewer portions.")
@@ -146,6 +150,10 @@ class Preparation:
         def feed(sources: Mapping[int, Fetched], models: list[Model], inputs: Inputs) -> Feed:
             shipped = [Shipped(each.source, self.progress) for each in sources.values()]
             shipped = [shipped[0] if given[k] in plan.recipes else own for k, own in zip(sources, shipped, strict=True)]
+            if generates(plan, models[0]):
+                if not self.plan.skips:
+                    require_fitting(plan)
+                return TextFeed(plan, models, inputs, shipped, self.progress)
             return Feed(models, inputs, plan.seed, preprocess, shipped, [settings[place] for place in sources])
 
         named = route_selection.named_routes(plan)

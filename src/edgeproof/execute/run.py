@@ -10,6 +10,8 @@ from edgeproof.errors import Refusal, in_one_line
 from edgeproof.execute.checking.check_pass import CheckPass
 from edgeproof.execute.checking.diagnosis import Diagnosis
 from edgeproof.execute.context import Context, joining
+from edgeproof.execute.generation.text import TextFeed
+from edgeproof.execute.generation.timing import measure_generation
 from edgeproof.execute.group import Browsers, PreparedGroup, new_header
 from edgeproof.execute.load_patterns import apply_loads
 from edgeproof.execute.prepare import Preparation
@@ -85,22 +87,29 @@ def _has_only_losers(context: Context, checked: EventIndex) -> bool:
     return bool(finalists) and not any(judge_row(checked, row).verdict == "pass" for row in finalists)
 
 
+def _measure_inferences(context: Context) -> None:
+    group, checks = context.group, CheckPass(context)
+    checks.run()
+    if group.saved_inputs:
+        save_inputs(with_real_states(group.feed, group.plan.timing.timeout), group.models, group.saved_inputs)
+    checked = EventIndex(context.writer.take_recent())
+    moot = _has_only_losers(context, checked)
+    if not moot and not group.plan.is_searching:
+        Diagnosis(context, checked).run()
+    if not moot and checks.timed.samples:
+        time_group(context, checks.timed)
+    if group.plan.timing.profile:
+        profile_group(context, EventIndex(context.writer.take_recent()))
+    apply_loads(context, checks.timed)
+
+
 def _measure(context: Context) -> None:
-    group = context.group
+    group, writer = context.group, context.writer
     try:
-        checks = CheckPass(context)
-        checks.run()
-        if group.saved_inputs:
-            save_inputs(with_real_states(group.feed, group.plan.timing.timeout), group.models, group.saved_inputs)
-        checked = EventIndex(context.writer.take_recent())
-        moot = _has_only_losers(context, checked)
-        if not moot and not group.plan.is_searching:
-            Diagnosis(context, checked).run()
-        if not moot and checks.timed.samples:
-            time_group(context, checks.timed)
-        if group.plan.timing.profile:
-            profile_group(context, EventIndex(context.writer.take_recent()))
-        apply_loads(context, checks.timed)
+        if isinstance(group.feed, TextFeed):
+            measure_generation(context, group.feed, lambda: _has_only_losers(context, EventIndex(writer.take_recent())))
+        else:
+            _measure_inferences(context)
     except HostLost as lost:
         for row in context.alive:
             context.fail(row, "crashed", f"The process that runs the workers died ({lost}).")

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
+from typing import Protocol
 
 import msgspec
 
@@ -92,7 +93,19 @@ class Schedule:
         return min(sets / planned, 1.0 if self.timing.runs else spent / self.refining_seconds, 1.0)
 
 
-def time_group(context: Context, timed: TimedSamples) -> None:
+class Timed(Protocol):
+    """What is timed. `calls` is the inferences of a set, where that is not chosen by their time."""
+
+    calls: int | None
+
+    def announce(self) -> None: ...
+
+    def inputs(self, rows: list[int]) -> tuple[list[list[Tensors]], dict[int, int]]: ...
+
+    def job(self, row: int) -> Job: ...
+
+
+def time_group(context: Context, timed: Timed) -> None:
     if not context.timed or context.group.plan.timing.runs == 0:
         return
     group, timing = context.group, context.group.plan.timing
@@ -108,11 +121,9 @@ def time_group(context: Context, timed: TimedSamples) -> None:
         spent = time.monotonic() - started
         context.progress(f"Timing {group.name}, set {number + 1}", schedule.share_done(number, spent))
         jobs = [
-            group.job(str(row), c.variant, c.route)
-            | {"variant": taken[row], "digests": timed.digests(row), "peak_bytes": context.peak_bytes[row]}
-            for row, c in context.timed.items()
+            timed.job(row) | {"variant": taken[row], "peak_bytes": context.peak_bytes[row]} for row in context.timed
         ]
-        agent, calls = context.host.agent, schedule.calls(number)
+        agent, calls = context.host.agent, schedule.calls(number) or timed.calls
         if timing.survey:
             replies = agent.survey_set(jobs=jobs, samples=samples, cores=context.cores, calls=calls)
         else:
@@ -123,7 +134,7 @@ def time_group(context: Context, timed: TimedSamples) -> None:
                 calls=calls,
                 seed=group.plan.seed * MOST_SETS + number,
                 seconds=schedule.seconds(number, spent, overhead),
-                warmup=timing.warmup,
+                warmup=timing.warmup or 0 if timed.calls else timing.warmup,
                 limit=timing.budget and timing.budget - spent,
                 first=first,
             )
@@ -145,12 +156,11 @@ def _is_narrow(rows: list[RowTimes], half_width: float) -> bool:
     return speed.narrow_enough((speed.speedup(rows[0], row) for row in rows[1:]), half_width)
 
 
-def _record(
-    context: Context, timed: TimedSamples, number: int, replies: Iterable[TimingEvents]
-) -> tuple[list[Event], int]:
+def _record(context: Context, timed: Timed, number: int, replies: Iterable[TimingEvents]) -> tuple[list[Event], int]:
     """Write a set's events as they come. Return them, and the sample with which the next set begins."""
     events: list[Event] = []
     reports, first = [], 0
+    checked = timed if isinstance(timed, TimedSamples) else None  # A decode step brings its own verdict.
     for reply in replies:
         written = len(events)
         for message in reply["events"]:
@@ -159,13 +169,14 @@ def _record(
                 context.fail(row, message["status"], message["message"])
                 continue
             if message["event"] == "verified":
-                timed.set_aside(message)
-                reports.append((row, message))
+                if checked:
+                    checked.set_aside(message)
+                    reports.append((row, message))
                 continue
-            if message["event"] == "block":
-                message["samples"] = [timed.samples[place] for place in message["samples"]]
+            if message["event"] == "block" and checked:
+                message["samples"] = [checked.samples[place] for place in message["samples"]]
             if message["event"] == "set":  # Outputs are compared only now, when nothing is being timed.
-                events += [timed.verified(*each) for each in reports]
+                events += [checked.verified(*each) for each in reports if checked]
                 first = message["next"]
             fields = {**message, "group": context.group.number, "set": number, "row": row}
             del fields["event"]  # The record has tags of its own.

@@ -135,6 +135,24 @@ class XirGraph(Struct, frozen=True, kw_only=True):
     subgraphs: list[XirSubgraph] = []
 
 
+class TensorType(Struct, frozen=True):
+    type: str
+    count: int
+    bytes: int
+
+
+class Gguf(Struct, frozen=True):
+    """What a GGUF file's header says. `tensor_types` are the true ones, whatever the file is called."""
+
+    architecture: str
+    # Whether it predicts next tokens, as an embedding model does not.
+    generates: bool
+    layers: int | None
+    context_length: int | None
+    tokenizer: str
+    tensor_types: list[TensorType]
+
+
 class LoggedOperator(Struct, frozen=True):
     type: str
     count: int
@@ -178,3 +196,4 @@ class Model(Struct, frozen=True, kw_only=True):
     compiler_log: CompilerLog | None = None
     estimates: list[Estimate] = []
     notes: list[Note] = []
+    gguf: Gguf | None = None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from edgeproof.formats.description import OperatorCount, Shape, Tensor
+from edgeproof.formats.description import Gguf, OperatorCount, Shape, Tensor
 from edgeproof.notes import Note
 
 # Operators that pass their first input's values on unchanged. Formats differ in case and underscores only.
@@ -70,6 +70,7 @@ class Graph:
     notes: list[Note] = field(default_factory=list)
     # Set where the format hides the operators.
     opaque_precision: str | None = None
+    gguf: Gguf | None = None
 
     def __post_init__(self) -> None:
         self._producers = {name: node for node in self.nodes for name in node.outputs}

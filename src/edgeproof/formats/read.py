@@ -29,7 +29,6 @@ SIGNATURES = [
         "Download it again with the site's Raw or Download link.",
     ),
     (rb"\x89HDF", "a Keras (HDF5) file", EXPORT_KERAS),
-    (rb"GGUF", "a GGUF file, for llama.cpp", "Give an ONNX or TFLite export of the model."),
     (rb"\x1f\x8b|BZh|\xfd7zXZ|7z\xbc\xaf|\x28\xb5\x2f\xfd", "a compressed archive", UNPACK),
     (rb"(?s).{257}ustar", "a tar archive", UNPACK),
     (rb"(?s)\x89PNG|\xff\xd8\xff|BM.{4}\0{4}|\x93NUMPY", "input data, not a model", "Give it after --inputs."),
@@ -259,6 +258,7 @@ def read_model(
         stateful=graph.stateful,
         compiled_for=graph.compiled_for,
         notes=graph.notes,
+        gguf=graph.gguf,
     )
 
 

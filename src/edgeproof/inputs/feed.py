@@ -25,7 +25,18 @@ from edgeproof.inputs.image_to_tensor import Adapter
 from edgeproof.inputs.images import ImageFile
 from edgeproof.inputs.labels.images import image_size, is_image
 from edgeproof.inputs.shipped import Shipped
-from edgeproof.inputs.slots import UNRELATED, Array, Column, Port, Slot, Value, make_slots, plain_name, require_sizes
+from edgeproof.inputs.slots import (
+    UNRELATED,
+    Array,
+    Column,
+    Port,
+    Slot,
+    Source,
+    Value,
+    make_slots,
+    plain_name,
+    require_sizes,
+)
 from edgeproof.inputs.video import VideoFile
 from edgeproof.notes import Note
 from edgeproof.plugins import UserFunction
@@ -39,6 +50,9 @@ Memory = dict[int, list[Array]]
 
 
 class Feed:
+    # Whether its samples are passages for a language model with a cache, and not the files' own inputs.
+    generates = False
+
     def __init__(
         self,
         models: Sequence[Model],
@@ -47,8 +61,12 @@ class Feed:
         preprocess: UserFunction | None = None,
         shipped: Sequence[Shipped] = (),
         own: Sequence[VariantInputs] = (),
+        ready: Source | None = None,
     ) -> None:
-        """Find the samples, and fix the inputs' shapes. Each model has its side files and its own settings."""
+        """Find the samples, and fix the inputs' shapes. Each model has its side files and its own settings.
+
+        `ready` has arrays of one shape for a lone input, in place of files.
+        """
         self._inputs, self._own = inputs, own or [VariantInputs()] * len(models)
         settings: list[Inputs | VariantInputs] = [inputs, *self._own]
         # An array is taken as pixels only when the user says how to normalize them.
@@ -56,6 +74,9 @@ class Feed:
         flagged = self._arrays_are_pixels or any(each.bgr for each in settings)
         self.slots, self.expected = make_slots(models, inputs.shapes, shipped), Expected(models[0])
         assume_colour(self.slots, inputs)
+        if ready:
+            self.slots[0].take_shape(np.shape(np.asarray(ready.read(0))), ready.name(0))
+            self.slots[0].column.add(ready)
         gatherer = Gatherer(self.slots, inputs, self.expected)
         self.notes = gatherer.gather(preprocess)
         self.stream = gatherer.stream
@@ -350,6 +371,9 @@ def _without_effect(inputs: Inputs, kinds: set[str], preprocessed: bool) -> list
         "--hop": inputs.hop and "sound" not in kinds,
         "--context": inputs.context and "sound" not in kinds,
         "--tokenizer": inputs.tokenizer and "text" not in kinds,
+        "--prompt-tokens": inputs.prompt_tokens,
+        "--new-tokens": inputs.new_tokens,
+        "--check-tokens": inputs.check_tokens,
     }
     flags = [flag for flag, given in unused.items() if given]
     return [Note("flags-unused", f"{listing(flags)} had no effect on these inputs.")] if flags else []

@@ -15,6 +15,7 @@ from edgeproof.textfile import read_text
 # All that is ever looked for, so that a job for a cluster can take them along.
 SIDE_FILES = (
     "config.json",
+    "genai_config.json",
     "preprocessor_config.json",
     "processor_config.json",
     "tokenizer.json",

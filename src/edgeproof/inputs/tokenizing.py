@@ -125,6 +125,9 @@ class Tokenizer:
     def ids(self, *texts: str, special: bool = True) -> list[int]:
         return list(self._encode(texts, add_special_tokens=special, padding=None, truncation=None).ids)
 
+    def text(self, ids: Sequence[int]) -> str:
+        return str(self._compiled.decode(list(ids), skip_special_tokens=False))
+
     def fitted(self, texts: Sequence[str], length: int) -> dict[str, Array]:
         """Return each part of the encoding, padded or truncated to this length."""
         padding = self._library.Padding(length=length, pad_id=self._pad)

@@ -19,8 +19,9 @@ from edgeproof.schema.plan import PATH_OPTIONS, Route
 from edgeproof.schema.values import MAX_STREAMS, thread_counts
 from edgeproof.worker.runtimes.base import Device, Span, Streams
 
-BUILT_IN = ("litert", "ort", "openvino", "ncnn", "web", "torch")
+BUILT_IN = ("litert", "ort", "openvino", "ncnn", "web", "torch", "ggml")
 OTHER_NAMES = {"tflite": "litert", "xnnpack": "litert", "onnx": "ort", "onnxruntime": "ort", "ov": "openvino"}
+OTHER_NAMES |= dict.fromkeys(("gguf", "llama", "llama.cpp", "llamacpp"), "ggml")
 OTHER_DEVICE_NAMES = {"webgpu": "gpu", "vulkan": "gpu", "trt": "tensorrt", "directml": "dml"}
 NOT_TYPOS = ("nvtensorrtrtx",)
 
@@ -39,12 +40,16 @@ class Runtime:
     on_cpu: Callable[[str, Mapping[str, str]], bool] | None = None
     # Whether its module can say which device the host has.
     describes: bool = False
+    # Whether it can carry a language model's cache.
+    decodes: bool = False
+    # Whether it is installed without its library.
+    is_installed: Callable[[], bool] = bool
 
     @property
     def installed(self) -> bool:
         """Whether its library is installed on this machine."""
         try:
-            return importlib.util.find_spec(self.library) is not None
+            return importlib.util.find_spec(self.library) is not None or self.is_installed()
         except (ImportError, ValueError):  # For a dotted name, the package above it is imported.
             return False
 
@@ -82,7 +87,8 @@ def runtimes() -> Runtimes:
 def _declared_in(module: str) -> Runtime:
     m = importlib.import_module(module, "edgeproof.worker")
     others, on_cpu = getattr(m, "OTHER_DEVICES", None), getattr(m, "computes_on_cpu", None)
-    return Runtime(module, m.FORMATS, m.DEVICES, others, m.LIBRARY, m.INSTALL, on_cpu, hasattr(m, "describe"))
+    found = Runtime(module, m.FORMATS, m.DEVICES, others, m.LIBRARY, m.INSTALL, on_cpu, hasattr(m, "describe"))
+    return replace(found, decodes=hasattr(m, "open_decoder"), is_installed=getattr(m, "is_installed", bool))
 
 
 def _checked(name: str, runtime: Runtime) -> Runtime:

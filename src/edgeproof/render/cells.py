@@ -144,6 +144,24 @@ HEADINGS = ("#", "variant", "route", "p50", "p95", "FPS", "speed-up", "load", "f
 UNITS = ("", "", "", "ms", "ms", "", "95% interval", "ms", "ms", "MB", "", "")
 NUMERIC = tuple(map(HEADINGS.index, ("#", "p50", "p95", "FPS", "load", "first", "memory")))
 
+# A language model's, which has its numbers in the same columns.
+GENERATION_HEADINGS = (*HEADINGS[:3], "1st token", "prefill", "decode", *HEADINGS[6:], "KL")
+GENERATION_UNITS = (*UNITS[:3], "ms", "tok/s", "tok/s", *UNITS[6:], "nats")
+
+
+def is_generation(result: Result, group: Group) -> bool:
+    return any(row.generation for row in rows_of(result, group).values())
+
+
+def _speeds(row: Row) -> list[str]:
+    if each := row.generation:
+        return [figure(each.ttft_ms), frames_per_second(each.prefill_tps), frames_per_second(each.decode_tps)]
+    return [
+        figure(row.latency_ms.p50),
+        figure(row.latency_ms.p95),
+        frames_per_second(row.fps) + "*" * is_total_rate(row),
+    ]
+
 
 def accuracy_cost(value: AccuracyCost | None) -> str:
     """Return the points lost, with a tilde for an estimate, and their upper bound."""
@@ -154,6 +172,8 @@ def accuracy_cost(value: AccuracyCost | None) -> str:
 
 def headings(result: Result, group: Group) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Return the table's headings and units. It ends in the cost, where some row has one."""
+    if is_generation(result, group):
+        return GENERATION_HEADINGS, GENERATION_UNITS
     metric = next((row.accuracy_cost.metric for row in rows_of(result, group).values() if row.accuracy_cost), None)
     if metric is None:
         return HEADINGS, UNITS
@@ -168,16 +188,14 @@ def table(result: Result, group: Group) -> list[list[str]]:
             str(number),
             PurePath(row.model).name if row.variant is None else group.variants[row.variant].label,
             row.route.replace(f",threads={threads}", "", 1) if threads else row.route,
-            figure(row.latency_ms.p50),
-            figure(row.latency_ms.p95),
-            frames_per_second(row.fps) + ("*" if is_total_rate(row) else ""),
+            *_speeds(row),
             speedup(row.speedup),
             figure(row.load_ms, 2),
             figure(row.first_ms, 2),
             figure(row.memory_mb, 2),
             placement(row.placement) if row.runtime else NOTHING,
             outcome(row),
-            accuracy_cost(row.accuracy_cost),
+            f"{row.language.kl:.2g}" if row.generation and row.language else accuracy_cost(row.accuracy_cost),
         ][:width]
         for number, row in rows.items()
     ]

@@ -27,12 +27,19 @@ def model_lines(model: Model) -> Iterator[Text]:
         ("format", f"{format_of(model).title}, {cells.file_size(model.bytes)}"),
         ("precision", model.precision),
         ("parameters", _count(model.parameters)),
-        ("MACs", _count(model.macs) + _why_no_macs(model)),
+        ("MACs", _count(model.macs) + _why_no_macs(model) + (" a token, without attention" if model.gguf else "")),
     ]
     if model.signatures:
         facts.append(
             ("signatures", ", ".join(s + (" (shown)" if s == model.signature else "") for s in model.signatures))
         )
+    if gguf := model.gguf:
+        facts += [
+            ("architecture", f"{gguf.architecture}, {_count(gguf.layers)} layers"),
+            ("context", f"{_count(gguf.context_length)} tokens"),
+            ("tokenizer", gguf.tokenizer or "none"),
+            ("tensors", ", ".join(f"{t.count} {t.type} ({cells.file_size(t.bytes)})" for t in gguf.tensor_types)),
+        ]
     if model.stateful:
         facts.append(("state", "kept between calls"))
     if model.compiled_for:

@@ -63,6 +63,8 @@ def _group(result: Result, group: Group) -> Iterator[str]:
     if named := tables.device_lines(result, group):
         yield from ("", "### Devices", "", *(f"- Row {number}: {escaped(text)}" for number, text in named))
         yield from markdown_table(tables.accelerator_table(result, group))
+    if speeds := tables.generation_table(result, group):
+        yield from ("", f"### {tables.GENERATION}", *markdown_table(speeds))
     if factors := sections.real_time_lines(result, group):
         yield from ("", f"### {sections.REAL_TIME}", "", *(f"- Row {number}: {text}" for number, text in factors))
     if engines := tables.engines(result, group):
@@ -77,6 +79,12 @@ def _group(result: Result, group: Group) -> Iterator[str]:
         yield from (f"- Row {rows}: **{check.verdict}**, {escaped(sections.evidence(check))}" for rows, check in checks)
     if drifts := sections.drift_lines(result, group):
         yield from ("", f"### {sections.DRIFT}", "", *(f"- Row {k}: `{bars}` {text}" for k, bars, text in drifts))
+    if continuations := sections.continuation_lines(result, group):
+        yield from (
+            "",
+            f"### {escaped(sections.CONTINUATIONS)}",
+            *markdown_table([("rows", "", "text"), *continuations]),
+        )
     if changed := sections.changed_lines(result, group, MOST_CHANGES):
         yield from ("", "### Answers that changed from the baseline's", "")
         yield from (

@@ -22,6 +22,8 @@ from edgeproof.schema.result import ChangedAnswer, Check, Checks, Divergence, Gr
 
 BAR_LEVELS_DB = (60, 40, 30, 20, 15, 10, 5)
 REAL_TIME = "Real-time factor: the time taken over the audio's length; below 1 keeps up"
+DIFFERS = "[>]"
+CONTINUATIONS = f"Greedy continuations; {DIFFERS} marks the first token that is not the baseline's"
 DRIFT = "Error along the recording; taller is worse"
 SUMMARY_HEADINGS = ("model", "best variant", "route", "p50 ms", "speed-up", "pass", "fail", "verdict")
 
@@ -58,6 +60,7 @@ def _check_heading(name: str, check: Check) -> str:
         "accuracy": f"Accuracy: on {check.samples:,} labelled samples",
         "offload": "Offload: by --require-offload",
         "timed": f"Timed calls: against {check.against}",
+        "tokenizer": f"Tokenizer: against {check.against}",
         "drift": f"Drift: along the recording, against {check.against}",
     }[name]
 
@@ -100,6 +103,21 @@ def changed_lines(result: Result, group: Group, most: int) -> list[tuple[str, st
     if len(lines) > most:
         counts = ", ".join(f"{row.changed_count} in row {k}" for k, row in rows.items() if row.changed_count)
         lines[most:] = [("", "and more", f"{counts}; --json lists them")]
+    return lines
+
+
+def continuation_lines(result: Result, group: Group) -> list[tuple[str, str, str]]:
+    """Return the prompt and each different greedy continuation, with a mark before the first token that differs."""
+    if group.continuation is None:
+        return []
+    about: dict[tuple[int | None, str], list[int]] = {(None, group.continuation.text): []}
+    for number, row in rows_of(result, group).items():
+        if own := row.continuation:
+            same = own.text if own.first_difference is None else own.text[: own.shared_characters] + DIFFERS
+            about.setdefault((own.first_difference, same + own.text[own.shared_characters :]), []).append(number)
+    lines = [("", "prompt", group.continuation.prompt)]
+    for (place, text), rows in about.items():
+        lines.append((numbers(rows), "baseline" if place is None else f"token {place + 1}", text))
     return lines
 
 

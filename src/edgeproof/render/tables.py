@@ -48,7 +48,7 @@ def _top5(versus: VersusCpu | None) -> str:
 def device_lines(result: Result, group: Group) -> list[tuple[str, str]]:
     about: dict[str, list[int]] = {}
     for number, row in rows_of(result, group).items():
-        if (row.placement.accelerator or row.placement.browser) and row.runtime:
+        if (row.placement.accelerator or row.placement.browser or row.placement.build_features) and row.runtime:
             about.setdefault(_device(row), []).append(number)
     return [(numbers(tuple(rows)), text) for text, rows in about.items()]
 
@@ -56,6 +56,11 @@ def device_lines(result: Result, group: Group) -> list[tuple[str, str]]:
 def _device(row: Row) -> str:
     placement = row.placement
     text = ", ".join(filter(None, dict.fromkeys([placement.device, placement.api, placement.imitation])))
+    if placement.build_features is not None:
+        splits = f"; {placement.ops_on_device} of {placement.ops} layers, {placement.partitions} graph splits"
+        return (
+            f"{text}{splits if placement.ops else ''}; {row.runtime}, built with {' '.join(placement.build_features)}"
+        )
     if placement.browser:
         halves = (
             f", with{'out' if 'shader-f16' not in placement.features else ''} shader-f16"
@@ -67,6 +72,31 @@ def _device(row: Row) -> str:
         return text
     whose = "the host's memory" if placement.software else "memory"
     return f"{text}; {whose} in use {placement.memory_before_mb:,.0f} -> {placement.memory_after_mb:,.0f} MB"
+
+
+GENERATION = "Tokens a second, with 95 % intervals, and decoding by the tokens in the cache"
+
+
+def generation_table(result: Result, group: Group) -> list[list[str]]:
+    found = {k: (each, row) for k, row in rows_of(result, group).items() if (each := row.generation) and row.calls}
+    depths = sorted({depth.tokens for each, _ in found.values() for depth in each.by_depth})
+
+    def span(value: float | None, interval: tuple[float, float] | None) -> str:
+        return figure(value) + (f" ({'-'.join(map(figure, interval))})" if interval else "")
+
+    lines = [
+        [
+            str(number),
+            span(each.ttft_ms, each.ttft_ms_interval),
+            span(each.prefill_tps, each.prefill_tps_interval),
+            span(each.decode_tps, each.decode_tps_interval),
+            *(figure(next((own.decode_tps for own in each.by_depth if own.tokens == d), None)) for d in depths),
+            row.placement.cache or NOTHING,
+        ]
+        for number, (each, row) in found.items()
+    ]
+    headings = ["#", "first token, ms", "prefill", "decode", *(f"at {depth:,}" for depth in depths), "cache"]
+    return [headings, *lines] if lines else []
 
 
 def profiles(result: Result, group: Group) -> dict[int, Profile]:

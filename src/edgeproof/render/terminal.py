@@ -70,6 +70,9 @@ def _group_lines(result: Result, group: Group) -> Iterator[Text]:
         yield Text("Devices")
         yield from columns(named, indent=2)
         yield from columns(tables.accelerator_table(result, group), indent=2, headings=1)
+    if speeds := tables.generation_table(result, group):
+        yield Text(tables.GENERATION)
+        yield from columns(speeds, indent=2, headings=1)
     if factors := sections.real_time_lines(result, group):
         yield Text(sections.REAL_TIME)
         yield from columns(factors, indent=2)
@@ -82,6 +85,9 @@ def _group_lines(result: Result, group: Group) -> Iterator[Text]:
     if drifts := sections.drift_lines(result, group):
         yield Text(sections.DRIFT)
         yield from columns(drifts, indent=2)
+    if continuations := sections.continuation_lines(result, group):
+        yield Text(sections.CONTINUATIONS)
+        yield from columns(continuations, indent=2)
     if changed := sections.changed_lines(result, group, MOST_CHANGES):
         yield Text("Answers that changed from the baseline's")
         yield from columns(changed, indent=2)

@@ -23,6 +23,9 @@ ONCE = (
     events.Checked,
     events.Sampled,
     events.Stepped,
+    events.Prompted,
+    events.Continued,
+    events.Deepened,
     events.Loaded,
     events.Memory,
     events.GroupEnded,
@@ -133,6 +136,8 @@ class _EventChecker:
                 self.referenced[group, event.variant] = event.route is not None
             case events.Compared():
                 self._compared(event)
+            case events.Forced():
+                self._forced(event)
             case events.Answered():
                 self.answered[group, event.row].update(sample for sample, top in event.answers.items() if top)
                 for row in (None, event.row):
@@ -203,6 +208,15 @@ class _EventChecker:
             before = len(known)
             known.update(more)
             _require(len(known) == before + len(more), "a sample is compared twice")
+
+    def _forced(self, event: events.Forced) -> None:
+        record = self.header.groups[event.group]
+        subjects = range(len(record.variants)) if event.kind == "precision" else self.rows[event.group]
+        _require(self._has(events.Prompted, event.group) and event.subject in subjects, "what was compared is missing")
+        known = self.samples[event.group, event.kind, event.subject]
+        _require(event.sample not in known and event.sample < record.samples, "a passage is compared twice")
+        _require(len(event.places) == len(event.kl) == len(event.same), "some tokens are missing")
+        known.add(event.sample)
 
     def _checked(self, group: int) -> None:
         count = self.header.groups[group].samples

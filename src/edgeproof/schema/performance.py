@@ -174,6 +174,9 @@ class Placement(Struct, frozen=True):
     # For an Edge TPU: its real clock setting, where that is known, and the speed of its USB link.
     performance: Literal["Low", "Medium", "High", "Max"] | None = None
     link_mbps: Amount | None = None
+    # For a language model: the type of its cache, and the CPU features that llama.cpp was built with.
+    cache: str | None = None
+    build_features: list[str] | None = None
 
     @property
     def short_device(self) -> str:
@@ -195,6 +198,27 @@ class Placement(Struct, frozen=True):
     def proven(self) -> bool:
         """Whether the time is known to be that of the real device that the route names."""
         return not self.software and (self.evidence == "observed" or not self.accelerator)
+
+
+class Depth(Struct, frozen=True):
+    """The speed of decoding with this many tokens in the cache, from a few steps in one process."""
+
+    tokens: Count
+    decode_tps: Amount
+
+
+class Generation(Struct, frozen=True):
+    """A language model's speed. The time to the first token is that of a warm prefill. The intervals are 95 %."""
+
+    prompt_tokens: Count
+    new_tokens: Count
+    ttft_ms: Amount | None
+    prefill_tps: Amount | None
+    decode_tps: Amount | None
+    ttft_ms_interval: tuple[Amount, Amount] | None
+    prefill_tps_interval: tuple[Amount, Amount] | None
+    decode_tps_interval: tuple[Amount, Amount] | None
+    by_depth: list[Depth]
 
 
 class VersusCpu(Struct, frozen=True):

@@ -16,6 +16,7 @@ from edgeproof.schema.values import Portion, Position
 
 LOCAL = "local"
 # The options of a route whose value is a file or a folder.
+MOST_TOKENS = 2**20
 PATH_OPTIONS = ("python", "library", "compiler", "dispatch", "runtime", "tarball", "rtl")
 TASK_NAMES = (
     "classification", "multilabel", "detection", "keypoints", "segmentation", "ctc", "token-classification",
@@ -173,6 +174,17 @@ class Inputs(Struct, frozen=True):
         Setting(
             values.text, "FILE", "a tokenizer.json or vocab.txt (default: the one beside the model)", path="tokenizer"
         ),
+    ] = None
+    prompt_tokens: Annotated[
+        Count | None,
+        Setting(values.whole(1, MOST_TOKENS), "N", "for a language model's prefill (default: 128)", public=True),
+    ] = None
+    new_tokens: Annotated[
+        Count | None, Setting(values.whole(1, MOST_TOKENS), "N", "that it then decodes (default: 32)", public=True)
+    ] = None
+    check_tokens: Annotated[
+        Count | None,
+        Setting(values.whole(1, MOST_TOKENS), "N", "of the text that it is checked on (default: 640)", public=True),
     ] = None
     preprocess: Annotated[
         str | None,
@@ -533,7 +545,11 @@ PARTS: dict[type[Struct], str] = {
     Loads: "loads",
 }
 # The settings that say how a sample becomes a tensor.
-PREPROCESSING = [name for name, each in SETTINGS.items() if each.section == "inputs" and each.tune and name != "inputs"]
+PREPROCESSING = [
+    name
+    for name, each in SETTINGS.items()
+    if each.section == "inputs" and each.tune and name != "inputs" and not name.endswith("_tokens")
+]
 # Those that `convert` takes.
 CONVERT_SETTINGS = [
     *(name for name, each in SETTINGS.items() if each.section in ("inputs", "variants", "checks") and each.tune),

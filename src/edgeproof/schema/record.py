@@ -309,6 +309,60 @@ class Stepped(Tagged, frozen=True, tag="stepped"):
     states: list[str] = []
 
 
+class Prompted(Tagged, frozen=True, tag="prompted"):
+    """The group is a language model with a cache. Its samples are passages, and its timed inferences decode steps."""
+
+    group: Count
+    prompt_tokens: Count
+    new_tokens: Count
+
+
+class Forced(Tagged, frozen=True, tag="forced"):
+    """A comparison of distributions at some places of a passage. `subject` is a variant for "precision", else a row.
+
+    `surprise` has how much less likely each true next token became, in nats. Without a reference, all is empty.
+    """
+
+    group: Count
+    kind: Literal["runtime", "precision", "overall"]
+    subject: Count
+    sample: Count
+    places: list[Count] = []
+    kl: list[Amount] = []
+    same: list[bool] = []
+    surprise: list[Signed] = []
+    fault: str = ""
+
+
+class Tokenized(Tagged, frozen=True, tag="tokenized"):
+    """How many of the text's tokens a variant's own tokenizer changes, and the special ones that each puts first."""
+
+    group: Count
+    variant: Count
+    tokens: Count
+    changed: Count
+    start: list[Count]
+    baseline_start: list[Count]
+
+
+class Continued(Tagged, frozen=True, tag="continued"):
+    """A greedy continuation: a row's or, without one, that of the baseline's reference."""
+
+    group: Count
+    row: Count | None
+    prompt: str
+    text: str
+    first_difference: Count | None
+    shared_characters: Count
+
+
+class Deepened(Tagged, frozen=True, tag="deepened"):
+    """The times of some decode steps, by the tokens that were in the cache."""
+
+    row: Count
+    times_ns: dict[Count, list[Count]]
+
+
 class Loaded(Tagged, frozen=True, tag="loaded"):
     row: Count
     set: Count
@@ -337,6 +391,9 @@ class Block(Tagged, frozen=True, tag="block"):
     samples: list[Count] = []
     # For a workload of several steps: how long each named phase took, each time that it occurred.
     phases_ns: dict[str, list[Count]] = {}
+    # For decode steps: the tokens in the cache before each, and the KL of those that were checked from that outcome.
+    depths: list[Count] = []
+    kl: list[Amount] = []
 
 
 class Verified(Tagged, frozen=True, tag="verified"):
@@ -463,6 +520,11 @@ Event = (
     | Checked
     | Sampled
     | Stepped
+    | Prompted
+    | Forced
+    | Tokenized
+    | Continued
+    | Deepened
     | Loaded
     | Block
     | Verified

@@ -8,6 +8,7 @@ from edgeproof.notes import Note
 from edgeproof.schema.performance import (
     DeviceProfile,
     Engine,
+    Generation,
     Latency,
     Load,
     Placement,
@@ -71,6 +72,7 @@ class Checks(Struct, frozen=True):
     offload: Check | None = None
     timed: Check | None = None
     drift: Check | None = None
+    tokenizer: Check | None = None
 
     @property
     def made(self) -> dict[str, Check]:
@@ -144,6 +146,18 @@ class Language(Struct, frozen=True):
     kl_p99: Amount
     same_token: Amount
     perplexity_ratio: Amount | None
+
+
+class Continuation(Struct, frozen=True):
+    """The text that follows a prompt if the likeliest token is always taken.
+
+    `first_difference` counts the tokens that it shares with the baseline's, and `shared_characters` their text.
+    """
+
+    prompt: str
+    text: str
+    first_difference: Count | None
+    shared_characters: Count
 
 
 class ChangedAnswer(Struct, frozen=True):
@@ -326,6 +340,8 @@ class Row(Struct, frozen=True):
     # For audio: the time that it took over the length of the audio that it took in. Below 1, it keeps up.
     real_time_factor: Amount | None = None
     drift: Drift | None = None
+    generation: Generation | None = None
+    continuation: Continuation | None = None
 
 
 class Variant(Struct, frozen=True):
@@ -354,6 +370,8 @@ class Group(Struct, frozen=True):
     samples: Count
     variants: list[Variant]
     notes: list[Note]
+    # For a language model, that of the baseline's reference.
+    continuation: Continuation | None = None
 
 
 class Micro(Struct, frozen=True):

@@ -14,9 +14,12 @@ from edgeproof.schema.ranges import Count, Magnitude
 
 # Recipes: how to convert a float model, and their text form `PRECISION[:PART]`.
 
-PRECISIONS = ("repaired", "fp16", "int8", "int8-7bit", "int8-full", "int8-dynamic", "int8-dynamic-7bit")
+GENERAL_PRECISIONS = ("repaired", "fp16", "int8", "int8-7bit", "int8-full", "int8-dynamic", "int8-dynamic-7bit")
+WEIGHTS_ONLY = ("int8-weights", "int4")
+GGUF_PRECISIONS = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0")
+PRECISIONS = (*GENERAL_PRECISIONS, *WEIGHTS_ONLY, *GGUF_PRECISIONS)
 OTHER_NAMES = {"float16": "fp16", "f16": "fp16", "half": "fp16", "dynamic": "int8-dynamic", "int8-static": "int8"}
-OTHER_NAMES |= {"fp32": "repaired"}
+OTHER_NAMES |= {"fp32": "repaired"} | {name.replace("_", "-"): name for name in GGUF_PRECISIONS}
 STATIC = ("int8", "int8-7bit", "int8-full")
 # What --to takes: formats, and the devices whose files we can make.
 CONVERTIBLE = ("onnx", "tflite", "openvino", "ncnn", "edgetpu")
@@ -71,7 +74,8 @@ def read_recipe(text: str) -> Recipe:
     recipe = Recipe(OTHER_NAMES.get(name, name), part, clipped="clipped" in words, smoothed="smoothed" in words)
     if recipe.precision not in PRECISIONS:
         raise Refusal(f"There is no precision {written!r}.", suggest(name, PRECISIONS))
-    if (recipe.clipped and recipe.precision not in STATIC) or (recipe.smoothed and "int8" not in recipe.precision):
+    smoothable = "int8" in recipe.precision and recipe.precision not in WEIGHTS_ONLY
+    if (recipe.clipped and recipe.precision not in STATIC) or (recipe.smoothed and not smoothable):
         raise Refusal(
             f"There is no precision {written!r}.", "Any int8 can be -smoothed, and int8 or int8-7bit can be -clipped."
         )

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from edgeproof.analysis.advice import PLAN, SCRIPT, file_name
 from edgeproof.analysis.analyze import analyze
+from edgeproof.execute.generation.text import TextFeed
 from edgeproof.formats.description import Model
 from edgeproof.formats.read import read_model, side_files
 from edgeproof.inputs.feed import Feed
@@ -87,10 +88,14 @@ def write_script(
     folder: Path, model: Model, route: Route, feed: Feed, variant: int, sample: int, again: str = PLAN
 ) -> None:
     """Write the script that runs a variant of the feed from this folder, and a sample for it."""
-    values = zip((tensor.name for tensor in model.inputs), feed.sample(sample)[variant], strict=True)
-    store.write_arrays(folder / SAMPLE, dict(values))
+    names = (port.tensor.name for port in feed.ports(variant))
+    store.write_arrays(folder / SAMPLE, dict(zip(names, feed.sample(sample)[variant], strict=True)))
     shapes = [tuple(-1 if k in p.varying else size for k, size in enumerate(p.sizes)) for p in feed.ports(variant)]
-    text = script_text(model, Path(model.path).name, route, shapes, feed.describe_inputs(variant), again)
+    decoder, inputs = None, feed.describe_inputs(variant)
+    if isinstance(feed, TextFeed):
+        decoder, inputs = feed.decoders[variant], ["tokens: the ids of a prompt, which it continues greedily"]
+        shapes = [tuple(size or -1 for size in tensor.shape or ()) for tensor in model.inputs]
+    text = script_text(model, Path(model.path).name, route, shapes, inputs, again, decoder)
     (folder / SCRIPT).write_text(text, "utf-8")
 
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from edgeproof.analysis.naming import group_name
 from edgeproof.errors import Refusal, in_one_line, listing
 from edgeproof.execute import route_selection
+from edgeproof.execute.generation.text import CHECK_TOKENS, TextFeed, generates, require_fitting
 from edgeproof.execute.group import new_header, print_link
 from edgeproof.execute.making import (
     JUDGING,
@@ -69,7 +70,14 @@ class Job:
         shipped = Shipped(fetched.source, progress)
 
         def feed_for(models: list[Model], inputs: Inputs) -> Feed:
+            if generates(plan, self.model):
+                return TextFeed(plan, models, inputs, [shipped] * len(models), progress)
             return Feed(models, inputs, plan.seed, preprocess, [shipped] * len(models))
+
+        if generates(plan, self.model):
+            require_fitting(plan)
+            # The search and the confirmation each get as many as a run.
+            plan = replace(plan, inputs=replace(plan.inputs, check_tokens=plan.inputs.check_tokens or 2 * CHECK_TOKENS))
 
         self._feed_for, self._feed_of = feed_for, partial(feed_for, [self.model])
         if (feed := self._feed_of(plan.inputs)).has_video and plan.inputs.frames is None:
@@ -81,6 +89,8 @@ class Job:
         if feed.generated and any(read_recipe(text).calibrated for text in plan.making.precision):
             calibration_feed(plan, feed, self._feed_of, None if plan.making.calibration else JUDGING)
         self._default, self._routes, machine = _routes(plan, self.model, self._formats, progress)
+        if goal == "throughput" and feed.generates:
+            raise Refusal("A language model is tuned for one sequence at a time.", "Leave out --goal throughput.")
         if goal != "throughput" and (streamed := [route for route in self._routes if route.streams > 1]):
             raise Refusal(
                 f"{streamed[0]} has streams, which make no call quicker.", "Add --goal throughput, or leave them out."
@@ -107,6 +117,8 @@ class Job:
             raise NoRoute(
                 f"{self.plan.variants[0]} cannot be exported. {reason}", "Export it to ONNX yourself."
             ) from None
+        if self._feed.generates:
+            return Priors(model, 0, self.header.machine, self._routes, self.goal, named, self._formats, generates=True)
         shapes = {tensor.name: shape for tensor, shape in zip(model.inputs, self._feed.shapes(0), strict=True)}
         share = convolution_share(read_graph(model, shapes).nodes)
         return Priors(model, share, self.header.machine, self._routes, self.goal, named, self._formats)

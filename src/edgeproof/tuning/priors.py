@@ -18,6 +18,8 @@ OPTIONS = {
     "ort:cpu": [("optimize", "extended")],
     "ort:gpu": [("preferredLayout", "NCHW")],
     "ort:tensorrt": [("trt_fp16_enable", "1")],
+    "ggml:cpu": [("flash_attention", "0"), ("cache", "q8_0")],
+    "ggml:gpu": [("flash_attention", "0")],
     "openvino:cpu": [("precision", "f32"), ("precision", "bf16")],
 }
 SAFE_INT8 = ("safe_int8", "1")
@@ -69,6 +71,8 @@ class Priors:
     named: Sequence[Recipe] = ()
     # The formats that the winner may have, as a recipe names them. `model` is the ONNX export of a PyTorch source.
     formats: Sequence[str] = ("",)
+    # Whether it is a language model with a cache.
+    generates: bool = False
 
     def _format(self, recipe: Recipe | None) -> str:
         return (recipe and recipe.to) or self.model.format
@@ -105,6 +109,10 @@ class Priors:
     def _precisions(self, to: str, can_calibrate: bool) -> list[Recipe]:
         if self.named:
             return [recipe for recipe in self.named if recipe.lossy]
+        if self.generates:  # Decoding is bound by the bytes of the weights.
+            return list(
+                map(Recipe, ("q4_0", "q4_k_m", "q6_k", "q8_0") if self.model.gguf else ("int4", "int8-weights"))
+            )
         readers = self._readers(to or self.model.format)
         accelerated = any(routes.device_of(route).accelerator for route in readers)
         # A CPU widens fp16 weights as it loads them, and a GPU narrows fp32 ones.
@@ -151,7 +159,7 @@ class Priors:
 
     def more_exact(self, recipe: Recipe, route: Route) -> Iterator[tuple[Recipe, Route]]:
         """Yield the versions of a recipe that may lose less at about the same speed, the likeliest first."""
-        if "int8" not in recipe.precision:
+        if "int8" not in recipe.precision or self.generates:
             return
         if self._format(recipe) != "tflite" and self._multiplies and not recipe.smoothed:
             yield (recipe := replace(recipe, smoothed=True)), route

@@ -9,8 +9,9 @@ from edgeproof.analysis.advice import PLAN
 from edgeproof.formats.description import Model
 from edgeproof.schema.plan import Route
 from edgeproof.worker import ncnn_param
-from edgeproof.worker.messages import Spec
-from edgeproof.worker.runtimes import ncnn, openvino
+from edgeproof.worker.drivers import llama
+from edgeproof.worker.messages import DecoderSpec, Spec
+from edgeproof.worker.runtimes import decoding, ncnn, openvino
 from edgeproof.worker.runtimes.litert.interpreter import RESOLVERS
 from edgeproof.worker.runtimes.ort import GENERAL, providers
 from edgeproof.worker.runtimes.ort.providers import spelled
@@ -23,6 +24,7 @@ DEVICES = {
     "openvino": ("cpu", "gpu", "npu"),
     "litert": ("cpu", "builtin", "reference", "gpu"),
     "ncnn": ("cpu", "gpu"),
+    "ggml": ("cpu", "gpu"),
 }
 FRAME = '''"""Runs the model. `load()` gives a function from a dict of inputs to a dict of outputs."""
 
@@ -73,6 +75,22 @@ def run(inputs):
 
 return run"""
 
+GREEDY = """
+def run(values, count=16):
+    tokens, past, found = values["tokens"][0], 0, []
+    cache = {{name: np.zeros(shape, dtype) for name, _, dtype, shape in caches}}
+    for _ in range(count):
+        total = past + len(tokens)
+        roles = dict(tokens=tokens, positions=np.arange(past, total), mask=np.ones(total), segments=0 * tokens)
+        roles.update(branch=past > 0, zero=0)
+        outputs = step({{name: np.array(roles[role], dtype, ndmin=rank) for name, role, dtype, rank in fed}} | cache)
+        cache = {{name: outputs[present] for name, present, _, _ in caches}}
+        tokens, past = outputs[{logits!r}][0, -1:].argmax(-1), total
+        found += tokens.tolist()
+    return {{"tokens": np.array(found)}}
+
+return run"""
+
 NCNN_HELPERS = """import ncnn
 
 
@@ -101,20 +119,62 @@ def pinned(route: Route, kernels: Collection[str]) -> Route:
 
 
 def script_text(
-    model: Model, file: str, route: Route, shapes: list[tuple[int, ...]], inputs: Sequence[str], again: str = PLAN
+    model: Model,
+    file: str,
+    route: Route,
+    shapes: list[tuple[int, ...]],
+    inputs: Sequence[str],
+    again: str = PLAN,
+    decoder: DecoderSpec | None = None,
 ) -> str:
     """Return the script's source. `shapes` has -1 where samples differ, and `inputs` says how each is prepared.
 
     `again` is what to give `edgeproof run` to check the file elsewhere.
     """
     generators = {"ort": _ort, "openvino": _openvino, "litert": _litert, "ncnn": _ncnn}
-    imports, body = generators[route.runtime](model, route, shapes)
+    imports, body = generators[route.runtime](model, route, shapes) if route.runtime != "ggml" else _ggml(route)
+    if decoder and not model.gguf:
+        body = _with_cache(body, decoder)
     main = ONE_CALL if route.streams == 1 else STREAMS.format(loading=f"[load() for _ in range({route.streams})]")
     # Escaped, since a line break in a tensor's name would end the comment.
     comments = "\n".join(f"#   {each.encode('unicode_escape').decode()}" for each in inputs)
     code = "    " + "\n    ".join(body)
     text = FRAME.format(inputs=comments, again=again, imports=imports, file=file, sample=SAMPLE, main=main, body=code)
     return (text if "os." in imports else text.replace("import os\n", "", 1)).replace("\n    \n", "\n\n")
+
+
+def _ggml(route: Route) -> tuple[str, list[str]]:
+    """Return lines for llama-cpp-python, with the flags that mean the same to llama.cpp's own programs."""
+    layers = int(route.options.get("layers", 999)) if route.device == "gpu" else 0
+    cache, attention = route.options.get("cache", "f16"), route.options.get("flash_attention") != "0"
+    flags = f"-t {route.threads} {f'-ngl {layers}' if layers else '-dev none'} -ctk {cache} -ctv {cache}"
+    settings = f"n_threads={route.threads}, n_threads_batch={route.threads}, n_gpu_layers={layers}"
+    kinds = f"type_k={llama.TYPES[cache]}, type_v={llama.TYPES[cache]}"
+    return "from llama_cpp import Llama", [
+        f"# For llama-cli or llama-server: {flags} -fa {'on' if attention else 'off'}",
+        f"settings = dict({settings}, flash_attn={attention}, {kinds})",
+        "model = Llama(MODEL, n_ctx=2048, verbose=False, **settings)",
+        "",
+        "def run(values, count=16):",
+        "    tokens = model.generate(values['tokens'][0].tolist(), top_k=1)",
+        "    return {'tokens': np.array([next(tokens) for _ in range(count)])}",
+        "",
+        "return run",
+    ]
+
+
+def _with_cache(body: list[str], decoder: DecoderSpec) -> list[str]:
+    """Return lines that continue a prompt greedily, around those that give a function for one step."""
+    inputs = [(each["tensor"], each["role"], each["dtype"], each["rank"]) for each in decoder["inputs"]]
+    caches = [(c["past"], c["present"], c["dtype"], decoding.empty(c).shape) for c in decoder["caches"]]
+    return [
+        "def load_step():",
+        *(f"    {line}" if line else "" for line in body),
+        "",
+        f"step, fed = load_step(), {inputs!r}",
+        f"caches = {caches!r}",
+        *GREEDY.format(logits=decoder["logits"]).splitlines(),
+    ]
 
 
 def _ort(model: Model, route: Route, shapes: list[tuple[int, ...]]) -> tuple[str, list[str]]:

@@ -79,7 +79,12 @@ class Search:
         if self.goal == "size" or not candidate.file.lossy:
             return False
         plain = (c for c in self.trials.candidates if c.ran and not c.file.lossy and c.route == candidate.route)
-        return bool(candidate.kernels) and any(each.kernels == candidate.kernels for each in plain)
+        # llama.cpp's arithmetic on a GPU is the same for every file.
+        return (
+            bool(candidate.kernels)
+            and not self.priors.generates
+            and any(each.kernels == candidate.kernels for each in plain)
+        )
 
     def accepts(self, candidate: Candidate) -> bool:
         """Return whether a candidate is trusted, has passed with room to spare, or lacks only more samples."""

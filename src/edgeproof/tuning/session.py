@@ -44,6 +44,8 @@ FIRST_LOOK = 0.15
 # reference for its rounding noise. LiteRT's reference kernels are many times slower than its default ones.
 CALLS_A_SAMPLE, SLOW_CALLS_A_SAMPLE, READING_SECONDS = 3, 20, 0.01
 CALLS_A_SET = 10
+# A passage costs about this many decode steps.
+PASSAGE_STEPS = 40
 ENOUGH_FOR_LOSSLESS = 16
 CLOSING_SECONDS = 2
 # The samples that candidates are timed on: more where their shapes differ, and where their values may matter.
@@ -63,6 +65,7 @@ class Session:
         self.count = len(feed.distinct)
         self.needed = 2 * self.fewest if plan.making.calibration else needed_for_int8(self.fewest)
         self.enough = plan.making.calibrate_generated if feed.generated else self.count >= self.needed
+        self.enough = self.enough and not feed.generates
         self.recipes = [] if why_not_convertible(priors.model) else priors.recipes(self.enough)
         self.calibrates = bool(self.recipes) and self.enough and not plan.making.calibration
         shares = self._shares(self.count, self.count)
@@ -189,6 +192,7 @@ class Session:
             rows = (each.row for each in trials.candidates if each.row and each.row.latency_ms.p50)
             inference = next((row.latency_ms.p50 or 0 for row in rows), 0) / 1000
             calls = SLOW_CALLS_A_SAMPLE if format_of(self.maker.model).slow_reference else CALLS_A_SAMPLE
+            calls *= PASSAGE_STEPS if self.feed.generates else 1
             trials.sample_seconds = READING_SECONDS + calls * inference / min(2, self.priors.machine.cores)
 
         def affordable(seconds: float) -> int:
@@ -229,7 +233,8 @@ class Session:
     def _timing(self, rows: Sequence[Candidate]) -> float:
         """Return the seconds that the minimum number of sets takes. A set's process costs about half a trial."""
         seen = [each.row for each in rows if each.row]
-        milliseconds = sum((row.load_ms or 0) + CALLS_A_SET * (row.latency_ms.p50 or 0) for row in seen)
+        calls = 2 * PASSAGE_STEPS if self.feed.generates else CALLS_A_SET
+        milliseconds = sum((row.load_ms or 0) + calls * (row.latency_ms.p50 or 0) for row in seen)
         return speed.MIN_SETS * (0.5 * max(1, self.trials.fixed_seconds) * len(rows) + milliseconds / 1000)
 
     def _deadline(self) -> float:
@@ -318,7 +323,7 @@ class Session:
         found, shares = {}, self.search.shares
         if refusal := why_not_convertible(self.priors.model):
             found["no-precisions"] = f"{refusal.problem} No lower precision was tried."
-        elif not self.enough and (lacks := self._lacks()):
+        elif not self.enough and not self.feed.generates and (lacks := self._lacks()):
             given = "Generated data cannot serve" if self.feed.generated else f"There are {self.count}"
             found["too-few-samples"] = (
                 f"{lacks} {given}; give more with --inputs{' or --frames' if self.feed.has_video else ''}."

@@ -15,14 +15,14 @@ from msgspec.structs import replace
 
 from edgeproof.errors import Refusal, listing, plural
 from edgeproof.formats.base import format_of
-from edgeproof.formats.description import Model, Tensor
+from edgeproof.formats.description import Model, Shape, Tensor
 from edgeproof.formats.graph import Node
 from edgeproof.formats.read import read_graph, read_model
 from edgeproof.inputs.feed import Feed
 from edgeproof.inputs.slots import Array
 from edgeproof.progress import Progress
 from edgeproof.schema import store
-from edgeproof.schema.values import Recipe
+from edgeproof.schema.values import GGUF_PRECISIONS, WEIGHTS_ONLY, Recipe
 from edgeproof.variants import cache
 from edgeproof.variants.converter import Converter, NotMade
 from edgeproof.worker import scratch
@@ -94,7 +94,7 @@ def _head(nodes: Sequence[Node]) -> set[int]:
 
 
 MOST_CALIBRATION_SAMPLES = 100
-FORMATS = ("onnx", "tflite")
+FORMATS = ("onnx", "tflite", "gguf")
 Adapt = Callable[[list[Array]], list[Array]]
 
 
@@ -109,8 +109,21 @@ def why_not_convertible(model: Model) -> Refusal | None:
     if model.format not in FORMATS or model.compiled_for:
         kind = f"compiled for an {model.compiled_for}" if model.compiled_for else format_of(model).title
         return Refusal(f"No variants can be made of {name}, which is {kind}.", "Give its float ONNX or TFLite source.")
-    if not set(model.precision.split("+")) <= {"fp32", "fp16-weights"}:
+    if not set(model.precision.split("+")) <= {"fp32", "fp16-weights", *["bf16-weights"] * bool(model.gguf)}:
         return Refusal(f"{name} is {model.precision} already.", "Lower precisions are made from the fp32 model.")
+    return None
+
+
+def why_unfit(recipe: Recipe, model_format: str, generates: bool) -> Refusal | None:
+    """Return why a precision is not for a format, or for a language model with a cache."""
+    if model_format == "gguf" and (recipe.precision not in (*GGUF_PRECISIONS, "fp16") or recipe.part):
+        return Refusal(f"A GGUF file cannot become {recipe}.", f"Choose from: {listing(GGUF_PRECISIONS)}.")
+    if model_format != "gguf" and recipe.precision in GGUF_PRECISIONS:
+        return Refusal(f"{recipe.precision} is a precision of GGUF files.", "Give a float GGUF file, or use int4.")
+    if recipe.precision in WEIGHTS_ONLY and model_format != "onnx":
+        return Refusal(f"{recipe.precision} is made only of ONNX files.", "Use int8-dynamic.")
+    if generates and recipe.calibrated:
+        return Refusal(f"{recipe} is calibrated, which a language model with a cache cannot be.", "Use int4.")
     return None
 
 
@@ -151,12 +164,17 @@ class Maker:
         self.model, self.progress, self._adapt = model, progress, adapt or list
         self.calibration: Feed | None = None
         self.converter = Converter(f"for_{model.format}", progress)
-        self._shapes = [value.shape for value in adapt(feed.sample(0)[0])] if adapt else feed.shapes(0)
-        self._dynamic = any(t.shape is None or None in t.shape for t in model.inputs)
+        # A language model keeps its shapes, and its graph as the exporter made it for its runtime.
+        self._as_it_is = feed.generates
+        self._shapes: Sequence[Shape | None] = [tensor.shape for tensor in model.inputs]
+        if not self._as_it_is:
+            self._shapes = [value.shape for value in adapt(feed.sample(0)[0])] if adapt else feed.shapes(0)
+        self._dynamic = not self._as_it_is and any(t.shape is None or None in t.shape for t in model.inputs)
         self.may_fix = self._dynamic and not feed.shapes_vary
         self._fix_shapes = fix_shapes and self.may_fix
         # A TFLite file is folded when it is converted, so only its shapes can need a repair.
-        self.may_repair = model.format == "onnx" or (model.format == "tflite" and self._fix_shapes)
+        repairable = model.format == "onnx" or (model.format == "tflite" and self._fix_shapes)
+        self.may_repair = repairable and not self._as_it_is
         self._held = ExitStack()
         # By whether the shapes are fixed.
         self._repairs: dict[bool, tuple[Model, list[str]]] = {}
@@ -226,7 +244,7 @@ class Maker:
                 _require_same_inputs(self.model, out)
             return changes
 
-        if fix not in self._repairs and (self.model.format == "onnx" or fix):
+        if fix not in self._repairs and not self._as_it_is and (self.model.format == "onnx" or fix):
             made_from = _origin(self.model) | {"repair": True, "shapes": self._shapes if fix else None}
             path, changes = cache.obtain(
                 made_from, self.name(Recipe("repaired", fixed=fix and not self._fix_shapes)), repair

@@ -84,7 +84,9 @@ def _choose_interpreter(source: str, needed: Sequence[str], script: Path | None,
 
 def loader_hash() -> str:
     """Return the hash of our code that builds a module, on which all that is cached of one depends."""
-    return sha256_of(Path(runtimes.__file__).with_name("torch_modules.py"))
+    return "".join(
+        sha256_of(Path(runtimes.__file__).with_name(name)) for name in ("torch_modules.py", "torch_cache.py")
+    )
 
 
 def describe(source: str, progress: Progress, sha256: str | None) -> Fetched:

@@ -14,9 +14,11 @@ from edgeproof.formats.read import read_model
 from edgeproof.inputs.feed import Feed
 from edgeproof.inputs.slots import Array
 from edgeproof.progress import Progress
+from edgeproof.schema.plan import Route
 from edgeproof.schema.values import Recipe
 from edgeproof.variants.conversion import FIXED, Conversion, Converted, Run, Sample, adapted
 from edgeproof.variants.converter import NotMade
+from edgeproof.variants.llama import quantize
 from edgeproof.variants.maker import Made, Maker
 from edgeproof.variants.sources import export_onnx
 
@@ -26,7 +28,7 @@ NO_NCNN_INT8 = "ncnn's int8 needs its tools ncnn2table and ncnn2int8, which no p
 class Workshop:
     """`feed` gives the shapes. `samples(fixed)` gives those that prove a conversion, in one shape if `fixed`.
 
-    `calibration` has the source's samples to calibrate on, and may be set later.
+    `calibration` has the source's samples to calibrate on, and may be set later. `llama` quantizes GGUF files.
     """
 
     def __init__(
@@ -37,7 +39,9 @@ class Workshop:
         samples: Callable[[bool], list[Sample]],
         run: Run,
         progress: Progress,
+        llama: Route,
     ) -> None:
+        self._llama = llama
         self.model, self.progress = source, progress
         self.calibration: Feed | None = None
         self._feed, self._fix_shapes, self._samples, self._run = feed, fix_shapes, samples, run
@@ -81,6 +85,9 @@ class Workshop:
     def make(self, recipe: Recipe, limit: float | None = None) -> Made:
         """Make a variant, or take it from the cache. `limit` is in seconds. Raises NotMade."""
         within = replace(recipe, to="")
+        if self.model.gguf:
+            path = quantize(self.model, recipe.precision, self.name(recipe), self._llama, self.progress, limit)
+            return Made(str(path), f"{recipe} by llama.cpp")
         if not recipe.to:
             return self._maker("", limit).make(within, limit)
         if recipe.to == "ncnn" and recipe.lossy and within != Recipe("fp16"):

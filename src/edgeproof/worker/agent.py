@@ -68,7 +68,8 @@ class Agent:
         try:
             runtime = importlib.import_module(module, __package__)
             libraries = (library, *getattr(runtime, "OTHER_LIBRARIES", ()))
-            return {"found": any(map(importlib.util.find_spec, libraries)), "install": runtime.INSTALL}
+            found = any(map(importlib.util.find_spec, libraries)) or getattr(runtime, "is_installed", bool)()
+            return {"found": found, "install": runtime.INSTALL}
         except (Exception, SystemExit):  # A plug-in that is missing or broken here. Only its user knows its package.
             return {"found": False, "install": missing.pip_command(f"<the package that has {module}>")}
 

@@ -102,6 +102,8 @@ class Checker:
         """Yield the jobs' events, and return the failures. A job waits until its event is sent, so none pile up."""
         outbox: queue.Queue[CheckEvent | Future[None]] = queue.Queue()
         turns, failures = _Turns(), []
+        if all("decoder" in job["spec"] for job in jobs):
+            turns.saw(0)
 
         def run(job: Job) -> None:
             try:
@@ -224,7 +226,8 @@ def _infer(worker: WorkerProcess, job: Job, turns: _Turns, event: OutputsEvent) 
         event["faults"] = {**reply["faults"], **event["faults"]}
         size = sum(value.nbytes for value in reply["outputs"])
         largest = max(largest, size)
-        turns.saw(size)
+        if "decoder" not in job["spec"]:  # The command keeps its logits small enough.
+            turns.saw(size)
         event["outputs"].append(reply["outputs"] if size < LARGE_OUTPUT_BYTES else None)
         if size >= LARGE_OUTPUT_BYTES:
             yield LargeOutputsEvent(event="large outputs", key=job["key"], number=number, outputs=reply["outputs"])

@@ -63,6 +63,40 @@ class Carry(TypedDict):
     to_quantized: tuple[float, int] | None
 
 
+class DecoderInput(TypedDict):
+    tensor: str
+    role: str
+    dtype: str
+    rank: int
+
+
+class Cache(TypedDict):
+    """An input that takes keys or values, and the output that has them with the new ones along `axis`."""
+
+    past: str
+    present: str
+    dtype: str
+    shape: list[int]
+    axis: int
+
+
+class DecoderSpec(TypedDict, total=False):
+    """How a language model is fed. A file that holds its cache inside has no `caches`."""
+
+    inputs: list[DecoderInput]
+    caches: list[Cache]
+    cache_type: str | None
+    logits: str
+    # Whether its operators can append to the cache where it lies.
+    in_place: bool
+    precision: str
+    # The most tokens that it will hold.
+    context: int
+    # The depths from which this many steps are timed.
+    starts: list[int]
+    steps: int
+
+
 class WebSpec(TypedDict, total=False):
     """A browser's runtime: its files by name, or the `problem` that kept them away."""
 
@@ -83,10 +117,12 @@ class Spec(TypedDict, total=False):
     streams: int
     # Whether the session will only be checked, and never timed.
     checking: bool
-    # A key of `workloads.WORKLOADS`. Without it, an episode is a single inference.
+    # A key of `workloads.WORKLOADS`, or "generation". Without it, an episode is a single inference.
     workload: str
     # For the workload "stream".
     carried: list[Carry]
+    # For the workload "generation".
+    decoder: DecoderSpec
     path: str
     format: str
     inputs: list[InputSpec]
@@ -140,6 +176,7 @@ class Job(TypedDict, total=False):
     on_crash: str
     crash_causes: Mapping[str, str]
     turn_ms: float
+    turn_calls: int
     warm_ms: float
     build_seconds: float
     # To check
@@ -226,6 +263,8 @@ class Times(TypedDict, total=False):
     submit_ns: list[int]
     phases_ns: dict[str, list[int]]
     samples: list[int]
+    depths: list[int]
+    kl: list[float]
     at_once: int
     cpu_ns: int | None
     # All the CPU time of the turn, by which the agent tells its workers from other programs.

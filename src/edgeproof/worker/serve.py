@@ -15,6 +15,7 @@ from statistics import median
 from typing import TYPE_CHECKING, Any, Sequence
 
 from . import exhaustion, messages, protocol, shapes, streams, system, verifying
+from .generation import Generation, time_steps
 from .machine import is_emulated
 from .messages import Spec, Tensors
 from .protocol import Message
@@ -45,6 +46,7 @@ class Worker:
     runtime: Any
     session: Session
     inputs: Tensors
+    streams: list[Workload]
 
     def __init__(self) -> None:
         self.samples: list[Tensors] = []
@@ -80,8 +82,11 @@ class Worker:
         self.verifier, self.staged, self.called = verifying.Verifier(self.digests, self.keys), False, False
         before = self._peak_memory()
         started = time.perf_counter_ns()
-        opened = self.runtime.open(spec)
+        opened = self.runtime.open_decoder(spec) if "decoder" in spec else self.runtime.open(spec)
         load_ns = time.perf_counter_ns() - started
+        if "decoder" in spec:
+            self.session, self.streams, self.per_shape = opened, [Generation(opened, spec)], False
+            return {"load_ns": load_ns, "bytes_before": before}
         self.session = _as_session(opened)
         sessions, workload = [self.session], WORKLOADS[spec.get("workload", "single")]
         if isinstance(self.session, (SelfTimedSession, LaneSession)):
@@ -159,6 +164,8 @@ class Worker:
         They take the samples in turn, from `first` on. With `most_ns`, they end early once they have taken that long.
         """
         limit, count = math.inf if most_ns is None else most_ns, len(self.samples)
+        if isinstance(self.streams[0], Generation):
+            return time_steps(self.streams[0], self.samples[0], calls)
         if isinstance(self.session, SelfTimedSession):
             return self.session.time_block(self.samples, self.verifier, calls, rewarm, first, most_ns)
         if isinstance(self.session, LaneSession) or len(self.streams) > 1:

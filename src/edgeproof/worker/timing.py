@@ -73,12 +73,18 @@ def stride(calls: int, samples: int) -> int:
 
 
 def plan_blocks(
-    call_ns: list[float], seconds: float, fixed: int | None, strict: bool, turn_ms: float = 3
+    call_ns: list[float], seconds: float, fixed: int | None, strict: bool, turn_ms: float = 3, turn_calls: int = 1
 ) -> list[list[int]]:
-    """Return each candidate's counted inferences in each round. `strict` makes `seconds` a bound, not a target."""
+    """Return each candidate's counted inferences in each round. `strict` makes `seconds` a bound, not a target.
+
+    With a fixed count, a turn has at least about `turn_calls` inferences.
+    """
     sizes = [min(max(1, round(turn_ms * 1e6 / max(ns, 1))), MAX_BLOCK_CALLS) for ns in call_ns]
     if fixed is not None:
-        rounds = min(fixed, max(MAX_ROUNDS, math.ceil(fixed / MAX_BLOCK_CALLS), fixed // max(sizes) // 10))
+        rounds = min(
+            math.ceil(fixed / turn_calls),
+            max(MAX_ROUNDS, math.ceil(fixed / MAX_BLOCK_CALLS), fixed // max(sizes) // 10),
+        )
         return [[fixed // rounds + (r < fixed % rounds) for r in range(rounds)] for _ in sizes]
 
     def round_ns(block_sizes: list[int]) -> float:
@@ -200,7 +206,8 @@ def run_set(
         if loaded:
             share = seconds * len(batch) / len(jobs)
             turn_ms = max(candidate.job["turn_ms"] for candidate in loaded)
-            blocks = plan_blocks([candidate.call_ns for candidate in loaded], share, calls, limit is not None, turn_ms)
+            call_ns, turn_calls = [candidate.call_ns for candidate in loaded], jobs[0].get("turn_calls", 1)
+            blocks = plan_blocks(call_ns, share, calls, limit is not None, turn_ms, turn_calls)
             # Candidates that run one at a time do not know each other's turns.
             shortest = [min(sizes) if together else 1 for sizes in zip(*blocks)]
             firsts = list(itertools.accumulate([first, *(stride(size, samples) for size in shortest)]))

@@ -177,6 +177,8 @@ class LanguageModel(Positions):
         "kl": Limit(False, 0.1, 1e-4, replaced_by="same_token"),
         "kl_p99": Limit(False),
         "same_token": Limit(True),
+        # Only for a model with a cache.
+        "runtime_kl": Limit(False),
     }
 
     def may_be(self, evidence: Evidence, tensor: Tensor) -> bool:

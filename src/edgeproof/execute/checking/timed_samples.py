@@ -20,6 +20,7 @@ from edgeproof.notes import Note
 from edgeproof.schema.plan import Loads
 from edgeproof.schema.record import During, Observations, Sampled, Verified
 from edgeproof.worker import verifying
+from edgeproof.worker.messages import Job
 from edgeproof.worker.messages import Verified as Report
 from edgeproof.worker.shapes import Shapes, shapes_of
 
@@ -40,6 +41,8 @@ def spread_over(count: int, wanted: int) -> list[int]:
 
 
 class TimedSamples:
+    calls: int | None = None
+
     def __init__(self, context: Context, comparer: Comparer) -> None:
         self._context, self._group, self._comparer = context, context.group, comparer
         self.samples: list[int] = []
@@ -104,6 +107,10 @@ class TimedSamples:
 
     def _real(self, row: int, call: Sequence[Array | Spilled]) -> Outputs:
         return self._values.of(self._group.models[self._group.candidates[row].variant].outputs, call)
+
+    def job(self, row: int) -> Job:
+        candidate = self._context.group.candidates[row]
+        return self._context.group.job(str(row), candidate.variant, candidate.route) | {"digests": self.digests(row)}
 
     def announce(self) -> None:
         context, feed = self._context, self._group.feed

@@ -18,6 +18,8 @@ All else serves the built-in runtimes, and may change. That includes `spec`'s ot
 
 OTHER_DEVICES        the `Device` for any name that DEVICES lacks
 OTHER_LIBRARIES      modules that serve in place of LIBRARY
+open_decoder(spec)   loads a language model with a cache, as `decoding.py` describes
+is_installed()       whether it is there, for one that can do without LIBRARY
 describe()           the `device` and the `runtime`, for one that has no probe model
 present()            the real accelerators of this host, each with "" or with the command that installs what it lacks
 memory_in_use(spec)  the bytes in use on each device, by its name

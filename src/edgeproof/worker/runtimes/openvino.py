@@ -16,6 +16,7 @@ from .. import missing
 from ..drivers.vulkan import SOFTWARE
 from ..messages import InputSpec, Kernel, OutputSpec, Spec
 from .base import NATIVE, SWITCH, Array, Fields, QueueSession, Session, Unavailable, kernel, observed, step
+from .decoding import Decoder, as_plain_model, chosen_rows, empty, example_inputs, step_inputs
 
 FORMATS = ("openvino", "tflite", "onnx")
 DEVICES = {
@@ -65,6 +66,12 @@ def open(spec: Spec) -> Session:
     if spec["subgraph"]:
         raise ValueError("OpenVINO runs only the first signature of a TFLite file.")
     return OpenVinoSession(spec)
+
+
+def open_decoder(spec: Spec) -> Decoder:
+    if spec["device"] == "npu":
+        raise ValueError("the NPU compiles for fixed shapes, and so cannot carry a cache that grows.")
+    return OpenVinoDecoder(spec)
 
 
 def present() -> dict[str, str]:
@@ -328,3 +335,42 @@ class OpenVinoSession(QueueSession):
                 if each.node_type not in NOT_WORK
             ]
         ]
+
+
+class OpenVinoDecoder(Decoder):
+    """A stateful IR holds its cache. For another file two requests take turns, each reading the other's outputs."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.plain, self.decoder = OpenVinoSession(as_plain_model(spec)), spec["decoder"]
+        self.requests = [self.plain.compiled.create_infer_request() for _ in range(1 + bool(self.decoder["caches"]))]
+        self.reset()
+
+    def reset(self) -> None:
+        import openvino
+
+        self.past, self.cached = 0, [openvino.Tensor(empty(each)) for each in self.decoder["caches"]]
+        self.requests[0].reset_state()
+
+    def forward(self, tokens: Array, rows: Sequence[int]) -> Array:
+        import openvino
+
+        self.requests.reverse()
+        request, given = self.requests[0], step_inputs(self.decoder, tokens, self.past).values()
+        for position, tensor in zip(self.plain.inputs, [*map(openvino.Tensor, given), *self.cached]):
+            request.set_input_tensor(position, tensor)
+        # Not `infer`, which would copy or wrap every output.
+        request.start_async()
+        request.wait()
+        logits, *self.cached = map(request.get_output_tensor, self.plain.outputs)
+        self.past += len(tokens)
+        return chosen_rows(logits.data, len(tokens), rows)
+
+    def device(self) -> Fields:
+        return self.plain.device()
+
+    def placement(self, inputs: list[Array]) -> Fields:
+        inputs, cache = example_inputs(self.decoder), self.decoder["cache_type"]
+        if not self.decoder["caches"]:
+            inputs = list(step_inputs(self.decoder, np.zeros(1, int), 0).values())
+            cache = self.plain.compiled.get_property("KV_CACHE_PRECISION").get_type_name()
+        return {**self.plain.placement(inputs), "cache": cache}

@@ -9,6 +9,7 @@ from typing import Any, Sequence
 from .. import missing
 from ..messages import Kernel, Opaque, Spec
 from .base import Array, Device, Fields, Session, Unavailable, kernel, observed, step
+from .decoding import Decoder, chosen_rows, empty, example_inputs, step_inputs
 
 FORMATS = ("torch",)
 # `doctor` leaves it out: the interpreter that has PyTorch is only looked for once a source is named.
@@ -40,6 +41,10 @@ def open(spec: Spec) -> Session:
     return TorchSession(spec)
 
 
+def open_decoder(spec: Spec) -> Decoder:
+    return TorchDecoder(spec)
+
+
 class TorchSession(Session):
     def __init__(self, spec: Spec) -> None:
         import torch
@@ -65,8 +70,11 @@ class TorchSession(Session):
         return True
 
     def submit(self, inputs: list[Array]) -> None:
+        self._results = self.run(self._modules.as_tensors(inputs))
+
+    def run(self, tensors: Sequence[Any]) -> Any:
         with self._torch.inference_mode():
-            self._results = self._flat(*self._modules.as_tensors(inputs))
+            return self._flat(*tensors)
 
     def read(self) -> list[Any]:
         arrays = map(self._modules.as_array, self._results)
@@ -89,3 +97,28 @@ class TorchSession(Session):
             self._flat(*tensors)
         outermost = [each for each in profiler.function_events if each.cpu_parent is None]
         return [kernel(each.name.rpartition(":")[2], each.name, True, each.cpu_time_total) for each in outermost]
+
+
+class TorchDecoder(Decoder):
+    """A model of transformers, which takes and gives its cache last."""
+
+    def __init__(self, spec: Spec) -> None:
+        from . import torch_modules
+
+        self.plain, self.decoder, self._modules = TorchSession(spec), spec["decoder"], torch_modules
+        self.reset()
+
+    def reset(self) -> None:
+        self.past, self.cached = 0, self._modules.as_tensors(list(map(empty, self.decoder["caches"])))
+
+    def forward(self, tokens: Array, rows: Sequence[int]) -> Array:
+        given = self._modules.as_tensors(list(step_inputs(self.decoder, tokens, self.past).values()))
+        logits, *self.cached = self.plain.run([*given, *self.cached])
+        self.past += len(tokens)
+        return chosen_rows(self._modules.as_array(logits), len(tokens), rows)
+
+    def device(self) -> Fields:
+        return self.plain.device()
+
+    def placement(self, inputs: list[Array]) -> Fields:
+        return {**self.plain.placement(example_inputs(self.decoder)), "cache": self.decoder["cache_type"]}

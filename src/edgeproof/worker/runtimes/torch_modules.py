@@ -23,6 +23,7 @@ from torch.utils import _pytree as pytree
 
 from .. import functions, missing
 from ..messages import Array, Opaque
+from . import torch_cache
 
 BATCH, SEQUENCE = "batch_size", "sequence_length"
 # For each input, the names of its dynamic axes by their numbers.
@@ -148,6 +149,11 @@ def _transformers(source: Opaque, eager_attention: bool) -> Flat:
     if only_encoder:
         model, config = model.get_encoder(), getattr(config, "encoder", config)
     parameters = inspect.signature(model.forward).parameters
+    cached = torch_cache.wrapped(model) if name.endswith(("ForCausalLM", "LMHeadModel")) else None
+    if cached:
+        flat = Flat(model, *cached)
+        flat.absent, flat.unused = absent, sorted(report["unexpected_keys"])
+        return flat
     example, axes = _example(main_input, parameters, config, source)
     options = {"use_cache": False} if "use_cache" in parameters else {}
 

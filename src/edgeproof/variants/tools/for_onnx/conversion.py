@@ -14,6 +14,7 @@ from .calibration import Calibration, calibrated
 from .graphs import all_graphs, all_nodes, all_types, all_weights, bodies, keep_only, save, separate_weights, tidy
 from .layers import DENSE, LARGEST_WEIGHT, is_conv, is_dense, is_table, weight_index
 from .network import Network
+from .packing import BITS, pack_weights
 from .planning import place, spans_of, static_layers, without_minor_convs
 from .quantizing import Static, quantize_dynamic, quantize_tables
 from .repairs import is_quantized, prepared
@@ -39,6 +40,9 @@ def convert(
     clipped: bool = False,
     smoothed: bool = False,
 ) -> None:
+    if precision in BITS:
+        pack_weights(model["path"], out, BITS[precision], layers)
+        return
     source, method = float_network(model, precision), Method(precision, clipped, smoothed)
     chosen = None if layers is None else set(layers)
     if precision == "fp16":

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ....worker.runtimes.torch_cache import NEW, PAST, TOTAL
 from ....worker.runtimes.torch_modules import Flat, as_array, as_tensors
 
 Array = np.ndarray[Any, Any]
@@ -27,6 +28,8 @@ def example_sizes(flat: Flat) -> dict[str, int]:
 def varied(flat: Flat, sizes: Mapping[str, int], rows: Mapping[str, int], seed: int, pad: bool = False) -> list[Array]:
     """Return new inputs. `sizes` is by axis name, and `rows` has the size of the table that an input indexes."""
     generator, inputs = np.random.default_rng(seed), []
+    if TOTAL in (own := example_sizes(flat)):
+        sizes = {**sizes, TOTAL: sum(sizes.get(name, own[name]) for name in (PAST, NEW))}
     for key, example in zip(flat.example, own_example(flat), strict=True):
         value = example
         for axis, name in flat.axes.get(key, {}).items():

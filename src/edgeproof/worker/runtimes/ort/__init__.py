@@ -8,8 +8,10 @@ from pathlib import Path
 from ... import missing
 from ...drivers import cuda, vulkan
 from ...messages import Spec
-from ..base import NATIVE, SWITCH, Array, Session, Unavailable
+from ..base import NATIVE, SWITCH, Array, Unavailable
+from ..decoding import Decoder, as_plain_model, example_inputs
 from . import engines, providers
+from .decoder import OrtDecoder
 from .providers import computes_on_cpu as computes_on_cpu
 from .session import LEVELS, BoundSession, OrtSession, ReplayedSession
 
@@ -59,6 +61,8 @@ def _provider(spec: Spec) -> providers.Provider:
 
 
 def build(spec: Spec, inputs: list[Array]) -> None:
+    if "decoder" in spec:
+        spec, inputs = as_plain_model(spec), example_inputs(spec["decoder"])
     provider = _provider(spec)
 
     def run_in(folder: Path) -> None:
@@ -69,7 +73,7 @@ def build(spec: Spec, inputs: list[Array]) -> None:
         engines.build(engines.folder_for(spec, provider), run_in, try_kept=spec["checking"])
 
 
-def open(spec: Spec) -> Session:
+def open(spec: Spec) -> OrtSession:
     provider, facts = _provider(spec), {}
     if engines.is_ours(provider):
         folder = engines.folder_for(spec, provider)
@@ -78,6 +82,10 @@ def open(spec: Spec) -> Session:
     session = kind(spec, provider)
     session.facts = facts
     return session
+
+
+def open_decoder(spec: Spec) -> Decoder:
+    return OrtDecoder(spec, open(as_plain_model(spec)))
 
 
 def present() -> dict[str, str]:

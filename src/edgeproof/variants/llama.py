@@ -1,0 +1,51 @@
+"""llama.cpp's quantizer and tokenizers on this machine, from the library that the run's own routes name."""
+
+from pathlib import Path
+from typing import Any
+
+from edgeproof.errors import Refusal
+from edgeproof.formats.description import Model
+from edgeproof.planning import routes
+from edgeproof.progress import Progress
+from edgeproof.schema.plan import GroupPlan, Route
+from edgeproof.variants import cache
+from edgeproof.variants.converter import Converter, NotMade
+
+
+def local_route(plan: GroupPlan) -> Route:
+    """Return ggml:cpu with the library and the interpreter of the plan's first ggml route, unless that is a board's."""
+    named = [*(r for text in plan.routes for r in routes.parse_route(text)), *(r for _, r in plan.candidates)]
+    first = next((route for route in named if route.runtime == "ggml" and not plan.host), Route("ggml", "cpu"))
+    options = {key: value for key, value in first.options.items() if key == "library"}
+    return Route("ggml", "cpu", python=first.python, options=options)
+
+
+def quantize(model: Model, precision: str, name: str, route: Route, progress: Progress, limit: float | None) -> Path:
+    """Return a GGUF file in another precision, made by llama.cpp or taken from the cache. Raises NotMade."""
+    with Llama(route, progress) as llama:
+
+        def make(out: Path) -> list[str]:
+            llama.call(f"Making {name}", "convert", limit, path=model.path, out=str(out), precision=precision)
+            return []
+
+        version = llama.call("Looking for llama.cpp", "version", limit)
+        path, _ = cache.obtain(
+            {"sha256": list(model.hashes.values()), "precision": precision, "by": version}, name, make
+        )
+    assert path is not None
+    return path
+
+
+class Llama(Converter):
+    def __init__(self, route: Route, progress: Progress) -> None:
+        super().__init__("for_gguf", progress, route.python)
+        self._library = route.options.get("library")
+
+    def call(self, doing: str, function: str, limit: float | None, **arguments: object) -> Any:
+        """Raises a Refusal if the library is missing."""
+        try:
+            return super().call(doing, function, limit, library=self._library, **arguments)
+        except NotMade as reason:
+            if not str(reason).startswith("Unavailable: "):
+                raise
+            raise Refusal("A GGUF file needs llama.cpp on this machine.", str(reason).partition(" ")[2]) from None
