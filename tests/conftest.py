@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parents[1]
 # The fixtures that need real processes, a system tool or the corpus.
 NOT_QUICK = {
     *("faulty", "double", "libraries", "accel_cache", "chromium", "lavapipe", "corpus"),
-    *("old_python", "other_runtimes", "quantizer_python", "torch_python"),
+    *("old_python", "other_runtimes", "quantizer_python", "torch_python", "llama_library"),
 }
 
 
@@ -124,6 +124,19 @@ def torch_python():
 def pytorch(torch_python, monkeypatch):
     """Lets edgeproof load PyTorch sources, in an environment that stands for the user's own."""
     monkeypatch.setenv("EDGEPROOF_TORCH_PYTHON", torch_python)
+
+
+@pytest.fixture(scope="session")
+def llama_library():
+    if not (ROOT / ".llama/lib/libllama.so").exists():
+        pytest.skip("needs llama.cpp: run scripts/install_llama.sh")
+    return str(ROOT / ".llama")
+
+
+@pytest.fixture
+def llama(llama_library, monkeypatch):
+    """Lets edgeproof run GGUF files, with a build of llama.cpp that has Vulkan and no AVX."""
+    monkeypatch.setenv("EDGEPROOF_LLAMA_LIBRARY", llama_library)
 
 
 @pytest.fixture

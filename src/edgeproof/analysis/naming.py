@@ -9,7 +9,7 @@ from edgeproof.formats.torch import REPOSITORY, SCRIPT
 LONGEST_LABEL = 12
 # A folder's name may have dots too, as resnet18.a1_in1k has.
 SUFFIX = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,11}")
-RECIPE = re.compile(r"_((?:int8|fp16)[a-z0-9-]{0,13})$")
+RECIPE = re.compile(r"_((?:int[48]|fp16)[a-z0-9-]{0,13})$")
 FORMAT_WORDS = {".xml": "openvino", ".param": "ncnn", ".pt2": "torch"}
 
 

@@ -1,8 +1,10 @@
 """The checks of a language model with a cache: of its runtime, its file, its tokenizer and its timed steps."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePath
 from statistics import fmean
 
@@ -23,6 +25,10 @@ FLOAT_KL = 1e-4
 HALF_KL = 2e-4
 # Sound int8 activations give 0.0024, with a p99 of 0.009. A model may be more sensitive, so only far more fails.
 ROUNDED_KL, TAIL_FACTOR, RUINED_KL = 0.006, 5, 0.05
+# K-quants round their input in blocks of 256, not 32.
+K_QUANT_KL = 0.015
+# An fp16 cache alone costs most models 1e-7, but Pythia 0.003. The limits grow by this multiple of what it costs.
+NOISE_FACTOR = 4
 # What a quantized file may cost.
 FILE_KL = 0.1
 # A lossy pass needs this many tokens.
@@ -75,7 +81,8 @@ class Judge:
         self.baseline = PurePath(self.record.variants[0].path).name
         # Whether the runtime rounds more than float sums do. Where it hides its kernels, the file has to tell.
         kernels = values.coarsest(*placement.kernels) != "fp32" if placement.kernels else _is_quantized(self.stored[1])
-        self.rounds = kernels or placement.cache not in (None, "f32", "f16")
+        self.cache = placement.cache
+        self.rounds = kernels or "dynamic" in self.stored[1] or self.cache not in (None, "f32", "f16")
 
     def checks(self) -> Checks:
         if not self.variant:
@@ -125,11 +132,19 @@ class Judge:
         verdict, rule, reason = self._on_runtime(max(worst, tail))
         return Check(verdict, against, seen.passages, seen.summary(True), [], seen.figures, [], rule, reason)
 
+    @cached_property
+    def _runtime_limit(self) -> float:
+        coarse = re.search(r"_k\b|iq|tq", self.stored[1])
+        limit = (K_QUANT_KL if coarse else ROUNDED_KL) if self.rounds else FLOAT_KL
+        probes = self.events.all(Forced, group=self.group, kind="rounding")
+        noise = [kl for each in probes for kl in each.kl] if self.rounds or self.cache != "f32" else []
+        return min(limit + NOISE_FACTOR * fmean(noise or [0]), RUINED_KL)
+
     def _on_runtime(self, kl: float) -> tuple[Verdict, str, str]:
-        limit = self.limits.get("runtime_kl", ROUNDED_KL if self.rounds else FLOAT_KL)
+        limit = self.limits.get("runtime_kl", self._runtime_limit)
         if kl <= limit:
             return "pass", "same-distribution", ""
-        beyond = f"The runtime strays from the file's own distribution by more than a KL of {limit:g}"
+        beyond = f"The runtime strays from the file's own distribution by more than a KL of {limit:.2g}"
         if self.rounds and kl <= RUINED_KL and "runtime_kl" not in self.limits:
             fix = f"That may be this model's rounding, or a fault: --limit runtime_kl={1.2 * kl:.2g} accepts it."
             return "unchecked", "runtime-kl-unclear", f"{beyond}. {fix}"

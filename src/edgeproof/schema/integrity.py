@@ -211,7 +211,7 @@ class _EventChecker:
 
     def _forced(self, event: events.Forced) -> None:
         record = self.header.groups[event.group]
-        subjects = range(len(record.variants)) if event.kind == "precision" else self.rows[event.group]
+        subjects = self.rows[event.group] if event.kind in ("runtime", "overall") else range(len(record.variants))
         _require(self._has(events.Prompted, event.group) and event.subject in subjects, "what was compared is missing")
         known = self.samples[event.group, event.kind, event.subject]
         _require(event.sample not in known and event.sample < record.samples, "a passage is compared twice")

@@ -318,13 +318,14 @@ class Prompted(Tagged, frozen=True, tag="prompted"):
 
 
 class Forced(Tagged, frozen=True, tag="forced"):
-    """A comparison of distributions at some places of a passage. `subject` is a variant for "precision", else a row.
+    """A comparison of distributions at some places of a passage.
 
+    `subject` is a row for "runtime" and "overall", and else a variant. "rounding" is its reference with an fp16 cache.
     `surprise` has how much less likely each true next token became, in nats. Without a reference, all is empty.
     """
 
     group: Count
-    kind: Literal["runtime", "precision", "overall"]
+    kind: Literal["runtime", "precision", "overall", "rounding"]
     subject: Count
     sample: Count
     places: list[Count] = []

@@ -40,7 +40,7 @@ from edgeproof.variants.converter import NotMade
 from edgeproof.variants.llama import Llama, local_route
 from edgeproof.worker import scratch
 from edgeproof.worker.generation import HIGHEST_KL, log_probabilities
-from edgeproof.worker.messages import FailedEvent, Job, OutputsEvent, Tensors
+from edgeproof.worker.messages import Call, FailedEvent, Job, OutputsEvent, Tensors
 
 # The most places of a passage that are compared, which bounds the memory for their logits.
 PREFILL_PLACES, DECODE_PLACES = 128, 64
@@ -169,6 +169,15 @@ class GenerationChecks:
         model = self.group.models[variant]
         return self.feed.prompt if "dynamic" in model.precision or gives_only_last(model) else self._length
 
+    def _rounding_probe(self, trusted: dict[int, Job]) -> tuple[int, Job | None]:
+        """Return a GGUF variant, and its reference with an fp16 cache. That shows how much the model minds rounding."""
+        if (variant := next((k for k in trusted if self.group.models[k].gguf), None)) is None:
+            return 0, None
+        job = trusted[variant]
+        calls: list[Call] = [{"inputs": [*job["calls"][0]["inputs"][:3], np.array((0, 0))], "reset": True}]
+        spec = job["spec"] | {"options": job["spec"]["options"] | {"cache": "f16"}}
+        return variant, job | {"key": f"{self.number}/rounding", "spec": spec, "calls": calls}
+
     def _check(self, sample: int) -> None:
         context, more = self.context, sample + 1 < self.feed.count
         if not context.alive:
@@ -177,12 +186,13 @@ class GenerationChecks:
             variant: self._with_call(job, sample, self._reference_prompt(variant), not variant)
             for variant, job in self.references.items()
         }
+        probed, probe = self._rounding_probe(trusted)
         on_trial = {}
         for row, each in context.alive.items():
             job = generation_job(self.group, self.feed, f"{self.number}/{row}", each.variant, each.route)
             on_trial[row] = self._with_call(job, sample, self.feed.prompt, True) | {"placement": not sample}
         hosts: dict[Host, list[Job]] = {context.home: [], context.host: []}
-        hosts[context.home] += trusted.values()
+        hosts[context.home] += [*trusted.values(), *filter(None, [probe])]
         hosts[context.host] += on_trial.values() if self.judged or not sample else ()
         replies = {
             key: each for host, jobs in hosts.items() for key, each in _replies(host, jobs, more and self.judged)
@@ -198,6 +208,8 @@ class GenerationChecks:
                 self._compare("precision", variant, sample, tokens, expected[0], found)
             elif not variant:
                 self._keep_greedy(None, reply)
+        if probe and probed in expected and not isinstance(found := _distributions(replies.pop(probe["key"])), str):
+            self._compare("rounding", probed, sample, tokens, expected[probed], found)
         for row, job in on_trial.items():
             if job["key"] in replies:
                 self._take(row, sample, tokens, replies.pop(job["key"]), expected)
@@ -238,7 +250,7 @@ class GenerationChecks:
 
     def _compare(
         self,
-        kind: Literal["runtime", "precision", "overall"],
+        kind: Literal["runtime", "precision", "overall", "rounding"],
         subject: int,
         sample: int,
         tokens: Array,

@@ -39,7 +39,8 @@ def _vocabulary(path: str, library: str | None) -> Any:
 def tokenize(path: str, text: str, library: str | None) -> list[list[int]]:
     """Return the ids of a text with the special tokens that the file adds, and without them."""
     data, found = text.encode(), []
-    ids = (c_int * (len(data) + 8))()
+    # A byte is at most a token, and SentencePiece's space has three.
+    ids = (c_int * (3 * len(data) + 16))()
     for special in (True, False):
         words = (_vocabulary(path, library), data, len(data), ids, len(ids), c_bool(special), c_bool(True))
         found.append(ids[: _library(library).call("llama_tokenize", c_int, *words)])

@@ -16,14 +16,16 @@ def wrapped(model: Any) -> tuple[Callable[..., dict[str, Any]], dict[str, Any], 
     """Return the call, its example inputs and their dynamic axes. None if its cache is more than keys and values."""
     from transformers import DynamicCache
 
-    if not {"past_key_values", "position_ids"} <= inspect.signature(model.forward).parameters.keys():
+    parameters = inspect.signature(model.forward).parameters
+    keyword = next((name for name in ("past_key_values", "cache") if name in parameters), None)
+    if keyword is None or "position_ids" not in parameters:
         return None
 
     def call(module: Any, tokens: Any, mask: Any, positions: Any, *past: Any) -> dict[str, Any]:
         cache = DynamicCache()
         for layer in range(len(past) // 2):
             cache.update(past[2 * layer], past[2 * layer + 1], layer)
-        given = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions, "past_key_values": cache}
+        given = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions, keyword: cache}
         found = {"logits": module(**given, use_cache=True, return_dict=True).logits}
         for number, layer in enumerate(cache.layers):
             found.update({f"present.{number}.key": layer.keys, f"present.{number}.value": layer.values})
