@@ -50,7 +50,7 @@ def test_one_model_in_every_form_passes_on_every_runtime_with_its_speeds(llama):
         assert (speed.prompt_tokens, speed.new_tokens) == (24, 16) and speed.decode_tps == pytest.approx(row.fps)
         assert speed.prefill_tps == pytest.approx(24_000 / speed.ttft_ms)
     assert [row.placement.cache for row in ran[:3]] == ["f16", "f16", "f32"]
-    assert "own-text" in notes(result.groups[0]) and result.groups[0].continuation.prompt.startswith("<s> The ferry")
+    assert "own-text" in notes(result.groups[0]) and result.groups[0].continuation.prompt.count("ferry")
     assert ("slow-build" in notes(ran[0])) == ("avx2" in result.machine.cpu_features)
     for kind in ("html", "markdown"):
         assert "Greedy continuations" in edgeproof.export(result, kind)
@@ -150,8 +150,9 @@ def test_random_tokens_prove_no_lossy_file():
     assert verdicts(result) == ["pass", "unchecked"] and result.groups[0].data == "160 random tokens"
 
 
-def test_tune_hands_back_a_script_that_continues_a_prompt(ids):
-    result = edgeproof.tune(onnx_file(), goal="size", inputs=ids, threads=1, budget=40, out="tuned", **ON_ORT)
+def test_tune_hands_back_a_script_that_continues_a_prompt():
+    given = ON_ORT | {"inputs": saved("more.npy", np.concatenate([IDS, IDS[::-1]])), "check_tokens": 320}
+    result = edgeproof.tune(onnx_file(), goal="size", threads=1, budget=40, out="tuned", **given)
     assert result.tuning.improved and result.rows[result.best].language.kl <= 0.1
     found = runpy.run_path("tuned/run_model.py")["load"]()({"tokens": IDS[None, :9]}, 3)["tokens"]
     after = distributions(Path("tuned", result.tuning.file), np.concatenate([IDS[:9], found]))

@@ -309,7 +309,8 @@ class Session:
         shapes = shapes_text(self.feed.shapes(0))
         remarks = {k: findings.remarks(search, each, shapes) for k, each in zip(sorted(rows), finalists, strict=True)}
         for k, each in zip(sorted(rows), finalists, strict=True):
-            remarks[k] += on_fixed_shapes([each.file.to], self.maker.model, self.feed) * (each.file.to in FIXED)
+            if each.file.to in FIXED:
+                remarks[k] += on_fixed_shapes([each.file.to], self.maker.model, self.feed)
         tuned = Tuned(
             *(search.goal, rows, confirmed, summary, len(self.trials.crashes)),
             remarks=remarks,
