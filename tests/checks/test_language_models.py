@@ -126,6 +126,22 @@ def test_timing_has_intervals_and_depths_and_its_steps_are_checked(ids):
     assert analyze(replace(record, events=nan)).rows[0].verdict == "fail"
 
 
+def test_a_runtime_that_rounds_more_than_most_passes_only_if_the_model_minds_rounding_and_keeps_the_limit(ids):
+    record = store.read_record(Path(checked(onnx_file(), inputs=ids, precision="int8-weights", **ON_ORT).folder))
+
+    def verdict(**kls):
+        events = [
+            replace(e, kl=[kls[e.kind]] * len(e.kl)) if isinstance(e, Forced) and e.subject and e.kind in kls else e
+            for e in record.events
+        ]
+        return analyze(replace(record, events=events)).rows[1].checks.runtime.verdict
+
+    assert verdict(runtime=0.005, overall=0.2) == verdict(runtime=0.02, precision=0.01, overall=0.03) == "pass"
+    assert verdict(runtime=0.02, precision=0.001, overall=0.03) == "unchecked"
+    assert verdict(runtime=0.02, precision=0.09, overall=0.11) == "unchecked"
+    assert verdict(runtime=0.06, precision=0.02, overall=0.08) == "fail"
+
+
 def test_a_timed_step_that_differs_shows_in_its_likeliest_classes():
     logits = np.random.default_rng(0).normal(size=1000).astype("f") * 3
     classes = np.argsort(-logits)[:32]

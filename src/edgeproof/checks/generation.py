@@ -90,7 +90,9 @@ class Judge:
         # Two steps that each keep the limit can break it together. Otherwise this would only repeat the file's check.
         file, overall = self._file(), self._overall()
         together = overall if file.verdict == "pass" and overall.verdict != "pass" else None
-        return Checks(self._runtime(), file, together, timed=self._timed(), tokenizer=self._tokenizer())
+        runtime = self._runtime()
+        together = overall if runtime.rule == "rounding-within-the-limit" else together
+        return Checks(runtime, file, together, timed=self._timed(), tokenizer=self._tokenizer())
 
     def language(self) -> Language | None:
         seen = self._end_to_end()
@@ -146,9 +148,16 @@ class Judge:
             return "pass", "same-distribution", ""
         beyond = f"The runtime strays from the file's own distribution by more than a KL of {limit:.2g}"
         if self.rounds and kl <= RUINED_KL and "runtime_kl" not in self.limits:
+            if self._minds_rounding(kl) and self._overall().verdict == "pass":
+                return "pass", "rounding-within-the-limit", ""
             fix = f"That may be this model's rounding, or a fault: --limit runtime_kl={1.2 * kl:.2g} accepts it."
             return "unchecked", "runtime-kl-unclear", f"{beyond}. {fix}"
         return "fail", "runtime-kl", f"{beyond}."
+
+    def _minds_rounding(self, kl: float) -> bool:
+        """Return whether rounding the weights costs this model so much that rounding their inputs may cost this KL."""
+        file = self._tokens("precision", self.variant).kl if self.variant and not _is_quantized(self.stored[0]) else []
+        return bool(file) and kl <= NOISE_FACTOR * fmean(file)
 
     def _file(self) -> Check:
         seen = self._tokens("precision", self.variant)
@@ -206,7 +215,8 @@ class Judge:
             sets.setdefault(block.set, []).extend(block.kl)
         if not (means := [fmean(each) for each in sets.values() if each]):
             return None
-        steps, (verdict, _, _) = sum(map(len, sets.values())), self._on_runtime(max(means))
+        steps, limit = sum(map(len, sets.values())), self.limits.get("runtime_kl", self._runtime_limit)
+        verdict: Verdict = "pass" if max(means) <= limit else "fail"
         summary = f"KL {max(means):.2g} in the worst process, over {steps:,} steps"
         if verdict == "pass":
             return Check(verdict, "its checked outputs", steps, summary, rule="timed-outputs-agree")
