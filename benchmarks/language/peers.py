@@ -9,6 +9,7 @@ EDGEPROOF_LLAMA_LIBRARY must name the folder that has the library and the progra
 """
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -16,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import fmean, geometric_mean, median
+from statistics import fmean, median, quantiles
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from common import run_edgeproof
@@ -25,12 +26,12 @@ import edgeproof
 from edgeproof import example
 
 GENAI = """
-import statistics, sys, time, onnxruntime_genai as og
+import sys, time, onnxruntime_genai as og
 og.disable_telemetry_events()
 config = og.Config(sys.argv[1])
 config.overlay('{"model": {"decoder": {"session_options": {"intra_op_num_threads": 1}}}}')
 model, rates = og.Model(config), []
-for _ in range(6):
+for _ in range(2):
     settings = og.GeneratorParams(model)
     settings.set_search_options(max_length=162, min_length=162)
     generator = og.Generator(model, settings)
@@ -40,7 +41,7 @@ for _ in range(6):
     for _ in range(32):
         generator.generate_next_token()
     rates.append(32 / (time.perf_counter() - started))
-print(statistics.median(rates))
+print(rates[-1])
 """
 
 
@@ -59,24 +60,35 @@ def bench(files, depth, repeats):
 
 
 def speed(flags):
+    """The peer runs before each of our sets and on the same core: a shared machine's speed changes quickly."""
     (file,), ratios = flags.files, []
-    route = "ggml:cpu" if file.suffix == ".gguf" else "ort:cpu"
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 
     def peer():
-        return (
-            median(bench([file], 128, 6)[0])
-            if route == "ggml:cpu"
-            else float(output_of(flags.python, "-c", GENAI, file.parent))
-        )
+        if file.suffix == ".gguf":
+            return bench([file], 128, 1)[0][0]
+        return float(output_of(flags.python, "-c", GENAI, file.parent))
 
-    before = peer()
-    for _ in range(flags.repeats or 4):
-        result, _ = run_edgeproof(file, "--on", route, "--check-tokens", 160, "--runs", 192)
-        ours, after = result["rows"][0]["generation"]["decode_tps"], peer()
-        ratios.append(ours / fmean([before, after]))
-        print(f"the peer {before:.1f} and {after:.1f}, edgeproof {ours:.1f} tokens a second", flush=True)
-        before = after
-    print(f"{file}: {geometric_mean(ratios):.3f} times the peer's speed ({min(ratios):.2f}-{max(ratios):.2f})")
+    for _ in range(flags.repeats or 3):
+        theirs, route = [], "ggml:cpu" if file.suffix == ".gguf" else "ort:cpu"
+
+        def between_sets(doing, _, theirs=theirs):
+            if doing.startswith("Timing"):
+                theirs.append(peer())
+
+        with tempfile.TemporaryDirectory() as folder:
+            edgeproof.run(file, on=route, check_tokens=160, runs=192, out=folder, progress=between_sets)
+            blocks = [each for each in events_in(folder) if each["event"] == "block"]
+        theirs.append(peer())
+        for number, around in enumerate(itertools.pairwise(theirs)):
+            ours = 1e9 / median(ns for each in blocks if each["set"] == number for ns in each["times_ns"])
+            ratios.append(ours / fmean(around))
+    low, middle, high = quantiles(ratios)
+    print(f"{file}: {middle:.3f} times the peer's speed in {len(ratios)} sets (quartiles {low:.2f}-{high:.2f})")
+
+
+def events_in(folder):
+    return list(map(json.loads, Path(folder, "events.jsonl").read_text().splitlines()))
 
 
 def kl(flags):
@@ -86,7 +98,7 @@ def kl(flags):
         llama("llama-perplexity", "-m", flags.files[0], *words)
         given = {"prompt_tokens": 96, "new_tokens": 32, "check_tokens": 10_000, "runs": 0}
         result = edgeproof.run(*flags.files, inputs=example.TEXT, on="ggml:cpu", out=Path(folder, "run"), **given)
-        events = list(map(json.loads, Path(folder, "run/events.jsonl").read_text().splitlines()))
+        events = events_in(Path(folder, "run"))
         for row, file in enumerate(flags.files[1:], 1):
             said = llama("llama-perplexity", "-m", file, *words, "--kl-divergence")
             theirs = float(re.search(r"Mean +KLD: +(\S+)", said)[1])
