@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import language_models
 import pytest
 from builders import scaled
 from helpers import COMMAND, checked, cli, notes, outputs, quick, refusal, verdicts
@@ -266,3 +267,12 @@ def test_ncnn_on_a_board(board):
     assert verdicts(result) == ["pass", "unavailable"]
     assert result.rows[1].notes[0].message.endswith("pip install ncnn")
     assert list(board.disk.rglob("shapes_fp32.ncnn.bin"))
+
+
+def test_language_models_on_a_board(board, llama, llama_library):
+    routes = [f"ggml:cpu,library={llama_library}", f"ort:cpu,python={sys.executable}", "ggml:cpu,library=nowhere"]
+    lengths = {"prompt_tokens": 8, "new_tokens": 4, "check_tokens": 24}
+    result = quick(language_models.gguf_file(), language_models.onnx_file(), host=board.host, on=routes, **lengths)
+    assert verdicts(result) == ["pass", "unsupported", "unavailable", "unsupported", "pass", "unsupported"]
+    assert result.rows[0].generation.decode_tps and result.rows[4].generation.ttft_ms
+    assert list(board.disk.rglob("tiny.gguf"))

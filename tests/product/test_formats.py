@@ -21,6 +21,7 @@ RELEASES = sorted(Path(__file__).parents[1].glob("stored/*"))
 # Wording is no part of a format.
 PROSE = {"folder", "advice", "notes", "summary", "task_note"}
 NOT_YET_RELEASED = {"scored", "changed", "randomized", "sampled", "stepped", "verified", "handedover"}
+NOT_YET_RELEASED |= {"prompted", "forced", "tokenized", "continued", "deepened"}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name, autouse=True)

@@ -66,6 +66,8 @@ def _summary_line(result: Result, number: int, row: Row) -> dict[str, object]:
         **{f"cost_{name}": getattr(row.accuracy_cost, name, None) for name in AccuracyCost.__struct_fields__},
         "emulated": placement.emulated,
         "real_time_factor": row.real_time_factor,
+        **{name: getattr(row.generation, name, None) for name in ("ttft_ms", "prefill_tps", "decode_tps")},
+        **{name: getattr(row.language, name, None) for name in ("kl", "same_token")},
     }
 
 
