@@ -9,8 +9,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import language_models
+import psutil
 import pytest
 from builders import scaled
 from helpers import COMMAND, checked, cli, notes, outputs, quick, refusal, verdicts

@@ -153,7 +153,7 @@ class Preparation:
             if generates(plan, models[0]):
                 if not self.plan.skips:
                     require_fitting(plan)
-                return TextFeed(plan, models, inputs, shipped, self.progress)
+                return TextFeed(plan, models, inputs, shipped)
             return Feed(models, inputs, plan.seed, preprocess, shipped, [settings[place] for place in sources])
 
         named = route_selection.named_routes(plan)

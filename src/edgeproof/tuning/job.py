@@ -71,7 +71,7 @@ class Job:
 
         def feed_for(models: list[Model], inputs: Inputs) -> Feed:
             if generates(plan, self.model):
-                return TextFeed(plan, models, inputs, [shipped] * len(models), progress)
+                return TextFeed(plan, models, inputs, [shipped] * len(models))
             return Feed(models, inputs, plan.seed, preprocess, [shipped] * len(models))
 
         if generates(plan, self.model):

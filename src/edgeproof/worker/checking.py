@@ -27,6 +27,8 @@ from .timing import WorkerPool
 # A worker's memory is not known before it has run: allow for the runtime, and for many copies of the weights.
 ASSUMED_RUNTIME_BYTES = 300 * 10**6
 ASSUMED_COPIES = 8
+# A language model is nearly all weights, of which OpenVINO holds the most.
+DECODER_COPIES = 3
 # One inference's outputs of this size are sent at once, ahead of their job's event. The command keeps them on disk.
 LARGE_OUTPUT_BYTES = 2 * 10**6
 # Jobs run side by side while their outputs, of one inference each, stay below this in total.
@@ -74,9 +76,7 @@ class Checker:
 
     def check(self, jobs: list[Job], more: bool) -> Iterator[CheckEvent]:
         """Yield an event per job, after its large outputs. With `more`, workers stay for the next batch if they fit."""
-        needed = sum(
-            ASSUMED_RUNTIME_BYTES + ASSUMED_COPIES * job["bytes"] for job in jobs if job["key"] not in self.resident
-        )
+        needed = sum(_assumed_bytes(job) for job in jobs if job["key"] not in self.resident)
         # Accelerator jobs take turns, so that each has the device, and its memory reading, to itself.
         in_turn = [job for job in jobs if job["accelerator"]]
         alone = [job for job in jobs if not job["accelerator"]]
@@ -185,6 +185,10 @@ class Checker:
                 else:
                     worker.close()
         yield event
+
+
+def _assumed_bytes(job: Job) -> int:
+    return ASSUMED_RUNTIME_BYTES + job["bytes"] * (DECODER_COPIES if "decoder" in job["spec"] else ASSUMED_COPIES)
 
 
 def _interleaved(jobs: list[Job]) -> list[Job]:

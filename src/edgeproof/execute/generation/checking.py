@@ -84,9 +84,9 @@ class GenerationChecks:
             Tasked(self.number, 0, "language-model", reading=reading, edition=EDITION),
         )
         if self.judged and context.alive:
-            self._open_references()
             for variant, found in feed.tokenizer_differences().items():
                 context.writer.add(Tokenized(self.number, variant, *found))
+            self._open_references()
         for sample in range(feed.count):
             context.progress(f"Checking {self.group.name}", sample / feed.count)
             self._check(sample)
@@ -123,6 +123,7 @@ class GenerationChecks:
                 continue
             if exact:
                 job["spec"] |= {"path": str(exact.path), "data_folder": str(exact.data_folder or "") or None}
+                job["bytes"] = max(job["bytes"], exact.path.stat().st_size)
                 kernels += f", with {' and '.join(exact.changes)}"
             self.references[variant] = job
             self.context.writer.add(Referenced(self.number, variant, route, kernels, True))
@@ -192,8 +193,10 @@ class GenerationChecks:
             job = generation_job(self.group, self.feed, f"{self.number}/{row}", each.variant, each.route)
             on_trial[row] = self._with_call(job, sample, self.feed.prompt, True) | {"placement": not sample}
         hosts: dict[Host, list[Job]] = {context.home: [], context.host: []}
+        # The longest first, so that no core is left waiting at the end.
+        by_size = sorted(on_trial.values(), key=lambda job: -job["bytes"])
+        hosts[context.host] += by_size if self.judged or not sample else ()
         hosts[context.home] += [*trusted.values(), *filter(None, [probe])]
-        hosts[context.host] += on_trial.values() if self.judged or not sample else ()
         replies = {
             key: each for host, jobs in hosts.items() for key, each in _replies(host, jobs, more and self.judged)
         }
@@ -265,7 +268,7 @@ class GenerationChecks:
         kl, same, surprise = [], [], []
         for place, p, q in zip(self.places.tolist(), expected[:, :classes], found[:, :classes], strict=True):
             likely = np.exp(p, dtype=np.float64)
-            # The last two terms cancel the rounding of the sums, and count what lies in a padding.
+            # The last two terms cancel the rounding of the sums.
             value = likely @ (p - q) - likely.sum() + np.exp(q, dtype=np.float64).sum()
             kl.append(min(max(float(value), 0), HIGHEST_KL))
             same.append(bool(p[q.argmax()] == p.max()))

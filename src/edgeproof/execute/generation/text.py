@@ -1,6 +1,7 @@
 """Turns the user's text into the same token ids for every variant, and compares the variants' own tokenizers."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -21,7 +22,7 @@ from edgeproof.inputs.shipped import Shipped
 from edgeproof.inputs.slots import UNRELATED
 from edgeproof.inputs.tokenizing import Tokenizer, find_tokenizer
 from edgeproof.notes import Note
-from edgeproof.progress import Progress
+from edgeproof.progress import no_progress
 from edgeproof.schema.plan import GroupPlan, Inputs, Loads
 from edgeproof.variants.converter import NotMade
 from edgeproof.variants.llama import Llama, local_route
@@ -53,7 +54,6 @@ class Vocabulary:
     plan: GroupPlan
     model: Model
     shipped: Shipped
-    progress: Progress
 
     @property
     def inside(self) -> bool:
@@ -83,9 +83,9 @@ class Vocabulary:
 
     def _ask_llama(self, function: str, **arguments: object) -> Any:
         name = Path(self.model.path).name
-        with Llama(local_route(self.plan), self.progress) as llama:
+        with Llama(local_route(self.plan), no_progress) as llama:
             try:
-                return llama.call(f"Reading the tokenizer of {name}", function, None, path=self.model.path, **arguments)
+                return llama.call("", function, None, path=self.model.path, **arguments)
             except NotMade as reason:
                 raise Refusal(f"The tokenizer of {name} cannot be used. {reason}", "Give --tokenizer.") from None
 
@@ -104,9 +104,7 @@ class TextFeed(Feed):
 
     generates = True
 
-    def __init__(
-        self, plan: GroupPlan, models: Sequence[Model], inputs: Inputs, shipped: Sequence[Shipped], progress: Progress
-    ) -> None:
+    def __init__(self, plan: GroupPlan, models: Sequence[Model], inputs: Inputs, shipped: Sequence[Shipped]) -> None:
         if others := [model.path for model in models if not decoders.is_decoder(model)]:
             raise Refusal(f"{others[0]} is no language model with a cache, as {models[0].path} is.", UNRELATED)
         if (files := passages.text_files(inputs.paths)) is None or inputs.shapes or inputs.state or inputs.preprocess:
@@ -114,7 +112,7 @@ class TextFeed(Feed):
             raise Refusal(f"{Path(models[0].path).name} takes only tokens.", fix)
         pairs = list(zip(models, shipped, strict=True))
         self.decoders = [decoders.decoder_spec(*each) for each in pairs]
-        self.vocabularies = [Vocabulary(plan, *each, progress) for each in pairs]
+        self.vocabularies = [Vocabulary(plan, *each) for each in pairs]
         self.longest = min(filter(None, (decoders.context_length(*each) for each in pairs)), default=None)
         self.prompt, self.new = _lengths(inputs, self.longest)
         wanted = inputs.check_tokens or CHECK_TOKENS
@@ -163,10 +161,12 @@ class TextFeed(Feed):
         own = {k: each for k, each in enumerate(self.vocabularies) if each.shipped is not first.shipped and each.exists}
         if not text or not own or first.plan.inputs.tokenizer:
             return {}
-        expected = first.encode(text)
-        for variant, vocabulary in own.items():
+        with ThreadPoolExecutor(2) as pool:
+            encoded = {k: pool.submit(each.encode, text) for k, each in {0: first, **own}.items()}
+        expected = encoded.pop(0).result()
+        for variant, each in encoded.items():
             with suppress(Refusal):  # Its rows say why it cannot be loaded.
-                start, ids = vocabulary.encode(text)
+                start, ids = each.result()
                 blocks = SequenceMatcher(None, expected.ids, ids, autojunk=False).get_matching_blocks
                 same = len(ids) if ids == expected.ids else sum(block.size for block in blocks())
                 changed = max(len(ids), len(expected.ids)) - same
