@@ -29,7 +29,6 @@ from edgeproof.schema.values import CONVERTIBLE, Portion, Recipe, read_recipe
 from edgeproof.variants import cache
 from edgeproof.variants.conversion import FIXED, Sample
 from edgeproof.variants.converter import NotMade
-from edgeproof.variants.llama import local_route
 from edgeproof.variants.maker import FORMATS, spread, why_not_convertible, why_unfit
 from edgeproof.variants.workshop import Workshop
 from edgeproof.worker import missing
@@ -197,7 +196,7 @@ def workshop_for(
             if refusal := why_unfit(recipe, _format_for(each), feed.generates):
                 raise refusal
     run = partial(_outputs_of, timeout=plan.timing.timeout)
-    return Workshop(model, feed, fix_shapes, samples, run, progress, local_route(plan))
+    return Workshop(model, feed, fix_shapes, samples, run, progress, route_selection.llama_route(plan))
 
 
 def _outputs_of(model: Model, samples: Sequence[Sequence[Array]], timeout: float) -> list[Outputs]:

@@ -49,6 +49,14 @@ def all_named_routes(plan: GroupPlan) -> list[Route]:
     return [*named_routes(plan), *(route for _, route in plan.candidates)]
 
 
+def llama_route(plan: GroupPlan) -> Route:
+    """Return ggml:cpu with the library and the interpreter of the plan's first ggml route, unless that is a board's."""
+    named = (route for route in all_named_routes(plan) if route.runtime == "ggml" and not plan.host)
+    first = next(named, Route("ggml", "cpu"))
+    options = {key: value for key, value in first.options.items() if key == "library"}
+    return Route("ggml", "cpu", python=first.python, options=options)
+
+
 def default_routes(plan: GroupPlan, model: Model, inventory: HostInventory, notes: list[Note]) -> list[Route]:
     """Return the tuned routes, and then the hardware accelerators. A software device runs only when it is named."""
     if (target := target_of(model)) and target.route:

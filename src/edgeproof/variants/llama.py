@@ -1,23 +1,14 @@
-"""llama.cpp's quantizer and tokenizers on this machine, from the library that the run's own routes name."""
+"""llama.cpp's quantizer and tokenizers on this machine. A route of ggml says which library."""
 
 from pathlib import Path
 from typing import Any
 
 from edgeproof.errors import Refusal
 from edgeproof.formats.description import Model
-from edgeproof.planning import routes
 from edgeproof.progress import Progress
-from edgeproof.schema.plan import GroupPlan, Route
+from edgeproof.schema.plan import Route
 from edgeproof.variants import cache
 from edgeproof.variants.converter import Converter, NotMade
-
-
-def local_route(plan: GroupPlan) -> Route:
-    """Return ggml:cpu with the library and the interpreter of the plan's first ggml route, unless that is a board's."""
-    named = [*(r for text in plan.routes for r in routes.parse_route(text)), *(r for _, r in plan.candidates)]
-    first = next((route for route in named if route.runtime == "ggml" and not plan.host), Route("ggml", "cpu"))
-    options = {key: value for key, value in first.options.items() if key == "library"}
-    return Route("ggml", "cpu", python=first.python, options=options)
 
 
 def quantize(model: Model, precision: str, name: str, route: Route, progress: Progress, limit: float | None) -> Path:

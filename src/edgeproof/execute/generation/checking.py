@@ -18,6 +18,7 @@ from edgeproof.execute.context import Context, NoExactCopy
 from edgeproof.execute.generation.jobs import generation_job
 from edgeproof.execute.generation.text import TextFeed
 from edgeproof.execute.placement import placement_of, runtime_of, why_idle
+from edgeproof.execute.route_selection import llama_route
 from edgeproof.formats.base import ExactCopy, format_of
 from edgeproof.hosts.base import Host
 from edgeproof.inputs.decoders import gives_only_last, vocabulary_size
@@ -37,7 +38,7 @@ from edgeproof.schema.record import (
     Tokenized,
 )
 from edgeproof.variants.converter import NotMade
-from edgeproof.variants.llama import Llama, local_route
+from edgeproof.variants.llama import Llama
 from edgeproof.worker import scratch
 from edgeproof.worker.generation import HIGHEST_KL, log_probabilities
 from edgeproof.worker.messages import Call, FailedEvent, Job, OutputsEvent, Tensors
@@ -110,7 +111,7 @@ class GenerationChecks:
             model = self.group.models[variant]
             route, kernels = format_of(model).references()[0]
             if model.gguf:
-                local = local_route(self.group.plan)
+                local = llama_route(self.group.plan)
                 route = replace(route, python=local.python, options=route.options | local.options)
             job = generation_job(self.group, self.feed, f"{self.number}/reference {variant}", variant, route)
             job["spec"]["exact"] = True
@@ -135,7 +136,7 @@ class GenerationChecks:
         large = (model.parameters or 0) > MOST_FP32_PARAMETERS and "16" not in model.precision
         copy, precision = folder / f"{variant}.gguf", "fp16" if large else "fp32"
         try:
-            with Llama(local_route(self.group.plan), no_progress) as llama:
+            with Llama(llama_route(self.group.plan), no_progress) as llama:
                 llama.call("", "convert", None, path=model.path, out=str(copy), precision=precision)
         except (NotMade, Refusal) as error:
             said = in_one_line(error) if isinstance(error, Refusal) else str(error)

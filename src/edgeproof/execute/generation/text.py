@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from edgeproof import example
 from edgeproof.checks.generation import LIMITS
 from edgeproof.errors import Refusal, listing
+from edgeproof.execute.route_selection import llama_route
 from edgeproof.formats.description import Model, Tensor
 from edgeproof.inputs import decoders, passages
 from edgeproof.inputs.feed import Feed
@@ -25,7 +26,7 @@ from edgeproof.notes import Note
 from edgeproof.progress import no_progress
 from edgeproof.schema.plan import GroupPlan, Inputs, Loads
 from edgeproof.variants.converter import NotMade
-from edgeproof.variants.llama import Llama, local_route
+from edgeproof.variants.llama import Llama
 
 PROMPT_TOKENS, NEW_TOKENS, CHECK_TOKENS = 128, 32, 640
 COMPARED_CHARACTERS = 20_000
@@ -83,7 +84,7 @@ class Vocabulary:
 
     def _ask_llama(self, function: str, **arguments: object) -> Any:
         name = Path(self.model.path).name
-        with Llama(local_route(self.plan), no_progress) as llama:
+        with Llama(llama_route(self.plan), no_progress) as llama:
             try:
                 return llama.call("", function, None, path=self.model.path, **arguments)
             except NotMade as reason:
