@@ -200,4 +200,5 @@ SCENES = {
     "load": [timed, short_loads, using(model_onnx=files.open_batch)],
     "micro": [edge_tpu],
     "plans": [hub],
+    "text": [hub],
 }

@@ -11,6 +11,7 @@ from doc_pages import PAGES, ROOT, anchors, blocks, code_spans, links
 import edgeproof
 from edgeproof.cli.parser import COMMANDS, parser_of
 from edgeproof.planning import routes
+from edgeproof.variants.converter import ENVIRONMENTS
 
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
 # The prose also speaks of the flags of the scripts, and of other programs' options.
@@ -77,7 +78,8 @@ def test_each_option_exists_with_the_values_that_it_is_given():
 
 def test_each_setting_and_each_path_of_the_repository_exists():
     source = "".join(path.read_text() for folder in ("src", "tests") for path in (ROOT / folder).glob("**/*.py"))
-    missing = [name for name in re.findall(r"\bEDGEPROOF_[A-Z_]+", ALL_CODE) if f'"{name}"' not in source]
+    source += "".join(f'"{each.setting}"' for each in ENVIRONMENTS.values())
+    missing = [name for name in re.findall(r"\bEDGEPROOF_[A-Z0-9_]+", ALL_CODE) if f'"{name}"' not in source]
     paths = re.findall(r"(?<![\w/.-])(?:src|tests|scripts|benchmarks|docs)/[\w./-]*", ALL_CODE)
     # A part in capitals stands for any name.
     missing += [path for path in paths if not any(ROOT.glob(re.sub(r"(?<=/)[A-Z]+\b", "*", path)))]

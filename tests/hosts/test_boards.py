@@ -258,7 +258,7 @@ def test_micro_and_tune_on_a_board(board):
     )
     document = json.loads(printed.stdout)
     assert [(row["verdict"], row["runtime"][:14]) for row in document["rows"]] == [("pass", "tflite-runtime")]
-    result = edgeproof.tune(example.TFLITE_INT8, host=board.host, threads=1, budget=1)
+    result = edgeproof.tune(example.TFLITE_INT8, host=board.host, threads=1)
     assert result.groups[0].host == board.host and result.best == 0 and "Nothing beats" in result.groups[0].advice
 
 

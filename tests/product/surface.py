@@ -19,6 +19,7 @@ from edgeproof.notes import CODES
 from edgeproof.planning import routes
 from edgeproof.schema.plan import CONVERT_SETTINGS, PREPROCESSING, SETTINGS
 from edgeproof.schema.result import DoctorReport
+from edgeproof.variants.converter import ENVIRONMENTS
 from edgeproof.worker.runtimes import base
 
 PACKAGE = Path(edgeproof.__file__).parent
@@ -32,6 +33,7 @@ KEYWORDS = {
     "convert": [name for name in CONVERT_SETTINGS if name != "to"],
     "accel_dump": PREPROCESSING,
 }
+CONVERTERS = [each.setting for each in ENVIRONMENTS.values()]
 FOR_TESTS = {"EDGEPROOF_SILENCE_SECONDS", "EDGEPROOF_SYSFS"}
 
 
@@ -97,7 +99,7 @@ def surface():
         "formats of a result": list(OF_RESULTS),
         "formats of a comparison": list(OF_COMPARISONS),
         "schemas": sorted(set(re.findall(r'"(edgeproof\.[a-z-]+/\d+)"', SOURCE))),
-        "environment": sorted(set(re.findall(r'"(EDGEPROOF_[A-Z_]+)"', SOURCE)) - FOR_TESTS),
+        "environment": sorted({*re.findall(r'"(EDGEPROOF_[A-Z_]+)"', SOURCE), *CONVERTERS} - FOR_TESTS),
         "note codes": sorted(CODES),
         "format base": promised_of_formats(vars(format_base).keys() - {"suffixes"}),
         "format Format": promised_of_formats({*vars(format_base.Format), *format_base.Format.__annotations__}),

@@ -112,11 +112,12 @@ def test_a_command_names_what_it_lacks(bare, words, ending):
 def test_the_named_packages_are_those_of_the_extras():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     names = {extra: tuple(each.partition(">=")[0] for each in needs) for extra, needs in declared.items()}
-    assert names.pop("all") == (f"edgeproof[{','.join(sorted(set(names) - {'dev', 'torch'}))}]",)
+    assert names.pop("all") == (f"edgeproof[{','.join(sorted(set(names) - {'dev', 'ggml', 'torch'}))}]",)
     del names["dev"], names["torch"]
     assert names == {
         "openvino": ("openvino",),
         "ncnn": ("ncnn",),
+        "ggml": ("llama-cpp-python",),
         "gpu": ("onnxruntime-ep-webgpu",),
         **plugins.PACKAGES,
     }

@@ -85,6 +85,7 @@ def test_each_command_is_a_function_with_an_argument_for_each_flag(command):
     assert named - flags <= {
         "*",
         "model",
+        "source",
         "progress",
         "on_link",
         *(action.dest for action in parser_of(command)._actions),

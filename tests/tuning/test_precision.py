@@ -160,6 +160,8 @@ def test_a_classifier_s_head_is_its_last_layer_unless_its_names_say_otherwise():
 class Samples:
     """As much of a feed as a maker uses."""
 
+    generates = False
+
     def __init__(self, *lengths):
         self._tokens = [np.random.default_rng(k).integers(0, 1024, (1, n)) for k, n in enumerate(lengths)]
         self.count, self.shapes_vary = len(lengths), len(set(lengths)) > 1

@@ -101,7 +101,7 @@ def session_of(world, known=None, budget=None, feed=None, count=200, may_repair=
         may_fix=False,
     )
     feed = feed or SimpleNamespace(count=count, distinct=range(count), generated=False, shapes_vary=False)
-    feed.shapes = lambda _: [(1, 8)]
+    feed.shapes, feed.generates = lambda _: [(1, 8)], False
     return Session(world.plan, world, maker, feed, known, budget)
 
 

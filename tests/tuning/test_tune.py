@@ -202,7 +202,7 @@ def test_a_search_whose_budget_ran_out_says_what_is_left_and_goes_on(short_confi
 
 
 def test_a_route_that_cannot_run_the_model_is_refused_and_leaves_no_folder():
-    assert "litert does not read ONNX" in refusal(edgeproof.tune, example.ONNX, on="litert:cpu", out="run")
+    assert "ort does not read TFLite" in refusal(edgeproof.tune, example.TFLITE, on="ort:cpu", out="run")
     assert "ort:cuda" in refusal(edgeproof.tune, example.ONNX, on="ort:cuda", out="run")
     assert not Path("run").exists()
 

@@ -116,7 +116,7 @@ def on_placement(route: Route, placement: Placement, stored: str, machine: Machi
     if any(part.startswith("int") and "-" in part for part in expected):
         expected |= {"int8", "fp32", "packed-weights"}
     # The option governs the floats, of which an int8 file may have none.
-    all_int8 = "int8" in expected and set(placement.kernels) == {"int8"}
+    all_int8 = "int8" in stored.split("+") and set(placement.kernels) == {"int8"}
     if asked and placement.kernels and asked not in placement.kernels and not all_int8:
         yield Note("precision-differs", f"It was asked for {asked}, but its kernels ran {ran}.")
     elif not asked and set(placement.kernels) - expected and expected & {"fp32", "fp16", "int8"}:

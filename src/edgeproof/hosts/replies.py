@@ -128,6 +128,7 @@ class _Job(NamedTuple):
     outputs: int
     placement: bool
     samples: int
+    decodes: bool
 
 
 class Expected:
@@ -142,6 +143,7 @@ class Expected:
                 len(job["spec"].get("outputs", ())) + len(job["spec"].get("carried", ())),
                 bool(job.get("placement")),
                 len(job.get("digests", ())),
+                "decoder" in job["spec"],
             )
             for job in ([arguments["job"]] if "job" in arguments else arguments.get("jobs", ()))
         }
@@ -235,7 +237,8 @@ class Expected:
                 raise Malformed("a block has no times")
             if isinstance(found, Block):
                 known = max(found.samples, default=0) < self._jobs[event["key"]].samples
-                if not known or len(found.samples) != len(found.times_ns):
+                named = found.depths if self._jobs[event["key"]].decodes else found.samples
+                if not known or len(named) != len(found.times_ns):
                     raise Malformed("a block does not name the sample of each call")
             if isinstance(found, SetEnded):
                 _read(fields, _NEXT)

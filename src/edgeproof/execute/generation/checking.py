@@ -233,7 +233,7 @@ class GenerationChecks:
         if isinstance(found, str):
             self.context.writer.add(Forced(self.number, "runtime", row, sample, fault=found))
             return
-        if not sample:
+        if not sample and len(found) == len(self.places):
             self.sketches[row] = self._sketch(found)
         if variant in expected:
             self._compare("runtime", row, sample, tokens, expected[variant], found)
@@ -330,6 +330,8 @@ def _distributions(reply: OutputsEvent | FailedEvent) -> Array | str:
     outputs = reply["outputs"][0]
     assert outputs is not None
     logits, outputs[0] = outputs[0], np.empty(0)
+    if logits.ndim != 2 or logits.dtype.kind != "f":
+        return "Its logits are no rows of numbers."
     if logits.size and not np.isfinite(logits.max(-1)).all():
         return "Its logits hold NaN or infinity."
     return log_probabilities(logits) if logits.size else logits

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import builtins
 import os
 import platform
+from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -153,8 +153,7 @@ class NcnnSession(Session):
         self.outputs = [tensor["tensor"] for tensor in spec["outputs"]]
 
     def _load(self, path: str) -> None:
-        with builtins.open(path, "rb") as file:
-            data = file.read()
+        data = Path(path).read_bytes()
         self.text = ncnn_param.text_of(data)
         # From memory only if need be, since that parser's time grows with the square of the file's size.
         plain = self.text.encode() == data
