@@ -87,11 +87,10 @@ class Judge:
     def checks(self) -> Checks:
         if not self.variant:
             return Checks(self._runtime(), overall=self._overall() if self._has_budget else None, timed=self._timed())
+        runtime, file, overall = self._runtime(), self._file(), self._overall()
         # Two steps that each keep the limit can break it together. Otherwise this would only repeat the file's check.
-        file, overall = self._file(), self._overall()
-        together = overall if file.verdict == "pass" and overall.verdict != "pass" else None
-        runtime = self._runtime()
-        together = overall if runtime.rule == "rounding-within-the-limit" else together
+        broken_together = file.verdict == "pass" and overall.verdict != "pass"
+        together = overall if broken_together or runtime.rule == "rounding-within-the-limit" else None
         return Checks(runtime, file, together, timed=self._timed(), tokenizer=self._tokenizer())
 
     def language(self) -> Language | None:
@@ -136,6 +135,8 @@ class Judge:
 
     @cached_property
     def _runtime_limit(self) -> float:
+        if "runtime_kl" in self.limits:
+            return self.limits["runtime_kl"]
         coarse = re.search(r"_k\b|iq|tq", self.stored[1])
         limit = (K_QUANT_KL if coarse else ROUNDED_KL) if self.rounds else FLOAT_KL
         probes = self.events.all(Forced, group=self.group, kind="rounding")
@@ -143,7 +144,7 @@ class Judge:
         return min(limit + NOISE_FACTOR * fmean(noise or [0]), RUINED_KL)
 
     def _on_runtime(self, kl: float) -> tuple[Verdict, str, str]:
-        limit = self.limits.get("runtime_kl", self._runtime_limit)
+        limit = self._runtime_limit
         if kl <= limit:
             return "pass", "same-distribution", ""
         beyond = f"The runtime strays from the file's own distribution by more than a KL of {limit:.2g}"
@@ -215,7 +216,7 @@ class Judge:
             sets.setdefault(block.set, []).extend(block.kl)
         if not (means := [fmean(each) for each in sets.values() if each]):
             return None
-        steps, limit = sum(map(len, sets.values())), self.limits.get("runtime_kl", self._runtime_limit)
+        steps, limit = sum(map(len, sets.values())), self._runtime_limit
         verdict: Verdict = "pass" if max(means) <= limit else "fail"
         summary = f"KL {max(means):.2g} in the worst process, over {steps:,} steps"
         if verdict == "pass":

@@ -10,7 +10,7 @@ from edgeproof.analysis.analyze import analyze
 from edgeproof.execute.generation.text import TextFeed
 from edgeproof.execute.group import MadeVariant, PreparedGroup
 from edgeproof.formats.description import Model, Tensor
-from edgeproof.formats.read import side_files
+from edgeproof.formats.read import copy_side_files
 from edgeproof.inputs.slots import Port
 from edgeproof.inputs.tokenizing import tokenizer_files
 from edgeproof.schema import store
@@ -87,9 +87,9 @@ def hand_over(folder: Path, group: PreparedGroup) -> None:
 def _write(home: Path, group: PreparedGroup, variant: int, made: MadeVariant, route: Route) -> Path:
     model, feed = group.models[variant], group.feed
     file = Path(model.path)
-    for name in (file.name, *side_files(file, model.format)):
-        (home / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file.parent / name, home / name)
+    home.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(file, home / file.name)
+    copy_side_files(file, model.format, home)
     # With its configs and tokenizer beside it, a later run prepares its inputs as this one did.
     for other in (*filter(None, [made.compiled]), *feed.slots[0].baseline.shipped.used, *_tokenizer(group)):
         shutil.copyfile(other, home / other.name)

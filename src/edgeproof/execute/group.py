@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -32,7 +32,7 @@ from edgeproof.schema.result import Machine
 from edgeproof.schema.values import Recipe
 from edgeproof.variants.conversion import Match
 from edgeproof.version import __version__
-from edgeproof.worker.messages import InputSpec, Job, WebSpec
+from edgeproof.worker.messages import CheckEvent, InputSpec, Job, Tensors, WebSpec
 from edgeproof.worker.messages import Machine as Described
 
 
@@ -222,6 +222,18 @@ class PreparedGroup:
         if variant in self.compiled and (told := self.compiled[variant].spec()):
             job["spec"]["compiled"] = told
         return job
+
+
+def outputs_in(replies: Iterable[CheckEvent], error: Callable[[str], Exception]) -> Iterator[Tensors]:
+    """Yield each inference's outputs from the replies to one job. If it failed, raise the `error` of its message."""
+    ahead = {}
+    for reply in replies:
+        if reply["event"] == "failed":
+            raise error(reply["message"])
+        if reply["event"] == "large outputs":
+            ahead[reply["number"]] = reply["outputs"]
+        else:
+            yield from (ahead[number] if sent is None else sent for number, sent in enumerate(reply["outputs"]))
 
 
 def model_job(key: str, model: Model, ports: Sequence[Port], route: Route, timeout: float) -> Job:

@@ -1,6 +1,7 @@
 """`--to` and `--precision`: making the variants before a run, and keeping the calibration samples apart."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from edgeproof.checks.values import Outputs
 from edgeproof.errors import Refusal, listing, plural
 from edgeproof.execute import route_selection
-from edgeproof.execute.group import MadeVariant, model_job
+from edgeproof.execute.group import MadeVariant, model_job, outputs_in
 from edgeproof.execute.real_states import with_real_states
 from edgeproof.formats.base import format_named, format_of
 from edgeproof.formats.compiled import Target, target_on, targets
@@ -153,20 +154,19 @@ def _for_device(made: MadeVariant, device: Target, progress: Progress) -> MadeVa
     plain = read_model(made.path)
     remarks, name = device.outlook(plain), Path(made.path).name
     if lacking := device.lacks_compiler(name):
-        return MadeVariant(made.recipe, made.asked, made.path, None, made.matches, None, [*remarks, lacking])
+        return dataclasses.replace(made, remarks=[*remarks, lacking])
 
-    def make(out: Path) -> list[str]:
+    def write(out: Path) -> None:
         progress(f"Compiling for the {device.name}", 0)
         out.write_bytes(Path(made.path).read_bytes())
         device.compile(out, Path(device.compiled_name(str(out)) or ""))
-        return []
 
     try:
-        path, _ = cache.obtain({"sha256": list(plain.hashes.values()), "for": device.name}, name, make)
+        path = cache.obtain_file({"sha256": list(plain.hashes.values()), "for": device.name}, name, write)
     except ValueError as error:
         return MadeVariant(made.recipe, made.asked, name, f"It could not be compiled. {error} {' '.join(remarks)}")
     compiled = Path(device.compiled_name(str(path)) or "")
-    return MadeVariant(made.recipe, made.asked, str(path), None, made.matches, compiled, remarks)
+    return dataclasses.replace(made, path=str(path), compiled=compiled, remarks=remarks)
 
 
 def largest_shapes(feed: Feed) -> dict[str, tuple[int, ...]]:
@@ -201,7 +201,7 @@ def workshop_for(
 
 def _outputs_of(model: Model, samples: Sequence[Sequence[Array]], timeout: float) -> list[Outputs]:
     """Run samples through a file on its own runtime. Raises NotMade with the runtime's words."""
-    route, shipped, found = own_route(model.format), Shipped(model.path), []
+    route, shipped = own_route(model.format), Shipped(model.path)
     if "safe_int8" in routes.device_of(route).options:
         route = replace(route, options=route.options | {"safe_int8": "1"})
     ports = [Port(model, tensor, value.shape, shipped) for tensor, value in zip(model.inputs, samples[0], strict=True)]
@@ -211,14 +211,7 @@ def _outputs_of(model: Model, samples: Sequence[Sequence[Array]], timeout: float
     job = model_job("proof", model, ports, route, timeout)
     job["calls"] = [{"inputs": list(sample), "reset": True} for sample in samples]
     with LocalHost() as host:
-        ahead = {}
-        for reply in host.agent.check(jobs=[job], more=False):
-            if reply["event"] == "failed":
-                raise NotMade(reply["message"])
-            if reply["event"] == "large outputs":
-                ahead[reply["number"]] = reply["outputs"]
-            else:
-                found += [ahead[number] if sent is None else sent for number, sent in enumerate(reply["outputs"])]
+        found = list(outputs_in(host.agent.check(jobs=[job], more=False), NotMade))
     return [
         {t.name: dequantize(v, t) if t.scale else v for t, v in zip(model.outputs, each, strict=True)} for each in found
     ]

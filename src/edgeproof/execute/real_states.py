@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgeproof.errors import Refusal
-from edgeproof.execute.group import model_job
+from edgeproof.execute.group import model_job, outputs_in
 from edgeproof.execute.streaming import Steps, carries
 from edgeproof.formats.base import format_of
 from edgeproof.hosts.base import LocalHost
@@ -71,6 +71,10 @@ def _baseline_states(feed: Feed, timeout: float) -> Iterator[Tensors]:
         raise Refusal(f"No trusted kernels run {model.path}, so its state is not known.", "Give its float model first.")
     job = model_job("states", model, feed.ports(0), references[0].route, timeout)
     job["spec"] |= {"workload": "stream", "carried": carries(feed, 0)}
+
+    def refusal(message: str) -> Refusal:
+        return Refusal(f"{model.path} cannot be streamed. {message}", "Check --state and --window.")
+
     latest: Tensors = []
     with LocalHost() as host:
         for start in range(0, feed.count, SAMPLES_AT_ONCE):
@@ -78,14 +82,6 @@ def _baseline_states(feed: Feed, timeout: float) -> Iterator[Tensors]:
             calls = job["calls"] = Steps(feed, samples).calls(0, [feed.sample(sample)[0] for sample in samples])
             if not calls[0]["reset"]:
                 calls[0]["after"] = latest
-            ahead = {}
-            for reply in host.agent.check(jobs=[job | {"stays": True}], more=True):
-                if reply["event"] == "failed":
-                    raise Refusal(f"{model.path} cannot be streamed. {reply['message']}", "Check --state and --window.")
-                if reply["event"] == "large outputs":
-                    ahead[reply["number"]] = reply["outputs"]
-                    continue
-                for number, sent in enumerate(reply["outputs"]):
-                    values = ahead[number] if sent is None else sent
-                    latest = values[: len(model.outputs)]
-                    yield values[len(model.outputs) :]
+            for values in outputs_in(host.agent.check(jobs=[job | {"stays": True}], more=True), refusal):
+                latest = values[: len(model.outputs)]
+                yield values[len(model.outputs) :]

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shutil
 import struct
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -221,6 +222,13 @@ def side_files(file: Path, model_format: str) -> list[str]:
     """Return the files of weights that the model needs, relative to its folder, whether they are there or not."""
     with parsing(file, model_format):
         return format_named(model_format).side_files(file)
+
+
+def copy_side_files(file: Path, model_format: str, folder: Path) -> None:
+    """Copy the model's files of weights, so that a copy of it in this folder finds them."""
+    for name in side_files(file, model_format):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file.parent / name, folder / name)
 
 
 def read_model(

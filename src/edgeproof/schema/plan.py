@@ -15,8 +15,8 @@ from edgeproof.schema.setting import Setting, declared_on
 from edgeproof.schema.values import Portion, Position
 
 LOCAL = "local"
-# The options of a route whose value is a file or a folder.
 MOST_TOKENS = 2**20
+# The options of a route whose value is a file or a folder.
 PATH_OPTIONS = ("python", "library", "compiler", "dispatch", "runtime", "tarball", "rtl")
 TASK_NAMES = (
     "classification", "multilabel", "detection", "keypoints", "segmentation", "ctc", "token-classification",

@@ -14,7 +14,7 @@ from edgeproof.analysis.advice import PLAN, SCRIPT, file_name
 from edgeproof.analysis.analyze import analyze
 from edgeproof.execute.generation.text import TextFeed
 from edgeproof.formats.description import Model
-from edgeproof.formats.read import read_model, side_files
+from edgeproof.formats.read import copy_side_files, read_model, side_files
 from edgeproof.inputs.feed import Feed
 from edgeproof.planning.plan_file import VERSION, located, rebased
 from edgeproof.planning.settings import Settings
@@ -68,7 +68,8 @@ def hand_over(journal: Journal, trial: Path, events: list[Event], original: Mode
             model_format = group.variants[winner.variant].format
             names = [name, *side_files(chosen, model_format), SAMPLE, SCRIPT, PLAN]
             journal.write(replace(journal.state, handed_over=names))
-            file = _copy(chosen, folder / name, model_format)
+            copy_side_files(chosen, model_format, folder)
+            file = Path(shutil.copyfile(chosen, folder / name))
             if winner.variant:  # The cache may be emptied, and this copy stays.
                 variants[winner.variant] = replace(variants[winner.variant], path=str(file))
             record = replace(record, header=replace(header, groups=[replace(group, variants=variants)]))
@@ -97,13 +98,6 @@ def write_script(
         shapes = [tuple(size or -1 for size in tensor.shape or ()) for tensor in model.inputs]
     text = script_text(model, Path(model.path).name, route, shapes, inputs, again, decoder)
     (folder / SCRIPT).write_text(text, "utf-8")
-
-
-def _copy(file: Path, place: Path, model_format: str) -> Path:
-    for name in side_files(file, model_format):
-        (place.parent / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file.parent / name, place.parent / name)
-    return Path(shutil.copyfile(file, place))
 
 
 def _plan(record: Record, best: int, file: str, settings: Settings) -> str:

@@ -70,6 +70,18 @@ def obtain(made_from: dict[str, Any], name: str, make: Callable[[Path], list[str
     return folder / name, entry.changes
 
 
+def obtain_file(made_from: dict[str, Any], name: str, write: Callable[[Path], object]) -> Path:
+    """As `obtain`, for a file that is always written and has no changes to tell of."""
+
+    def make(out: Path) -> list[str]:
+        write(out)
+        return []
+
+    path, _ = obtain(made_from, name, make)
+    assert path is not None
+    return path
+
+
 def _valid_entry(folder: Path) -> Entry | None:
     try:
         entry = msgspec.json.decode((folder / RECIPE).read_bytes(), type=Entry)

@@ -24,7 +24,7 @@ from edgeproof.checks.values import SAME_FILE_DB, Outputs, coarsest
 from edgeproof.errors import Refusal
 from edgeproof.formats.base import format_named, format_of
 from edgeproof.formats.description import Model
-from edgeproof.formats.read import read_model, side_files
+from edgeproof.formats.read import copy_side_files, read_model
 from edgeproof.inputs.slots import Array, Port, image_layout, make_slots
 from edgeproof.progress import Progress
 from edgeproof.schema import store
@@ -139,14 +139,8 @@ class Conversion:
     def unproven(self, hub: Model, target: str, name: str, half: bool, limit: float | None) -> Path:
         """Convert to a lower precision, or a file that has one. Only the checks of a run can judge that."""
         self._deadline = time.monotonic() + (math.inf if limit is None else limit)
-
-        def make(out: Path) -> list[str]:
-            self._convert(hub, target, out, half)
-            return []
-
-        path, _ = cache.obtain({"sha256": list(hub.hashes.values()), "to": target, "half": half}, name, make)
-        assert path is not None
-        return path
+        made_from = {"sha256": list(hub.hashes.values()), "to": target, "half": half}
+        return cache.obtain_file(made_from, name, lambda out: self._convert(hub, target, out, half))
 
     def _call(self, tool: str, doing: str, function: str, **arguments: object) -> Any:
         left = self._deadline - time.monotonic()
@@ -195,8 +189,9 @@ class Conversion:
             rewrites, hub = mended, mended[-1].after
             if not draws and _matched(expected, self._outputs(hub, most=1), _least_snr(hub)) is None:
                 raise NotMade(f"The model's own values changed when edgeproof {rewrites[-1].words}.")
-        for file in [Path(hub.path).name, *side_files(Path(hub.path), "onnx")] if rewrites else ():
-            shutil.copyfile(Path(hub.path).with_name(file), out.with_name(file))
+        if rewrites:
+            shutil.copyfile(hub.path, out.with_name(MENDED))
+            copy_side_files(Path(hub.path), "onnx", out.parent)
         out.with_name(MATCHES).write_bytes(msgspec.json.encode({} if isinstance(found, Fault) else found))
         changes = [f"{each.words}, with which {converter.package} {each.culprit.fault.words}" for each in rewrites]
         return [*changes, f"converted by {converter.package} {converter.version}"]

@@ -15,16 +15,12 @@ def quantize(model: Model, precision: str, name: str, route: Route, progress: Pr
     """Return a GGUF file in another precision, made by llama.cpp or taken from the cache. Raises NotMade."""
     with Llama(route, progress) as llama:
 
-        def make(out: Path) -> list[str]:
+        def write(out: Path) -> None:
             llama.call(f"Making {name}", "convert", limit, path=model.path, out=str(out), precision=precision)
-            return []
 
         version = llama.call("Looking for llama.cpp", "version", limit)
-        path, _ = cache.obtain(
-            {"sha256": list(model.hashes.values()), "precision": precision, "by": version}, name, make
-        )
-    assert path is not None
-    return path
+        made_from = {"sha256": list(model.hashes.values()), "precision": precision, "by": version}
+        return cache.obtain_file(made_from, name, write)
 
 
 class Llama(Converter):

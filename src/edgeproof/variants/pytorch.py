@@ -162,15 +162,10 @@ class _Describer:
         return self._cached({"description": hashlib.sha256(text).hexdigest()}, text)
 
     def _cached(self, made_from: dict[str, Any], text: bytes | None) -> Path:
-        def write(out: Path) -> list[str]:
-            out.write_bytes(text or self._describe())
-            return []
-
         setting = {"python": self.interpreter.python, "versions": self.interpreter.versions, "loader": loader_hash()}
         name = group_name([self.name if kind_of(self.name) == "repository" else os.path.abspath(self.name)])
-        path, _ = cache.obtain({"schema": SCHEMA} | made_from | setting, name + SUFFIX, write)
-        assert path is not None
-        return path
+        made_from = {"schema": SCHEMA} | made_from | setting
+        return cache.obtain_file(made_from, name + SUFFIX, lambda out: out.write_bytes(text or self._describe()))
 
     def _describe(self) -> bytes:
         python = self.interpreter

@@ -23,13 +23,9 @@ NO_TRACE = (
 )
 
 
-def is_pytorch(source: str) -> bool:
-    return kind_of(source) is not None
-
-
 def fetch_source(source: str, progress: Progress, sha256: str | None = None) -> Fetched:
     """Return the file that `read_model` reads. For a PyTorch source, that is its description in the cache."""
-    return (pytorch.describe if is_pytorch(source) else fetch_model)(source, progress, sha256)
+    return (pytorch.describe if kind_of(source) else fetch_model)(source, progress, sha256)
 
 
 def export_onnx(model: Model, progress: Progress, limit: float | None = None) -> Made:

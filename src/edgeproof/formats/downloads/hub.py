@@ -83,11 +83,15 @@ def from_hub(
         return adopted
 
 
+def _endpoint() -> str | None:
+    return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
+
+
 def file_names(hub: HubFile) -> list[str]:
     """Return the files of a repository, or none if it cannot be listed."""
     with suppress(*LIBRARY_ERRORS):
         if not _offline_by():
-            api = HfApi(os.environ.get("HF_ENDPOINT", "").rstrip("/") or None, **CALLER)
+            api = HfApi(_endpoint(), **CALLER)
             return api.list_repo_files(hub.repository, revision=hub.revision)
     return []
 
@@ -102,7 +106,7 @@ def _refresh(
     patient: bool,
 ) -> tuple[Path, cache.Entry]:
     # The library reads its variables only once, and a program may change these two between calls of ours.
-    endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
+    endpoint = _endpoint()
     with _explained(source):
         if _offline_by():
             raise OfflineModeIsEnabled

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import shutil
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,7 +19,7 @@ from edgeproof.formats.base import ExactCopy, Layer, RandomOperators
 from edgeproof.formats.description import Model, Tensor
 from edgeproof.formats.onnx import RANDOM
 from edgeproof.formats.onnx.reader import DTYPES, View, graphs_in, parse, tensors_of
-from edgeproof.formats.read import side_files
+from edgeproof.formats.read import copy_side_files
 
 # Rewriting the operators that ONNX Runtime would compute inexactly, even without optimization.
 
@@ -290,9 +289,7 @@ def cut_after(model: Model, layer: Layer, copy: Path) -> Model:
 def save_copy(proto: onnx.ModelProto, model: Model, copy: Path) -> None:
     """Write an edited model to `copy`, with its external data beside it."""
     copy.write_bytes(proto.SerializeToString())
-    for name in side_files(Path(model.path), "onnx"):
-        (copy.parent / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(Path(model.path).parent / name, copy.parent / name)
+    copy_side_files(Path(model.path), "onnx", copy.parent)
 
 
 # Replacing random operators by fixed pseudo-random numbers of the same distribution, for any shape.
