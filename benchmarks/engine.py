@@ -1,5 +1,6 @@
 """The engine in simulation: its build, its cycles on real models, and yosys's count."""
 
+import argparse
 import os
 import tempfile
 import time
@@ -17,32 +18,43 @@ MODELS = {
     "kws_int8": None,
     "ad_int8": None,
 }
+SIZES = {"256": "kv260", "64": "ultra96v2"}
+OPTIONS = ("macs=256", "macs=256,duplex=0", "macs=64")
 
-with tempfile.TemporaryDirectory() as cache:
-    os.environ["EDGEPROOF_CACHE"] = cache
-    edgeproof.accel_library()
-    for macs in ("256", "64"):
-        started = time.perf_counter()
-        build.simulator(macs)
-        print(f"build of {macs} MACs: {time.perf_counter() - started:.1f} s")
 
-    for name, inputs in MODELS.items():
-        for options in ("macs=256", "macs=256,duplex=0", "macs=64"):
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cache", help="a cache to take the builds from, in place of an empty one")
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["EDGEPROOF_CACHE"] = flags.cache or scratch
+        edgeproof.accel_library()
+        for macs in SIZES:
             started = time.perf_counter()
-            result = edgeproof.run(
-                CORPUS / f"tflite/{name}.tflite",
-                inputs=inputs,
-                on=f"accel:rtl,{options}",
-                out=f"{cache}/{name}{options}",
-            )
-            (row,) = result.rows
-            print(
-                f"{name}, {options}: {row.cycles:,} cycles, utilization {row.utilization:.1%}, "
-                f"offloaded {row.offloaded_macs:.0%}, {row.checks.runtime.summary}; "
-                f"the whole run took {time.perf_counter() - started:.1f} s"
-            )
+            build.simulator(macs)
+            print(f"build of {macs} MACs: {time.perf_counter() - started:.1f} s")
 
-for macs, board in ((256, "kv260"), (64, "ultra96v2")):
-    found = edgeproof.accel_synth(macs=macs, board=board)
-    used = ", ".join(f"{name} {each.used:g}/{each.available}" for name, each in found.resources.items())
-    print(f"{macs} MACs on {board}, by {found.tool}: fits {found.fits}; {used}")
+        for name, inputs in MODELS.items():
+            for options in OPTIONS:
+                started = time.perf_counter()
+                result = edgeproof.run(
+                    CORPUS / f"tflite/{name}.tflite",
+                    inputs=inputs,
+                    on=f"accel:rtl,{options}",
+                    out=f"{scratch}/{name}{options}",
+                )
+                (row,) = result.rows
+                print(
+                    f"{name}, {options}: {row.cycles:,} cycles, utilization {row.utilization:.1%}, "
+                    f"partitions {row.placement.partitions}, {row.engine.host}, {row.checks.runtime.summary}; "
+                    f"the whole run took {time.perf_counter() - started:.1f} s"
+                )
+
+    for macs, board in SIZES.items():
+        found = edgeproof.accel_synth(macs=int(macs), board=board)
+        used = ", ".join(f"{name} {each.used:g}/{each.available}" for name, each in found.resources.items())
+        print(f"{macs} MACs on {board}, by {found.tool}: fits {found.fits}; {used}; {found.longest_path}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,5 +1,6 @@
 /* Seeded random layers, extreme values among them, through the fast kernels in lockstep with the specification.
- * Buffers have their exact sizes, so that a sanitizer sees every overrun. Usage: random_layers SEED COUNT */
+ * Buffers have their exact sizes, so that a sanitizer sees every overrun.
+ * Usage: random_layers SEED COUNT INSTRUCTIONS */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -50,17 +51,18 @@ static int try_layer(Engine *engine, int number, char *error) {
   size_t taps = (size_t)l.kernel_h * l.kernel_w * (l.kind == EP_DEPTHWISE ? 1 : l.in_c);
   int32_t *bias = malloc(4 * l.out_c), *multiplier = malloc(4 * l.out_c), *shift = malloc(4 * l.out_c);
   double *scale = malloc(8 * l.out_c);
+  const int highest_shift = one_in(3) ? 30 : 0; /* Above 0, no output of the layer is estimated. */
   for (int c = 0; c < l.out_c; c++) {
     bias[c] = one_in(12) ? (int32_t)bits() : one_in(12) ? (one_in(2) ? INT32_MIN : INT32_MAX) : between(-3000, 3000);
     /* A half makes ties. */
     multiplier[c] = one_in(5) ? 1 << 30 : one_in(12) ? INT32_MAX * between(0, 1) : (int32_t)(1 << 30 | bits() >> 2);
-    shift[c] = one_in(6) ? between(-31, 30) : -between(5, 9) - (int)log2((double)taps) / 2;
+    shift[c] = one_in(6) ? between(-31, highest_shift) : -between(5, 9) - (int)log2((double)taps) / 2;
     scale[c] = ldexp(multiplier[c], shift[c] - 31);
   }
   uint8_t *filter = bytes(taps * l.out_c), *input = bytes(ep_input_size(&l)), *output = malloc(ep_output_size(&l));
   l.filter = filter, l.bias = bias, l.multiplier = multiplier, l.shift = shift, l.scale = scale;
   Prepared *prepared = ep_engine_prepare(engine, &l, 1, error);
-  int failed = !prepared || ep_engine_run(engine, prepared, input, output, error);
+  int failed = !prepared || ep_engine_run(engine, prepared, (const void *[]){input}, output, error);
   ep_engine_release(engine, prepared);
   free(bias), free(multiplier), free(shift), free(scale), free(filter), free(input), free(output);
   return failed;
@@ -68,9 +70,10 @@ static int try_layer(Engine *engine, int number, char *error) {
 
 int main(int count, char **words) {
   char error[EP_ERROR_SIZE];
-  const char *keys[] = {"check", "threads"}, *values[][2] = {{"1", "1"}, {"1", "3"}};
-  Engine *engines[] = {ep_engine_open(keys, values[0], 2, error), ep_engine_open(keys, values[1], 2, error)};
-  int layers = count == 3 ? atoi(words[2]) : 0, failed = !layers || !engines[0] || !engines[1];
+  const char *keys[] = {"check", "threads", "edgeproof_instructions"};
+  const char *values[][3] = {{"1", "1", words[count - 1]}, {"1", "3", words[count - 1]}};
+  Engine *engines[] = {ep_engine_open(keys, values[0], 3, error), ep_engine_open(keys, values[1], 3, error)};
+  int layers = count == 4 ? atoi(words[2]) : 0, failed = !layers || !engines[0] || !engines[1];
   state = failed ? 0 : strtoull(words[1], NULL, 10);
   for (int number = 0; number < layers && !failed; number++) failed = try_layer(engines[number % 2], number, error);
   if (failed) return puts(error), 1;

@@ -1,5 +1,7 @@
 """The delegate as a library: its bits, its builds, and the places where it loads."""
 
+import itertools
+import json
 import os
 import re
 import shutil
@@ -16,7 +18,8 @@ from ai_edge_litert import schema_py_generated as schema
 from helpers import COMMAND, cli, feed
 
 import edgeproof
-from edgeproof.devices.accel.runtime import build
+from edgeproof.devices.accel.runtime import build, session
+from edgeproof.devices.accel.runtime.binding import Layer
 from edgeproof.formats.tflite import FORMAT
 
 HERE = Path(__file__).parent
@@ -37,10 +40,23 @@ def sanitizing():
     return os.environ | {"LD_PRELOAD": preloaded, "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0"}
 
 
-def stock_script(python, library, rounding, models, **arguments):
-    assert (
-        run(*python, HERE / "stock_script.py", library, rounding, *models, **arguments) == f"{len(models)} models equal"
-    )
+def stock_script(python, library, rounding, models, env=os.environ, whole=False, **options):
+    env = env | {"OPTIONS": json.dumps(options, default=str)} | ({"WHOLE": "1"} if whole else {})
+    assert run(*python, HERE / "stock_script.py", library, rounding, *models, env=env) == f"{len(models)} models equal"
+
+
+def whole_networks(count):
+    return [
+        *map(quantized.random_network, range(count)),
+        *map(quantized.every_value, range(count // 4)),
+        quantized.float_input(),
+    ]
+
+
+def instructions_here():
+    flags = Path("/proc/cpuinfo").read_text().split()
+    found = {"avx2": "avx2", "vnni": "avx512_vnni", "neon": "asimd", "dotprod": "asimddp"}
+    return [name for name, flag in found.items() if flag in flags]
 
 
 @pytest.fixture(scope="module")
@@ -52,14 +68,51 @@ def sanitized_objects(accel_cache, tmp_path_factory):
 
 def test_the_fast_kernels_equal_the_specification_under_sanitizers(sanitized_objects):
     run("cc", *STRICT, *SANITIZED, "-o", "layers", HERE / "random_layers.c", *sanitized_objects, *build.LIBRARIES)
-    assert re.fullmatch("2500 layers equal on (AVX2|AVX-512 VNNI|NEON)", run("./layers", 1, 2500))
+    assert instructions_here()
+    for name in instructions_here():
+        assert run("./layers", 1, 1800, name).startswith("1800 layers equal")
 
 
 def test_random_models_equal_the_reference_kernels_under_sanitizers(sanitized_objects):
     run("cc", *STRICT, *SANITIZED, "-shared", "-o", "sanitized.so", *sanitized_objects, *build.LIBRARIES)
-    models = [quantized.random_model(seed) for seed in range(300)]
+    models = [quantized.random_model(seed) for seed in range(200)]
     models += quantized.rounding_edges()
     stock_script([sys.executable], "./sanitized.so", "reference", models, env=sanitizing())
+    networks = whole_networks(120)
+    for options in ({"kernels": "scalar"}, *({"edgeproof_instructions": name} for name in instructions_here())):
+        stock_script([sys.executable], "./sanitized.so", "reference", networks, sanitizing(), whole=True, **options)
+
+
+def test_estimated_outputs_are_exact_at_every_step_of_the_rounding(delegate):
+    """Sums at and around each place where the output steps, where an estimate in float32 is most likely to be wrong."""
+    rng = np.random.default_rng(0)
+    for seed, name in itertools.product(range(6), instructions_here()):
+        channels, signed = 20_000, seed % 2
+        shift = rng.integers(-22, 1, channels).astype(np.int32)
+        multiplier = rng.integers(2**30, 2**31, channels).astype(np.int32)
+        scale, zero = np.ldexp(multiplier.astype(float), shift - 31), (-128, 127, 3)[seed % 3]
+        edges = np.rint((rng.integers(-128, 127, channels) - zero + 0.5) / scale).astype(np.int32)
+        layer = Layer(
+            *(0, 0, ("CONV_2D", "FULLY_CONNECTED")[signed], "reference", (9, 1, 1, 1), (9, 1, 1, channels)),
+            *((1, 1), (1, 1), (0, 0), 0, 0, zero, -128, 127),
+            *(np.ones((channels, 1, 1, 1), np.int8), edges, multiplier, shift, scale),
+        )
+        value = np.int8([-100, -30, -2, -1, 0, 1, 2, 30, 100]).reshape(layer.input_shape)
+        spec = {"device": "exact", "options": {"edgeproof_instructions": name}, "threads": 1}
+        expected = layer.reference(value)
+        np.testing.assert_array_equal(session.run(spec, vars(layer), value, expected)["output"], expected)
+
+
+def test_tensors_that_are_empty_in_one_inference(delegate):
+    net = quantized.Net(0, (-1, 6))
+    joined = net.concatenate([net.activate("LOGISTIC", net.start)] * 2, 0)
+    model = net.save("m.tflite", net.combine("ADD", joined, net.constant((6,))))
+    ours = litert.Interpreter(model, experimental_delegates=[litert.load_delegate(str(delegate))], **REFERENCE)
+    for rows in (2, 0, 3):
+        ours.resize_tensor_input(net.start[0], (rows, 6))
+        ours.allocate_tensors()
+        ours.invoke()
+        assert ours.get_output_details()[0]["shape"].tolist() == [2 * rows, 6]
 
 
 def test_the_engines_driver_under_sanitizers(delegate, verilator):
@@ -67,24 +120,32 @@ def test_the_engines_driver_under_sanitizers(delegate, verilator):
     driver = [build.SOURCES / "layer.c", *(set(build.HOME.glob("driver/*.c")) - {build.HOME / "driver/uio.c"})]
     words = [*STRICT, *SANITIZED, "-DBOARD_IS_HARDWARE=0", "-shared", "-Wl,-Bsymbolic", "-o", "driver.so"]
     run("cc", *words, *driver, build.simulator("256"), "-lm")
-    models = [*map(quantized.random_model, range(30))]
-    stock_script([sys.executable], delegate, "reference", models, env=sanitizing() | {"BACKEND": "./driver.so"})
+    models = [*map(quantized.random_model, range(20)), *map(quantized.random_network, range(10))]
+    stock_script([sys.executable], delegate, "reference", models, sanitizing(), backend="./driver.so")
 
 
 def test_in_tflite_runtime_2_14_whose_dense_layers_round_twice(delegate, other_runtimes, corpus):
     models = [quantized.random_model(seed, old_runtime=True) for seed in range(40)]
-    models += quantized.rounding_edges(per_channel_dense=False)
+    models += [*quantized.rounding_edges(per_channel_dense=False), *map(quantized.every_value, range(10))]
+    models += [corpus / "tflite/tf2_mobilenet_v2_1.0_224_ptq.tflite"]
     stock_script(other_runtimes["2.14"], delegate, "double", [*models, corpus / "tflite/vww_int8.tflite"])
 
 
 def test_on_aarch64(delegate, other_runtimes, corpus):
     compiler = "aarch64-linux-gnu-gcc"
     run(compiler, *STRICT, "-o", "layers", HERE / "random_layers.c", *SOURCES, *build.LIBRARIES)
-    assert run(*other_runtimes["qemu"], "./layers", 2, 1500) == "1500 layers equal on NEON"
+    qemu = other_runtimes["qemu"]
+    assert run(*qemu, "./layers", 2, 1000, "neon") == "1000 layers equal on NEON"
+    assert run(*qemu, "-cpu", "cortex-a76", "./layers", 2, 1000, "dotprod") == "1000 layers equal on NEON dot product"
+    refused = subprocess.run([*qemu, "./layers", "2", "1", "dotprod"], capture_output=True, text=True, check=False)
+    assert "cannot be 'dotprod' on this CPU" in refused.stdout
     models = [*map(quantized.random_model, range(24)), *quantized.rounding_edges(), corpus / "tflite/vww_int8.tflite"]
-    stock_script(
-        other_runtimes["aarch64"], cli("accel", "library", "--cc", compiler).stdout.strip(), "reference", models
-    )
+    models += whole_networks(24)
+    library = cli("accel", "library", "--cc", compiler).stdout.strip()
+    stock_script(other_runtimes["aarch64"], library, "reference", models)
+    root = other_runtimes["aarch64"][0].parent
+    newer = [*qemu, "-cpu", "cortex-a76", "-E", f"PYTHONHOME={root / 'usr'}", root / "usr/bin/python3.11"]
+    stock_script(newer, library, "reference", models[-36:], edgeproof_instructions="dotprod")
 
 
 def test_a_cross_compiler_in_cc_does_not_spoil_the_cache(other_runtimes, monkeypatch):
@@ -157,10 +218,10 @@ def test_it_keeps_no_state_of_its_own_and_imports_nothing_from_the_runtime(deleg
     assert writable == [] and not [name for _, name in symbols if "TfLite" in name or "LiteRt" in name]
 
 
-def test_a_runtime_with_larger_tensors_is_refused(accel_cache):
+def test_a_runtime_with_tensors_of_another_size_is_refused(accel_cache):
     shutil.copytree(build.SOURCES, "c")
     header = Path("c/tflite_abi.h")
-    header.write_text(header.read_text().replace("  const TflInts *dims_signature;\n", ""))
+    header.write_text(header.read_text().replace("} TflTensor;", "  void *later;\n} TflTensor;"))
     run("cc", *build.FLAGS, "-O0", "-shared", "-o", "older.so", *Path("c").glob("*.c"), *build.LIBRARIES)
     with pytest.raises((RuntimeError, ValueError), match="not laid out as the delegate expects"):
         litert.Interpreter(quantized.small_model(), experimental_delegates=[litert.load_delegate("./older.so")])

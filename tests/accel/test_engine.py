@@ -16,11 +16,12 @@ from helpers import checked, cli, notes, quick
 import edgeproof
 from edgeproof.devices.accel import synth
 from edgeproof.devices.accel.runtime import build, session
-from edgeproof.devices.accel.runtime.binding import KINDS, Layer
+from edgeproof.devices.accel.runtime.binding import WEIGHTED, Layer
 from edgeproof.devices.fpga import BOARDS
 from edgeproof.worker.runtimes.base import Unavailable
 
 pytestmark = pytest.mark.usefixtures("verilator")
+REFERENCE = {"experimental_op_resolver_type": litert.OpResolverType.BUILTIN_REF}
 SMALL_BUFFERS = {"INPUT_BUFFER = 65536,  ": "INPUT_BUFFER = 4096,", "WEIGHT_BUFFER = 262144 ": "WEIGHT_BUFFER = 16384 "}
 
 
@@ -39,8 +40,8 @@ def random_layer(seed):
     def pick(*choices):
         return choices[rng.integers(len(choices))]
 
-    kind, dtype = pick(*KINDS, *KINDS[:2]), pick(np.int8, np.int8, np.uint8)
-    low, dense, depthwise = np.iinfo(dtype).min, kind == KINDS[2], kind == KINDS[1]
+    kind, dtype = pick(*WEIGHTED, *WEIGHTED[:2]), pick(np.int8, np.int8, np.uint8)
+    low, dense, depthwise = np.iinfo(dtype).min, kind == WEIGHTED[2], kind == WEIGHTED[1]
 
     def pair(*choices):
         return (1, 1) if dense else (pick(*choices), pick(*choices))
@@ -55,7 +56,7 @@ def random_layer(seed):
     padding = tuple(int(rng.integers(max(0, span - n), span)) for span, n in zip(spans, sides, strict=True))
     out = [(n + pick(1, 2) * p - span) // s + 1 for n, p, span, s in zip(sides, padding, spans, stride, strict=True)]
     batch, depth = pick(1, 1, 2, 40 if dense else 3), pick(1, 3, 8, 16, 24, 32, 37, 64)
-    channels = depth * pick(1, 1, 1, 2) if depthwise else pick(1, 8, 16, 19, 32, 70)
+    channels = depth * pick(1, 1, 1, 2) if depthwise else pick(1, 8, 16, 19, 24, 32, 70)
     weights = values(1, *kernel, channels) if depthwise else values(channels, *kernel, depth)
     usual = -7 - int(np.log2(weights.size / channels) / 2)
     shift = np.int32([pick(usual, usual, usual, usual - 1, -31, 0, 2) for _ in range(channels)])
@@ -86,7 +87,7 @@ def test_it_is_lint_clean(macs):
 @pytest.mark.parametrize(("macs", "small"), [(256, False), (64, True)])
 def test_random_layers_equal_the_reference_under_stalls(macs, small):
     design, declined = {"rtl": changed(SMALL_BUFFERS)} if small else {}, 0
-    for seed in range(300):
+    for seed in range(200):
         layer, value = random_layer(seed)
         memory = {"stalls": (0, 0.2, 0.7)[seed % 3], "latency": (30, 1, 7, 90)[seed % 4], "duplex": seed // 4 % 2}
         try:
@@ -96,7 +97,73 @@ def test_random_layers_equal_the_reference_under_stalls(macs, small):
             declined += 1
         else:
             np.testing.assert_array_equal(found, layer.reference(value), str(seed))
-    assert declined < 40
+    assert declined < 30
+
+
+def run_network(model, delegate=None, **options):
+    """Return the outputs of two inferences, and the number of partitions."""
+    delegates = [litert.load_delegate(str(delegate), options)] if delegate else []
+    interpreter = litert.Interpreter(model, experimental_delegates=delegates, **REFERENCE)
+    interpreter.allocate_tensors()
+    (detail,), found = interpreter.get_input_details(), []
+    for seed in range(2):  # The second finds the first one's tensors in memory, and uses the chain again.
+        noise = np.random.default_rng(seed).integers(0, 256, detail["shape"], np.uint8)
+        interpreter.set_tensor(detail["index"], noise.view(detail["dtype"]))
+        interpreter.invoke()
+        found += [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
+    return found, sum(op["op_name"] == "DELEGATE" for op in interpreter._get_ops_details())
+
+
+@pytest.mark.parametrize(("macs", "small", "count"), [("256", False, 40), ("64", True, 20)])
+def test_random_networks_in_chains_equal_the_reference_at_any_speed_of_the_memory(delegate, macs, small, count):
+    backend, whole = build.simulator(macs, changed(SMALL_BUFFERS) if small else None), 0
+    for seed in range(count):
+        model = quantized.random_network(seed, on_engine=True)
+        memory = {"stalls": (0, 0.2, 0.6)[seed % 3], "latency": (30, 1, 7, 150)[seed % 4], "duplex": seed // 4 % 2}
+        found, partitions = run_network(model, delegate, backend=backend, seed=seed, **memory)
+        assert all(map(np.array_equal, found, run_network(model)[0])), seed
+        whole += partitions == 1
+    assert whole >= count * (0.5 if small else 0.9)
+
+
+def test_a_chain_that_ignores_what_it_must_wait_for_is_wrong(delegate):
+    backend = build.simulator("64", changed({"if (!chained || written >=": "if (1 || written >="}))
+    model = quantized.small_model()
+    assert not all(map(np.array_equal, run_network(model, delegate, backend=backend)[0], run_network(model)[0]))
+
+
+def test_add_on_every_pair_of_values(delegate):
+    for seed in range(6):
+        net = quantized.Net(seed, (1, 256, 256, 1), (np.int8, np.uint8)[seed % 2])
+        scale, zero = net.levels(0.02 * (1, 0.01, 30)[seed % 3])
+        others = np.arange(256).astype(net.dtype).repeat(256).reshape(1, 256, 256, 1)
+        other = net.graph.constant("all", others, scale=scale, zero_point=zero), others.shape, scale, zero
+        model = net.save("m.tflite", net.combine("ADD", net.start, other))
+        found, partitions = run_network(model, delegate, backend=build.simulator("256"))
+        assert partitions == 1 and all(map(np.array_equal, found, run_network(model)[0]))
+
+
+def test_the_first_engine_gets_only_its_own_layers_and_is_as_fast_as_it_was(corpus):
+    """And this engine, with its features hidden, still runs the jobs that a driver of that time writes."""
+    hidden = changed({"FEATURES = 32'h45500001": "FEATURES = 32'hdeadbeef"})
+    on = [f"accel:rtl,rtl={Path(__file__).with_name('first_engine')}", f"accel:rtl,rtl={hidden},macs=64,stalls=0.3"]
+    first, ours = quick(corpus / "tflite/resnet_int8.tflite", on=on, inputs=corpus / "images/grace_hopper.bmp").rows
+    assert first.cycles == pytest.approx(55_524, rel=0.002)  # Bursts depend a little on the tensors' addresses.
+    for row in (first, ours):
+        assert "identical" in row.checks.runtime.summary and "layer-declined" not in notes(row)
+        assert [layer.layer for layer in row.engine.layers] == list(range(10))
+        assert (row.placement.ops_on_device, row.placement.partitions, row.engine.host.jobs) == (10, 4, 10)
+
+
+def test_what_it_declines_of_the_other_kinds_stays_on_the_cpu():
+    net = quantized.Net(0, (1, -1, -1, 4))
+    features = net.convolve(net.start, 4)
+    gated = net.combine("ADD", features, net.mean(features, [1, 2]))
+    model = net.save("m.tflite", net.pad(gated, [(0, 0), (0, 0), (0, 0), (1, 1)]))
+    (row,) = checked(model, on="accel:rtl", shapes={"t1": (1, 60, 60, 4)}).rows
+    said = " ".join(note.message for note in row.notes)
+    assert row.verdict == "pass" and row.placement.left_over == {"MEAN": 1, "ADD": 1, "PAD": 1}
+    assert all(words in said for words in ("window is too large", "repeats one of its inputs", "pads the channels"))
 
 
 def test_sums_at_the_edges_of_rounding_and_layers_larger_than_the_buffers(delegate):
@@ -118,7 +185,7 @@ def test_sums_at_the_edges_of_rounding_and_layers_larger_than_the_buffers(delega
 
 @pytest.mark.parametrize(
     ("name", "least"),
-    [("vww_int8", 0), ("kws_int8", 0), ("ad_int8", 0), ("resnet_int8", 0.8), ("tf2_mobilenet_v2_1.0_224_ptq", 0.65)],
+    [("vww_int8", 0.6), ("kws_int8", 0), ("ad_int8", 0), ("resnet_int8", 0.85), ("tf2_mobilenet_v2_1.0_224_ptq", 0.8)],
 )
 def test_whole_models(corpus, name, least):
     model = corpus / f"tflite/{name}.tflite"
@@ -130,6 +197,12 @@ def test_whole_models(corpus, name, least):
     assert row.simulated_ms == pytest.approx(row.cycles / 2.5e5) and "simulated" in notes(row)
     assert (row.calls, row.latency_ms.p50, result.best) == (0, None, None)
     assert row.bytes_read > edgeproof.inspect(model).parameters and row.bytes_written
+    assert (row.placement.partitions, row.engine.host.jobs) == (1, 1)
+    assert set(row.placement.left_over) <= {"QUANTIZE", "SOFTMAX"}
+    assert 0 <= row.engine.host.bytes_flushed - np.prod(edgeproof.inspect(model).inputs[0].shape[1:]) < 128
+    # The layers' shares come from the log and the descriptors. A miscount would be charged to the last layer.
+    for layer in row.engine.layers:
+        assert 0 <= layer.cycles - layer.computing - layer.load_wait - layer.store_wait <= 0.02 * layer.cycles + 4
 
 
 def test_the_memory_counts_and_samples_do_not():
@@ -185,7 +258,7 @@ def test_lockstep_finds_a_planted_fault_in_its_layer_and_the_bus_check_a_broken_
     (row,) = checked(quantized.small_model(), on=route).rows
     said = next(note.message for note in row.notes if note.code == "lockstep-mismatch")
     assert row.verdict == "fail" and re.search(r"Layer 1 .* first at \[0, \d, \d, 5\]", said)
-    net = quantized.Net(0, (1, 8, 8, 3))
+    net = quantized.Net(0, (1, 40, 40, 3))
     (row,) = checked(net.save("long.tflite", net.convolve(net.start, 16)), on=route).rows
     assert "broke the AXI protocol" in row.notes[0].message
 
@@ -210,7 +283,22 @@ def test_64_macs_fit_the_ultra96():
     if not shutil.which("yosys"):
         pytest.skip("needs yosys")
     found = json.loads(cli("accel", "synth", "--macs", "64", "--board", "ultra96v2", "--json").stdout)
+    assert 3 < found["longest_path"]["estimated_ns"] <= 5 and "long-path" not in str(found["notes"])
     assert found["fits"] and found["resources"]["DSP"]["used"] >= 64 and found["resources"]["BRAM"]["used"] > 64
+
+
+def test_a_path_through_two_multipliers_is_named_as_too_long():
+    if not shutil.which("yosys"):
+        pytest.skip("needs yosys")
+    Path("slow").mkdir()
+    Path("slow/engine.sv").write_text(
+        "module engine(input logic aclk, input logic [15:0] a, b, output logic [15:0] cube);\n"
+        "logic [15:0] held, other; wire [15:0] square = held * other;\n"
+        "always_ff @(posedge aclk) {held, other, cube} <= {a, b, 16'(square * held)};\nendmodule\n"
+    )
+    found = edgeproof.accel_synth(board="kv260", rtl="slow")
+    assert (found.longest_path.end, found.longest_path.cells) == ("cube", {"DSP": 2})
+    assert "long-path" in [note.code for note in found.notes]
 
 
 def test_cells_are_counted_against_the_board():

@@ -53,10 +53,9 @@ for _ in range(5):
     interpreter.invoke()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
-    # Three layers' weights; then each call crosses over for its two partitions.
-    assert (
-        Path("board/log").read_text().split()[::2] == ["sync_for_device"] * 3 + ["sync_for_device", "sync_for_cpu"] * 10
-    )
+    # Four layers' weights, and once their chain. Each inference flushes its input, and reads the log and its output.
+    inference = ["sync_for_device", "sync_for_cpu", "sync_for_cpu"]
+    assert Path("board/log").read_text().split()[::2] == ["sync_for_device"] * 5 + inference * 5
 
 
 @pytest.mark.parametrize("fault", ["no-sync_for_device", "no-later-flush", "no-sync_for_cpu"])

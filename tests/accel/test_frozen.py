@@ -1,4 +1,4 @@
-"""What designers build against. It may grow as docs/delegate.md says; nothing that is pinned here may change."""
+"""What designers build against. It may grow as docs/hardware/delegate.md says; nothing pinned here may change."""
 
 import re
 import subprocess
@@ -93,7 +93,7 @@ def test_the_layer_and_its_files_keep_their_names_and_may_have_more():
     assert vectors.write_hex(VECTOR)["layer-017.json"].startswith(b'{"schema": "edgeproof.layer-hex/1"')
     np.savez("more.npz", **arrays, later=1)
     assert read_vector(Path("more.npz")).layer.padding == (1, 0)
-    np.savez("later.npz", **arrays | {"schema": "edgeproof.layer/2"})
+    np.savez("later.npz", **arrays | {"schema": "edgeproof.layer/99"})
     assert "Upgrade edgeproof" in refusal(edgeproof.accel_replay, "later.npz")
 
 

@@ -44,7 +44,7 @@ FAILURES = {
     ).astype(np.uint8 if x.dtype == np.int8 else np.int8),
     "Clamp to act_min": lambda layer, x: layer.reference(x).astype(int) + 300,
     "return layer.reference(input)": lambda layer, x: NotImplemented,
-    "It has act_max, act_min, bias": lambda layer, x: layer.weights,
+    "It has number, operator, kind": lambda layer, x: layer.weights,
     "whole numbers": lambda layer, x: layer.requantize(np.full(layer.output_shape, 0.5)),
 }
 CHOSEN = []

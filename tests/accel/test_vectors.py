@@ -15,9 +15,11 @@ from helpers import cli, refusal
 import edgeproof
 from edgeproof.devices.accel import vectors
 from edgeproof.devices.accel.replay import read_vector
+from edgeproof.devices.accel.runtime.binding import KINDS, POOLINGS
 from edgeproof.devices.accel.vectors import Vector
 
 pytestmark = pytest.mark.usefixtures("delegate")
+EXTREMES = [0, -1, 1, 2, 7, 8, 255, 2**31 - 1, -(2**31), 2**31, 9999999999]
 
 
 def test_tfaccs_own_vectors_replay_and_are_written_back_byte_for_byte(corpus):
@@ -74,9 +76,74 @@ def test_what_cannot_be_dumped_is_refused_and_leaves_nothing():
         )
     model = quantized.small_model()
     assert "full multiplier" in refused(model, format="tdump", rounding="double")
-    assert "layers 0-2" in refused(model, layers="0-65") and "such as 0-3,7" in refused(model, layers="3-1")
+    assert "layers 0-3" in refused(model, layers="0-65") and "such as 0-3,7" in refused(model, layers="3-1")
     assert "--for accel" in refused(builders.split_by_cumsum()) and "TFLite" in refused(builders.double())
     assert not [path for path in Path().iterdir() if path.is_dir()]
+
+
+def test_the_other_kinds_are_written_on_request_and_keep_the_weighted_layers_numbers():
+    model = quantized.random_network(1)
+    plain, whole = edgeproof.accel_dump(model, out="plain"), edgeproof.accel_dump(model, out="all", kinds="all")
+    assert "--kinds all" in plain.notes[-1].message and whole.files[: plain.layers] == plain.files
+    assert all(Path("plain", name).read_bytes() == Path("all", name).read_bytes() for name in plain.files)
+    assert str(np.load(f"all/{whole.files[-1]}")["schema"]) == "edgeproof.layer/2"
+    assert edgeproof.accel_dump(model, out="some", kinds=" reshape").files == whole.files[-1:]
+    assert "no kind 'POOL'" in refusal(edgeproof.accel_dump, model, out="v", kinds="POOL")
+    assert "tdump cannot hold" in refusal(edgeproof.accel_dump, model, out="v", kinds="MEAN", format="tdump")
+
+    Path("mine.py").write_text("def f(layer, x): return layer.reference(x)")
+    old = edgeproof.accel_replay("all", on="accel:python,function=mine:f")
+    assert (old.layers, old.mismatches) == (plain.layers, 0) and "edgeproof_kinds" in old.files[-1].message
+
+
+def dump_every_kind(**arguments):
+    models = [quantized.every_value(0), quantized.float_input(), *map(quantized.random_network, (1, 3, 4, 8))]
+    for model in models:
+        edgeproof.accel_dump(model, out=f"v/{model}", kinds="all", **arguments)
+
+
+def test_every_kind_replays_in_python_and_on_the_engine(verilator):
+    dump_every_kind()
+    Path("mine.py").write_text("def f(layer, x): return layer.reference(x)\nf.edgeproof_kinds = 'all'")
+    for on in ("accel:exact", "accel:python,function=mine:f"):
+        replayed = edgeproof.accel_replay("v", on=on)
+        assert (replayed.failed, replayed.mismatches) == (0, 0) and {row.kind for row in replayed.files} == set(KINDS)
+    replayed = edgeproof.accel_replay("v", on="accel:rtl")
+    assert replayed.mismatches == 0 and {row.kind for row in replayed.files if row.cycles} >= {"ADD", *POOLINGS}
+
+
+def test_hex_has_each_input_and_the_table():
+    edgeproof.accel_dump(quantized.every_value(0), out="v", kinds="ADD,TANH", format="hex")
+    tanh, add = (file.with_suffix("") for file in sorted(Path("v").glob("*.json")))
+
+    def numbers(stem, name):
+        return np.array([int(line, 16) for line in Path(f"{stem}.{name}.hex").read_text().split()])
+
+    assert np.array_equal(numbers(tanh, "table")[numbers(tanh, "input")] % 256, numbers(tanh, "output"))
+    assert numbers(add, "input_1").tolist() == list(range(256))
+    assert json.loads(Path(f"{add}.json").read_text())["input_shapes"] == [[1, 1, 2000, 1], [1, 1, 1, 256]]
+
+
+def test_damaged_files_of_the_other_kinds_are_refused_or_safe_to_run():
+    dump_every_kind()
+    by_kind = {
+        read_vector(file).layer.kind: file for file in sorted(Path("v").rglob("*.npz"), key=lambda f: -f.stat().st_size)
+    }
+    rng, refused = np.random.default_rng(0), 0
+    Path("accepted").mkdir()
+    for kind in KINDS[3:14]:
+        arrays = dict(np.load(by_kind[kind]))
+        for number in range(90):
+            file = Path(f"accepted/{kind}-{number}.npz")
+            changed = changed_array(arrays, rng) if number % 6 else {"kind": np.array(rng.choice(KINDS))}
+            np.savez(file, **arrays | changed)
+            try:
+                read_vector(file)
+            except edgeproof.Refusal:
+                refused += 1
+                file.unlink()
+    replayed = edgeproof.accel_replay("accepted", on="accel:exact,check=1")
+    assert refused > 600 and replayed.layers > 50 and [row for row in replayed.files if row.status != "ok"] == []
 
 
 def test_a_back_end_that_crashes_costs_one_layer():
@@ -88,11 +155,28 @@ def test_a_back_end_that_crashes_costs_one_layer():
     assert [row.status for row in replayed.files] == ["ok", "crashed", "ok"] and replayed.failed == 1
 
 
+def changed_array(arrays, rng):
+    name = rng.choice(list(arrays))
+    old = arrays[name]
+    numeric = np.full(old.shape, rng.choice([*EXTREMES, np.nan] if name == "scale" else EXTREMES))
+    options = [
+        numeric,
+        old.ravel(),
+        old[..., None],
+        old.T,
+        np.zeros(0),
+        np.array("text"),
+        np.array([None]),
+        old.astype("S4"),
+    ]
+    options += [old[..., :-1], np.concatenate([old, old]), np.concatenate([old, old], -1)] if old.ndim else []
+    return {name: options[rng.integers(len(options))]}
+
+
 def mutations(vector, rng):
     """Damaged bytes of both formats, and whole archives whose arrays disagree."""
     (archive,), (text,) = vectors.write_npz(vector).values(), vectors.write_tdump(vector).values()
     arrays = dict(np.load(io.BytesIO(archive)))
-    extremes = [0, -1, 1, 2, 7, 8, 255, 2**31 - 1, -(2**31), 2**31, 9999999999]
     for _ in range(200):
         for whole in (archive, text):
             yield whole[: rng.integers(len(whole))]
@@ -100,23 +184,9 @@ def mutations(vector, rng):
             changed[rng.integers(len(whole))] = rng.integers(256)
             yield bytes(changed)
         number = rng.choice(list(re.finditer(rb"-?\d+(?=\n)", text[: text.index(b"output") + 12])))
-        yield text[: number.start()] + b"%d" % rng.choice(extremes) + text[number.end() :]
-        name = rng.choice(list(arrays))
-        old = arrays[name]
-        numeric = np.full(old.shape, rng.choice([*extremes, np.nan] if name == "scale" else extremes))
-        options = [
-            numeric,
-            old.ravel(),
-            old[..., None],
-            old.T,
-            np.zeros(0),
-            np.array("text"),
-            np.array([None]),
-            old.astype("S4"),
-        ]
-        options += [old[..., :-1], np.concatenate([old, old]), np.concatenate([old, old], -1)] if old.ndim else []
+        yield text[: number.start()] + b"%d" % rng.choice(EXTREMES) + text[number.end() :]
         data = io.BytesIO()
-        np.savez(data, **arrays | {name: options[rng.integers(len(options))]})
+        np.savez(data, **arrays | changed_array(arrays, rng))
         yield data.getvalue()
 
 

@@ -147,7 +147,7 @@ def test_a_mismatch_is_found_before_vart_is_called(board):
 def test_each_thread_has_its_own_runner(board, samples, monkeypatch):
     monkeypatch.setenv("DOUBLE_SECONDS", "0.002")
     (_, row) = quick(*xmodels.two_heads(), on="vart:dpu,threads=3", inputs=samples, runs=6).rows
-    assert (row.verdict, row.calls) == ("pass", 6) and "With 3 calls under way" in notes(row)["throughput"]
+    assert (row.verdict, row.calls) == ("pass", 6) and "With 3 inferences at once" in notes(row)["throughput"]
     assert row.fps == pytest.approx(3000 / row.latency_ms.mean)
     runners = defaultdict(set)
     for process, runner, _, _ in calls():
@@ -193,7 +193,7 @@ def test_lanes_are_timed_call_by_call_and_an_error_ends_all():
 def test_on_python_3_7_and_a_dpu_that_takes_batches(board, samples, old_python, monkeypatch):
     monkeypatch.setenv("DOUBLE_BATCH", "6")
     (_, row) = quick(*xmodels.classifier(), on=f"vart:dpu,threads=2,python={old_python}", inputs=samples).rows
-    assert (row.verdict, row.placement.api) == ("pass", "VART, 6 samples a call")
+    assert (row.verdict, row.placement.api) == ("pass", "VART, 6 samples per inference")
 
 
 def test_real_files(board, dpu_data, monkeypatch):

@@ -14,13 +14,15 @@ KINDS = {  # the filter's shape and the options of a layer from 1 channel to 64
     "FULLY_CONNECTED": ((64, 1), options("FullyConnected", keepNumDims=True)),
 }
 
+ACTIVATIONS = ("QUANTIZE", "LOGISTIC", "TANH", "HARD_SWISH", "LEAKY_RELU", "RELU", "RELU6", "RELU_N1_TO_1", "SOFTMAX")
+
 
 class Net:
     """Builds layer by layer. A value is a tensor's index, its shape, its scale and its zero point."""
 
-    def __init__(self, seed, shape, dtype=np.int8):
+    def __init__(self, seed, shape, dtype=np.int8, scale=0.02):
         self.rng, self.graph, self.dtype, self.count = np.random.default_rng(seed), Graph(), dtype, 0
-        self.start = self.value(shape, 0.02)
+        self.start = self.value(shape, scale)
         self.graph.inputs = [self.start[0]]
 
     def pick(self, *choices):
@@ -76,6 +78,67 @@ class Net:
         settings = options("FullyConnected", keepNumDims=keep, fusedActivationFunction=self.pick(0, 1))
         return self.weighted("FULLY_CONNECTED", source, (width, shape[-1]), (*rows, width), settings, **more)
 
+    def plain(self, kind, sources, shape, settings=None, constants=(), levels=None, dtype=None):
+        """An operator without weights. `levels` are its output's scale and zero point; by default the input's."""
+        self.count += 1
+        scale, zero = levels or sources[0][2:]
+        more = [self.graph.constant(f"c{self.count}-{k}", np.int32(each)) for k, each in enumerate(constants)]
+        index = self.graph.tensor(f"t{self.count}", shape, dtype or self.dtype, scale=scale, zero_point=zero)
+        self.graph.op(kind, [*(source[0] for source in sources), *more], [index], settings)
+        return index, tuple(shape), scale, zero
+
+    def levels(self, scale):
+        """A scale near this one, sometimes by a power of two, which makes ties; and any zero point."""
+        factor = self.pick(1, 2, 0.5, *self.rng.uniform(0.4, 2.5, 4))
+        return float(np.float32(scale) * np.float32(factor)), int(np.iinfo(self.dtype).min + self.rng.integers(256))
+
+    def constant(self, shape):
+        self.count += 1
+        values, (scale, zero) = self.rng.integers(0, 256, shape).astype(self.dtype), self.levels(0.03)
+        return self.graph.constant(f"c{self.count}", values, scale=scale, zero_point=zero), tuple(shape), scale, zero
+
+    def combine(self, kind, a, b):
+        pairs = itertools.zip_longest(a[1][::-1], b[1][::-1], fillvalue=1)
+        shape = [-1 if -1 in pair else max(pair) for pair in pairs][::-1]
+        settings = options(kind.title(), fusedActivationFunction=self.pick(0, 0, 1, 3))
+        return self.plain(
+            kind, [a, b], shape, settings, levels=self.levels(a[2] + b[2] if kind == "ADD" else 90 * a[2] * b[2])
+        )
+
+    def pool(self, kind, source, window, stride, same=True):
+        batch, *sides, depth = source[1]
+        sides = [
+            -1 if n < 0 else (n - (1 if same else k)) // s + 1 for n, k, s in zip(sides, window, stride, strict=True)
+        ]
+        fields = dict(zip(("filterHeight", "filterWidth", "strideH", "strideW"), (*window, *stride), strict=True))
+        settings = options("Pool2D", padding=int(not same), fusedActivationFunction=self.pick(0, 0, 3), **fields)
+        return self.plain(kind, [source], (batch, *sides, depth), settings)
+
+    def mean(self, source, axes, keep=True):
+        shape = [1 if k in axes else n for k, n in enumerate(source[1]) if keep or k not in axes]
+        levels = self.pick(None, self.levels(source[2] / 2))
+        return self.plain("MEAN", [source], shape, options("Reducer", keepDims=keep), [axes], levels)
+
+    def pad(self, source, margins):
+        shape = [-1 if n < 0 else n + sum(pair) for n, pair in zip(source[1], margins, strict=True)]
+        return self.plain("PAD", [source], shape, constants=[margins])
+
+    def concatenate(self, sources, axis):
+        shape, sizes = list(sources[0][1]), [source[1][axis] for source in sources]
+        shape[axis] = -1 if -1 in sizes else sum(sizes)
+        return self.plain("CONCATENATION", sources, shape, options("Concatenation", axis=axis))
+
+    def activate(self, kind, source):
+        lowest = int(np.iinfo(self.dtype).min)
+        fixed = {"LOGISTIC": (1 / 256, lowest), "SOFTMAX": (1 / 256, lowest), "TANH": (1 / 128, lowest + 128)}
+        settings = {
+            "SOFTMAX": options("Softmax", beta=self.pick(1.0, 1.0, 0.3, 4.0)),
+            "LEAKY_RELU": options("LeakyRelu", alpha=self.pick(0.1, 0.01, 1.5, -0.2)),
+        }
+        return self.plain(
+            kind, [source], source[1], settings.get(kind), levels=fixed.get(kind) or self.levels(source[2])
+        )
+
     def save(self, name, *outputs):
         self.graph.outputs = [output[0] for output in outputs]
         return builders.tflite_model(name, self.graph)
@@ -109,6 +172,92 @@ def random_model(seed, old_runtime=False):
         one_scale=old_runtime,
     )
     return net.save(f"random{seed}.tflite", last, layer(first, False))
+
+
+def random_network(seed, on_engine=False):
+    """A dozen operators of any kind, each on an earlier tensor. `on_engine` keeps to those that the engine takes."""
+    rng = np.random.default_rng(seed)
+    sides = (-1, -1) if seed % 5 == 0 and not on_engine else rng.integers(5, 30, 2).tolist()
+    net = Net(
+        seed, (int(rng.integers(1, 3)), *sides, int(rng.choice([1, 3, 8, 21]))), np.uint8 if seed % 4 == 0 else np.int8
+    )
+
+    def pair(*choices):
+        return net.pick(*choices), net.pick(*choices)
+
+    def convolve(x):
+        return net.convolve(
+            x, net.pick(5, 8, 16, 24, 40, 96), pair(1, 1, 3), pair(1, 1, 1, 2), activation=net.pick(0, 3)
+        )
+
+    def depthwise(x):
+        return net.convolve(x, x[1][3], net.pick((3, 3), pair(2, 3, 5)), pair(1, 1, 1, 2), depthwise=True)
+
+    def residual(x):
+        return net.combine("ADD", *net.pick(list, reversed)([x, net.convolve(x, x[1][3], (1, 1))]))
+
+    def pool(x):
+        window = pair(1, 2, 3, 3, 4)
+        same = min(x[1][1:3]) < 4 or net.pick(True, False)
+        return net.pool(net.pick("MAX_POOL_2D", "AVERAGE_POOL_2D"), x, window, pair(1, 2), same)
+
+    def pad(x):
+        return net.pad(x, [(0, 0), pair(0, 1, 3), pair(0, 1, 2), (0, 0) if on_engine else pair(0, 0, 2)])
+
+    def activate(x):
+        return net.activate(net.pick(*ACTIVATIONS), net.pick(x, x, convolve(x)))
+
+    def broadcast(x):
+        gate = net.mean(x, net.pick([1, 2], [3], [2], [0, 1]))
+        other = net.pick(gate, gate, x, net.constant(()), net.constant(x[1][3:]))
+        return net.combine(net.pick("ADD", "MUL"), *net.pick(list, reversed)([x, other]))
+
+    def concatenate(x):
+        other = net.activate("RELU", x) if net.dtype == np.uint8 else net.pool("MAX_POOL_2D", x, (2, 2), (1, 1))
+        return net.concatenate([x, other, x][: net.pick(2, 3)], net.pick(-1, 3, 1, 2, 0))
+
+    makers = [convolve, convolve, depthwise, residual, pool, pad] + (
+        [] if on_engine else [activate, broadcast, concatenate] * 2
+    )
+    values = [convolve(net.start)]
+    for _ in range(10):
+        values.append(net.pick(*makers)(net.pick(*values[-2:], values[-1])))
+    pooled = net.mean(values[-1], [1, 2])
+    flat = net.plain("RESHAPE", [pooled], pooled[1][::3], constants=[[-1, pooled[1][3]]])
+    return net.save(f"network{seed}.tflite", net.dense(flat, 7), *values[-2:], net.pick(*values[:-2]))
+
+
+def every_value(seed):
+    """Each elementwise kind on every value of a random input, and ADD and MUL on every pair of values."""
+    rng = np.random.default_rng(seed)
+    net = Net(seed, (1, 1, 2000, 1), (np.int8, np.uint8)[seed % 2], float(np.float32(10 ** rng.uniform(-2.7, -0.3))))
+    scale, zero = net.levels(net.start[2] * net.pick(1, 1, 0.1, 7))
+    others = (
+        net.graph.constant("all", np.arange(256).astype(net.dtype), scale=scale, zero_point=zero),
+        (256,),
+        scale,
+        zero,
+    )
+    rows = net.plain("RESHAPE", [net.start], (8, 250), constants=[[8, 250]])
+    other_type = (np.uint8, np.int8)[seed % 2]
+    return net.save(
+        f"values{seed}.tflite",
+        *(net.activate(kind, rows) for kind in ACTIVATIONS),
+        *(net.combine(kind, net.start, others) for kind in ("ADD", "MUL")),
+        net.plain("QUANTIZE", [rows], rows[1], levels=(net.levels(rows[2])[0], 100), dtype=other_type),
+        net.plain("SQUEEZE", [net.start], (2000,), options("Squeeze")),
+    )
+
+
+def float_input():
+    """With a scale of a half, every other multiple of a quarter is a tie."""
+    net = Net(0, (1, 9, 9, 5))
+    given = net.graph.tensor("floats", (1, 9, 9, 5), np.float32)
+    net.graph.inputs = [given]
+    return net.save(
+        "floats.tflite",
+        *(net.plain("QUANTIZE", [(given,)], (1, 9, 9, 5), levels=each) for each in ((0.5, 3), (0.0371, -128))),
+    )
 
 
 def small_model(name="small.tflite"):

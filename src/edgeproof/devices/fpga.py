@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from edgeproof.errors import Refusal, suggest
+from edgeproof.errors import Refusal, require_version, suggest
 from edgeproof.textfile import read_text
 
 VERSION = 1
@@ -43,7 +43,7 @@ BOARDS = {
         Board(name="zcu102", lut=274080, lutram=144000, bram=912, dsp=2520, memory_gb_s=17.06),
     )
 }
-EXAMPLE = "A board file has lut, bram, uram and dsp, one a line, as in: lut = 117120"
+EXAMPLE = "A board file has lut, bram, uram and dsp, one per line, as in: lut = 117120"
 
 
 def read_board(given: str | os.PathLike[str]) -> Board:
@@ -54,9 +54,7 @@ def read_board(given: str | os.PathLike[str]) -> Board:
         raise Refusal(f"There is no board {text!r}.", f"{suggest(name, BOARDS)} Or give a board file.")
     try:
         fields = {key.lower(): value for key, value in tomllib.loads(read_text(text, 1)).items()}
-        if fields.pop("version", VERSION) != VERSION:
-            problem = f"{text} is not of version {VERSION}, which is what this edgeproof reads."
-            raise Refusal(problem, "Upgrade edgeproof.")
+        require_version(text, fields.pop("version", VERSION), VERSION)
         return msgspec.convert({"name": os.path.splitext(os.path.basename(text))[0]} | fields, Board, strict=False)
     except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
         raise Refusal(f"{text} is not a board file: {error}.", EXAMPLE) from None

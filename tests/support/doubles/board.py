@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 SIZE = 8 << 20
-WRITABLE, READABLE = range(8, 17), (*range(5), *range(24, 32))
+WRITABLE, READABLE = range(7, 17), (*range(6), *range(24, 32))
 IRQ_ENABLE, ACKNOWLEDGED, ABORTED, SUBMITTED, DONE = 13, 14, 15, 16, 31
 simulator, fault = ctypes.CDLL(sys.argv[1]), "".join(sys.argv[2:])
 simulator.board_open.restype, simulator.board_read.restype = ctypes.c_void_p, ctypes.c_uint32

@@ -41,6 +41,7 @@ def accel_dump(
     rounding: str | None = None,
     samples: int = 1,
     progress: Progress | None = None,
+    kinds: str | None = None,
     **preparation: Any,
 ) -> dump.Dump:
     """Write test vectors of a model's layers. `preparation` takes `run`'s arguments for inputs, such as `normalize`."""
@@ -48,7 +49,7 @@ def accel_dump(
     plan = Plan(
         (group_plan([os.fspath(model)], read_settings({"inputs": inputs, "on": "accel:exact", **preparation})),)
     )
-    return dump.dump(plan, Path(out), format, layers, rounding, samples, progress or no_progress)
+    return dump.dump(plan, Path(out), format, layers, kinds, rounding, samples, progress or no_progress)
 
 
 def accel_replay(
@@ -66,5 +67,8 @@ def accel_replay(
 
 
 def accel_synth(*, board: PathLike, macs: int | None = None, rtl: PathLike | None = None) -> synth.Synthesis:
-    """Count with yosys what the engine, or the design in the folder `rtl`, needs, and compare that with a board."""
+    """Count with yosys what the engine, or the design in the folder `rtl`, needs, and compare that with a board.
+
+    It also finds the longest path between registers.
+    """
     return synth.synthesize(macs, read_board(board), None if rtl is None else os.fspath(rtl))

@@ -44,7 +44,7 @@ def synth(flags: Namespace) -> int:
 
 
 def dump(flags: Namespace) -> int:
-    keys = ("out", "inputs", "layers", "format", "rounding", "samples", *PREPROCESSING)
+    keys = ("out", "inputs", "layers", "kinds", "format", "rounding", "samples", *PREPROCESSING)
     with output.progress() as progress:
         written = api.accel_dump(flags.model, progress=progress, **{key: getattr(flags, key) for key in keys})
     output.show(written, _dump_lines, flags.json)
@@ -95,6 +95,12 @@ def _synth_lines(found: Synthesis) -> Iterator[Text]:
     yield from paragraph(f"{design} {outcome} the {found.board}, by the count of {found.tool}.", "bold")
     lines = [(name, f"{r.used:,.10g}", f"{r.available:,}", f"{r.share:.0%}") for name, r in found.resources.items()]
     yield from columns([("resource", "used", "available", "share"), *lines], right=(1, 2, 3), indent=2, headings=1)
+    if path := found.longest_path:
+        cells = ", ".join(f"{count} {kind}" for kind, count in path.cells.items())
+        yield from paragraph(
+            f"The longest path between registers takes roughly {path.estimated_ns:.1f} ns, through "
+            f"{cells or 'no logic'}. It leads from {path.start} to {path.end}."
+        )
     yield from columns([(note.message,) for note in found.notes])
 
 

@@ -2,14 +2,14 @@
 
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import Struct
 
-from edgeproof.devices.accel.runtime.binding import Layer
+from edgeproof.devices.accel.runtime.binding import WEIGHTED, Layer, kinds_named
 from edgeproof.devices.accel.vectors import ROUNDING, Vector, write_hex, write_npz, write_tdump
-from edgeproof.errors import Refusal, suggest
+from edgeproof.errors import Refusal, listing, suggest
 from edgeproof.execute.group import Browsers, PreparedGroup
 from edgeproof.execute.prepare import Preparation
 from edgeproof.execute.route_selection import HostInventory
@@ -62,8 +62,21 @@ def _route(kind: str, rounding: str | None) -> Route:
 
 
 def dump(
-    plan: Plan, out: Path, kind: str, layers: str | None, rounding: str | None, samples: int, progress: Progress
+    plan: Plan,
+    out: Path,
+    kind: str,
+    layers: str | None,
+    kinds: str | None,
+    rounding: str | None,
+    samples: int,
+    progress: Progress,
 ) -> Dump:
+    if layers is not None and kinds is not None:
+        raise Refusal("--layers and --kinds both choose the layers.", "Give one of them.")
+    try:
+        chosen = kinds_named(WEIGHTED if kinds is None else kinds)
+    except ValueError as error:
+        raise Refusal("--kinds names an unknown kind.", str(error)) from None
     route, wanted = _route(kind, rounding), None if layers is None else layer_numbers(layers)
     try:
         store.require_unused(out)
@@ -82,8 +95,10 @@ def dump(
     with store.writing(out):
         out.absolute().parent.mkdir(parents=True, exist_ok=True)
         # Written to a scratch folder first, so that a refusal leaves nothing behind.
-        with scratch.folder(out.absolute().parent, ".partial-") as aside:
-            for sample, vectors in enumerate(_vectors(group, route, wanted, samples, progress)):
+        with scratch.folder(out.absolute().parent, ".partial-") as aside, LocalHost() as host:
+            for sample in range(samples):
+                progress("Running the model", sample / samples)
+                vectors, all_kinds = _vectors(host, group, route, wanted, chosen, sample)
                 for name, data in (file for vector in vectors for file in WRITERS[kind](vector).items()):
                     files.append(f"sample-{sample}/{name}" if samples > 1 else name)
                     Path(aside, files[-1]).parent.mkdir(exist_ok=True)
@@ -92,6 +107,9 @@ def dump(
             for entry in Path(aside).iterdir():
                 shutil.move(entry, out)
     names, notes = list(map(group.feed.name, range(samples))), group.notes + group.feed.clipping(0)
+    if layers is None and kinds is None and (others := [each for each in all_kinds if each not in WEIGHTED]):
+        message = f"The model also has {listing(sorted(set(others)))}. `--kinds all` writes those layers too."
+        notes.append(Note("more-kinds", message))
     return Dump(
         folder=str(out),
         format=kind,
@@ -104,27 +122,25 @@ def dump(
 
 
 def _vectors(
-    group: PreparedGroup, route: Route, wanted: list[int] | None, samples: int, progress: Progress
-) -> Iterator[list[Vector]]:
-    path = group.models[0].path
-    with LocalHost() as host:
-        for sample in range(samples):
-            progress("Running the model", sample / samples)
-            inputs = group.feed.sample(sample)[0]
-            job = group.job("dump", 0, route) | {"inputs": inputs}
-            used = host.agent.use(job=job, method="layers", arguments={"inputs": inputs, "numbers": wanted})
-            if used["event"] == "failed":
-                raise Refusal(
-                    f"{path} could not be run. {used['message']}",
-                    "`edgeproof doctor --on accel:exact` tries the delegate.",
-                )
-            reply = used["result"]
-            if not reply["count"]:
-                raise Refusal(
-                    f"The delegate takes no layer of {path}.", "`edgeproof inspect MODEL --for accel` says why."
-                )
-            if wanted and wanted[-1] >= reply["count"]:
-                raise Refusal(
-                    f"{path} has the layers 0-{reply['count'] - 1}, and no layer {wanted[-1]}.", "Change --layers."
-                )
-            yield [Vector(Layer(**each["layer"]), each["input"], each["output"]) for each in reply["layers"]]
+    host: LocalHost, group: PreparedGroup, route: Route, wanted: list[int] | None, kinds: list[str], sample: int
+) -> tuple[list[Vector], list[str]]:
+    """Return one sample's vectors, and the kinds of all the model's layers."""
+    path, inputs = group.models[0].path, group.feed.sample(sample)[0]
+    job = group.job("dump", 0, route) | {"inputs": inputs}
+    arguments = {"inputs": inputs, "numbers": wanted, "kinds": kinds}
+    used = host.agent.use(job=job, method="layers", arguments=arguments)
+    if used["event"] == "failed":
+        raise Refusal(
+            f"{path} could not be run. {used['message']}", "`edgeproof doctor --on accel:exact` tries the delegate."
+        )
+    found = dict(used["result"]["kinds"])
+    if not found:
+        raise Refusal(f"The delegate takes no layer of {path}.", "`edgeproof inspect MODEL --for accel` says why.")
+    if wanted and wanted[-1] > max(found):
+        raise Refusal(f"{path} has the layers 0-{max(found)}, and no layer {wanted[-1]}.", "Change --layers.")
+    if not used["result"]["layers"]:
+        raise Refusal(
+            f"The layers of {path} are {listing(sorted(set(found.values())))}.", "Name one of those with --kinds."
+        )
+    vectors = [Vector(Layer(**each["layer"]), each["input"], each["output"]) for each in used["result"]["layers"]]
+    return vectors, list(found.values())

@@ -17,7 +17,8 @@ def dump(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a quantized .tflite file")
     add("--out", required=True, metavar="DIR", help="a new or empty folder")
-    add("--layers", metavar="NUMBERS", help="such as 0-3,7, counted among the delegated layers (default: all)")
+    add("--layers", metavar="NUMBERS", help="such as 0-3,7, counted among the delegated layers")
+    add("--kinds", metavar="NAMES", help="all, or such as ADD,MEAN (default: the convolutions and dense layers)")
     add("--format", default="npz", metavar="FORMAT", help="npz (default), hex (for $readmemh) or tdump (tfacc's)")
     add("--rounding", metavar="RULE", help="reference (default), double, single, float or truncate16 (tdump's)")
     add("--samples", type=int, default=1, metavar="N", help="how many of the samples to write (default: the first)")

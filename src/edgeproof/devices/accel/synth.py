@@ -1,4 +1,4 @@
-"""Counts with yosys the FPGA resources that an engine needs, and compares them with a board's."""
+"""Synthesizes an engine with yosys: the FPGA resources that it needs against a board's, and its longest path."""
 
 import math
 import re
@@ -6,8 +6,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, json
 
+from edgeproof.devices.accel.paths import LongestPath, Netlist, longest_path
 from edgeproof.devices.accel.runtime import MACS, build
 from edgeproof.devices.fpga import Board
 from edgeproof.errors import Refusal
@@ -29,8 +30,10 @@ CELLS: dict[str, dict[str, float]] = {
     r"CARRY\d|MUXF\d|BUFG|GND|VCC|\$scopeinfo": {},
 }
 TIGHT = 0.8
+WANTED_MHZ = 200
 ESTIMATE = (
-    "This is yosys's count, an estimate: Vivado's will differ, and adds the interconnect. It says nothing of the clock."
+    "This is yosys's count, an estimate: Vivado's will differ, and adds the interconnect. The path's time is typical "
+    "delays added up, without placement. No vendor tool has confirmed a clock."
 )
 
 
@@ -57,6 +60,7 @@ class Synthesis(Struct, frozen=True, kw_only=True):
     resources: dict[str, Resource]
     cells: dict[str, int]
     notes: list[Note]
+    longest_path: LongestPath | None = None
 
 
 def synthesize(macs: int | None, board: Board, rtl: str | None) -> Synthesis:
@@ -66,16 +70,16 @@ def synthesize(macs: int | None, board: Board, rtl: str | None) -> Synthesis:
         raise Refusal("Synthesis needs yosys, which was not found.", missing.programs("yosys"))
     macs = macs or (None if rtl else int(build.DEFAULT_MACS))
     try:
-        cells = _cells(build.design(rtl), macs)
+        cells, path = _synthesized(build.design(rtl), macs)
     except Unavailable as error:
         raise Refusal(str(error)) from None
     tool = subprocess.run(["yosys", "-V"], capture_output=True, text=True, check=False).stdout.split(" (")[0]
-    return against_board(cells, board, macs, tool.strip())
+    return against_board(cells, board, macs, tool.strip(), path)
 
 
-def _cells(files: dict[str, bytes], macs: int | None) -> dict[str, int]:
+def _synthesized(files: dict[str, bytes], macs: int | None) -> tuple[dict[str, int], LongestPath | None]:
     script = f"chparam -set MACS {macs} engine; " if macs else ""
-    script += "synth_xilinx -family xcup -top engine -noiopad; flatten; tee -o cells.txt stat"
+    script += "synth_xilinx -family xcup -top engine -noiopad; flatten; tee -o cells.txt stat; write_json netlist.json"
     with scratch.folder() as folder:
         build.write_out(files, Path(folder))
         words = ["yosys", "-q", "-f", "verilog -sv", "-p", script, *build.top_files(files)]
@@ -85,7 +89,8 @@ def _cells(files: dict[str, bytes], macs: int | None) -> dict[str, int]:
         if done.returncode:
             said = re.search(r".*ERROR.*", done.stderr + done.stdout)
             raise Refusal(f"yosys failed: {said[0] if said else done.returncode}", "The top module must be `engine`.")
-        return cells_in(Path(folder, "cells.txt").read_text("utf-8"))
+        netlist = json.decode(Path(folder, "netlist.json").read_bytes(), type=Netlist)
+        return cells_in(Path(folder, "cells.txt").read_text("utf-8")), longest_path(netlist.modules["engine"])
 
 
 def cells_in(statistics: str) -> dict[str, int]:
@@ -100,7 +105,9 @@ def cells_in(statistics: str) -> dict[str, int]:
     return cells
 
 
-def against_board(cells: dict[str, int], board: Board, macs: int | None, tool: str) -> Synthesis:
+def against_board(
+    cells: dict[str, int], board: Board, macs: int | None, tool: str, path: LongestPath | None = None
+) -> Synthesis:
     takes = {cell: next((each for kind, each in CELLS.items() if re.fullmatch(kind, cell)), None) for cell in cells}
     # An UltraScale+ has two flip-flops for each LUT.
     has = {"LUT": board.lut, "LUTRAM": board.lutram, "FF": 2 * board.lut, "DSP": board.dsp, "BRAM": board.bram}
@@ -114,5 +121,16 @@ def against_board(cells: dict[str, int], board: Board, macs: int | None, tool: s
         notes.append(Note("unknown-cells", f"These cells are not counted: {', '.join(unknown)}."))
     if TIGHT < fullest <= 1:
         notes.append(Note("tight-fit", f"A resource is over {TIGHT:.0%} full, so Vivado may fail to place the design."))
+    if path and path.estimated_ns > 1000 / WANTED_MHZ:
+        notes.append(Note("long-path", f"That path is unlikely to reach {WANTED_MHZ} MHz. Put a register into it."))
     fits = False if fullest > 1 else None if unknown else True
-    return Synthesis(board=board.name, macs=macs, tool=tool, fits=fits, resources=resources, cells=cells, notes=notes)
+    return Synthesis(
+        board=board.name,
+        macs=macs,
+        tool=tool,
+        fits=fits,
+        resources=resources,
+        cells=cells,
+        notes=notes,
+        longest_path=path,
+    )

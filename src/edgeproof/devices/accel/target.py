@@ -10,7 +10,8 @@ from edgeproof.formats.description import Model
 SPED_UP = Reference(
     Route("accel", "exact", options={"verify": "1"}), "LiteRT's reference kernels, sped up by accel:exact"
 )
-REFERENCE_MACS_A_SECOND, BUILD_SECONDS = 2e9, 4
+# It must save more than its build or, once it is built, more than opening the model twice.
+REFERENCE_MACS_A_SECOND, BUILD_SECONDS, OPENING_SECONDS = 2e9, 4, 0.2
 
 
 class Accel(Target):
@@ -34,7 +35,9 @@ class Accel(Target):
         if any(route.runtime == "accel" for route in on_trial):
             return None
         seconds = (model.macs or 0) * inferences / REFERENCE_MACS_A_SECOND
-        return SPED_UP if seconds > BUILD_SECONDS or (seconds > 1 and build.cached() is not None) else None
+        return (
+            SPED_UP if seconds > BUILD_SECONDS or (seconds > OPENING_SECONDS and build.cached() is not None) else None
+        )
 
 
 TARGET = Accel()

@@ -219,7 +219,7 @@ def _defines(text: str, name: str) -> dict[str, Define]:
     try:
         return defines(text)
     except ValueError as error:
-        raise Refusal(f"Cannot read {name} as a dpu_conf.vh: {error}.", "Mend it, or copy it again.") from None
+        raise Refusal(f"Cannot read {name} as a dpu_conf.vh: {error}.", "Fix it, or copy it again.") from None
 
 
 def _chosen(found: Mapping[str, Define], group: str, name: str) -> str | None:

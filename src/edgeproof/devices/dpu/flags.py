@@ -76,7 +76,13 @@ def load(parser: ArgumentParser) -> None:
 def _shared(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--board", required=True, metavar="BOARD", help=BOARDS)
-    add("--shape", action="append", dest="shapes", metavar="NAME=SIZES", help="open sizes, such as x=1x3x224x224")
+    add(
+        "--shape",
+        action="append",
+        dest="shapes",
+        metavar="NAME=SIZES",
+        help="dynamic dimensions, such as x=1x3x224x224",
+    )
     add("--softmax", action="store_true", help="with the softmax core")
 
 

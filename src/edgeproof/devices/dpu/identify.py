@@ -289,7 +289,7 @@ def _what_instead(text: str) -> str:
     if error := read_load_error(text):
         return f": it shows an app that did not load ({error[:100]})"
     if benchmark := read_benchmark(text):
-        return f": it is the log of `xdputil benchmark`, at {benchmark.fps:g} frames a second"
+        return f": it is the log of `xdputil benchmark`, at {benchmark.fps:g} frames per second"
     return ": it is a list of apps" if read_apps(text) else ""
 
 

@@ -81,7 +81,7 @@ def read_link(text: str, name: str) -> Link:
 
 def _damaged(name: str, index: int, line: str) -> Refusal:
     problem = f"{name} is not a v++ link configuration of a DPU: line {index + 1} is {line.strip()[:60]!r}."
-    return Refusal(problem, "Mend that line, or name the right file with --link.")
+    return Refusal(problem, "Fix that line, or name the right file with --link.")
 
 
 def _named(names: list[str], count: int) -> list[str]:

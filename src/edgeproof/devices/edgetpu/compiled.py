@@ -111,7 +111,7 @@ UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 FIXES = {
     "Operation not supported": "Replace it with a supported operator, or move it to the end of the model.",
     "Operation version not supported": "Use compiler 16, or convert the model with an older TensorFlow.",
-    "More than one subgraph": "It follows a refused operator; mend that one.",
+    "More than one subgraph": "It follows a refused operator; fix that one.",
     "unsupported data type": "Quantize it to int8 or uint8.",
     "unitary strides": "Use strides of 1.",
     "unspecified limitation": "Float inputs and outputs, and large tensors, are the usual causes.",
@@ -191,7 +191,9 @@ def describe(model: Model, plain: Model | None) -> Model:
         package = None
         notes.append(Note("executable-unread", "Its executable is damaged, or of an unknown kind. Compile it again."))
     if package and package.streamed_bytes > package.input_bytes:
-        message = "More parameters than input cross the link on every call. Shrink the model, or compile it on its own."
+        message = (
+            "More parameters than input cross the link on every inference. Shrink the model, or compile it on its own."
+        )
         notes.append(Note("parameters-streamed", message))
     return replace(model, placement=placement, edgetpu=package, compiler_log=log, notes=[*model.notes, *notes])
 

@@ -244,13 +244,11 @@ def predict(model: Model) -> Model:
     if sum(weights.values()) > CACHE_BYTES:
         message = (
             f"The mapped part has {sum(weights.values()) / 2**20:.1f} MiB of parameters, and the chip caches 7 to 8. "
-            "The rest would cross the link on every call."
+            "The rest would cross the link on every inference."
         )
         notes.append(Note("parameters-streamed", message))
     if any(None in (tensor.shape or ()) for tensor in model.inputs):
-        message = (
-            "An input has an open size. The compiler can refuse the whole file for that; export it with fixed sizes."
-        )
+        message = "The compiler can refuse a file with a dynamic input dimension. Export it with fixed sizes."
         notes.append(Note("open-shape", message))
     return replace(model, placement=placement, refused=refusals(operators, broken), notes=notes)
 

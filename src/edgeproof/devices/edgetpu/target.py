@@ -50,9 +50,9 @@ class EdgeTpu(TwinTarget):
             return []
         return [
             ("parameters cached on the chip", f"{package.cached_bytes:,} bytes"),
-            ("parameters streamed each call", f"{package.streamed_bytes:,} bytes"),
-            ("input and output each call", f"{package.input_bytes:,} and {package.output_bytes:,} bytes"),
-            ("instructions each call", f"{package.instruction_bytes:,} bytes"),
+            ("parameters streamed per inference", f"{package.streamed_bytes:,} bytes"),
+            ("input and output per inference", f"{package.input_bytes:,} and {package.output_bytes:,} bytes"),
+            ("instructions per inference", f"{package.instruction_bytes:,} bytes"),
             ("needs runtime version", str(package.runtime_version)),
         ]
 

@@ -1,10 +1,12 @@
 /* The external delegate, on TFLite's classic interface. It imports no symbol of the runtime. */
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "engine.h"
 #include "operator.h"
+#include "partition.h"
+
+/* What a dynamic dimension is taken to be when a back end is asked about a layer. */
+enum { LARGE_BATCH = 2, LARGE_SIDE = 256 };
 
 typedef struct {
   TflDelegate base;
@@ -16,58 +18,13 @@ typedef struct {
 } Delegate;
 
 typedef struct {
-  Operator op;
-  Prepared *prepared;
-  int source;   /* the step that makes its input, or -1 for the runtime */
-  int last_use; /* the last step that reads its output */
-  int buffer;   /* the step whose memory holds its output, or -1 for the runtime's tensor */
-  size_t bytes;
-  void *memory;
-  bool on_device;
-} Step;
-
-typedef struct {
   Delegate *delegate;
-  Engine *engine;
-  int count;
-  Step steps[];
-} Partition;
+  Partition *partition;
+} Node;
 
 static int report(TflContext *context, const char *text) {
   context->report_error(context, "edgeproof: %s\n", text); /* The runtime adds its own words right behind. */
   return TFL_ERROR;
-}
-
-static bool contains(const TflInts *list, int value) {
-  for (int k = 0; k < list->size; k++)
-    if (list->data[k] == value) return true;
-  return false;
-}
-
-/* An output that only this partition reads takes the memory of one that is no longer needed. */
-static void plan_buffers(Partition *partition, const TflInts *outputs) {
-  Step *steps = partition->steps;
-  for (int k = 0; k < partition->count; k++) {
-    steps[k].source = -1, steps[k].last_use = k;
-    for (int earlier = 0; earlier < k; earlier++)
-      if (steps[earlier].op.output == steps[k].op.input) steps[k].source = earlier, steps[earlier].last_use = k;
-  }
-  for (int k = 0; k < partition->count; k++) {
-    steps[k].buffer = contains(outputs, steps[k].op.output) ? -1 : k;
-    for (int owner = 0; owner < k && steps[k].buffer == k; owner++) {
-      bool vacant = steps[owner].buffer == owner;
-      for (int user = owner; vacant && user < k; user++)
-        vacant = steps[user].buffer != owner || steps[user].last_use < k;
-      if (vacant) steps[k].buffer = owner;
-    }
-  }
-}
-
-static void free_memory(Engine *engine, Step *step) {
-  if (step->on_device)
-    ep_engine_deallocate(engine, step->memory);
-  else
-    free(step->memory);
 }
 
 static void let_go(Delegate *delegate) {
@@ -76,99 +33,37 @@ static void let_go(Delegate *delegate) {
   free(delegate);
 }
 
-static void free_partition(TflContext *context, void *data) {
+static void free_node(TflContext *context, void *data) {
   (void)context;
-  Partition *partition = data;
-  if (!partition) return;
-  for (int k = 0; k < partition->count; k++) {
-    ep_engine_release(partition->engine, partition->steps[k].prepared);
-    ep_free_operator(&partition->steps[k].op);
-    free_memory(partition->engine, &partition->steps[k]);
-  }
-  let_go(partition->delegate);
-  free(partition);
+  Node *node = data;
+  if (!node) return;
+  ep_partition_close(node->partition);
+  let_go(node->delegate);
+  free(node);
 }
 
-static void *init_partition(TflContext *context, const char *buffer, size_t length) {
+static void *init_node(TflContext *context, const char *buffer, size_t length) {
   (void)length;
   const TflPartition *given = (const TflPartition *)buffer;
   Delegate *delegate = given->delegate->data;
-  Partition *partition = calloc(1, sizeof *partition + given->nodes->size * sizeof(Step));
-  if (!partition) return NULL;
-  delegate->holders++;
-  partition->delegate = delegate, partition->engine = delegate->engine, partition->count = given->nodes->size;
-  for (int k = 0; k < partition->count; k++) {
-    Operator *op = &partition->steps[k].op;
-    if (!ep_read_operator(context, given->nodes->data[k], ep_engine_rounding(delegate->engine), op))
-      return free_partition(context, partition), NULL;
-    op->layer.number = delegate->numbers[given->nodes->data[k]];
-  }
-  plan_buffers(partition, given->outputs);
-  return partition;
+  Node *node = malloc(sizeof *node);
+  if (!node || !(node->partition = ep_partition_open(context, given, delegate->engine, delegate->numbers)))
+    return free(node), NULL;
+  node->delegate = delegate, delegate->holders++;
+  return node;
 }
 
-static int place_output(TflContext *context, Partition *partition, Step *step) {
-  if (step->buffer >= 0) {
-    Step *owner = &partition->steps[step->buffer];
-    size_t bytes = ep_output_size(&step->op.layer);
-    if (bytes > owner->bytes) {
-      free_memory(partition->engine, owner);
-      owner->on_device = (owner->memory = ep_engine_allocate(partition->engine, bytes)) != NULL;
-      if (!owner->on_device) owner->memory = malloc(bytes);
-      owner->bytes = owner->memory ? bytes : 0;
-    }
-    return owner->memory ? TFL_OK : report(context, "Out of memory.");
-  }
-  const Shape *shape = &step->op.output_shape;
-  TflInts *sizes = malloc(sizeof *sizes + shape->rank * sizeof(int)); /* The runtime frees it. */
-  if (!sizes) return report(context, "Out of memory.");
-  sizes->size = shape->rank;
-  memcpy(sizes->data, shape->sizes, shape->rank * sizeof(int));
-  return context->resize_tensor(context, &context->tensors[step->op.output], sizes);
-}
-
-static int prepare_partition(TflContext *context, TflNode *node) {
-  Partition *partition = node->user_data;
+static int prepare_node(TflContext *context, TflNode *given) {
+  const Node *node = given->user_data;
   char error[EP_ERROR_SIZE];
-  if (!partition) return report(context, "Out of memory.");
-  for (Step *step = partition->steps; step < partition->steps + partition->count; step++) {
-    EpLayer *layer = &step->op.layer;
-    Operator fitted = step->op;
-    Shape input = step->source < 0 ? ep_shape_of(&context->tensors[fitted.input])
-                                   : partition->steps[step->source].op.output_shape;
-    const char *problem = ep_fit_operator(&fitted, input);
-    if (problem)
-      return ep_fail(error, "Operator %d (%s): %s.", layer->op_index, ep_kind_name(layer), problem),
-             report(context, error);
-    /* After an operator whose size depends on the data, the runtime prepares us for every call. */
-    const EpLayer *now = &fitted.layer;
-    if (now->batch != layer->batch || now->in_h != layer->in_h || now->in_w != layer->in_w || now->in_c != layer->in_c)
-      ep_engine_release(partition->engine, step->prepared), step->prepared = NULL;
-    step->op = fitted;
-    if (!step->prepared &&
-        !(step->prepared = ep_engine_prepare(partition->engine, layer, context->recommended_num_threads, error)))
-      return report(context, error);
-    if (place_output(context, partition, step) != TFL_OK) return TFL_ERROR;
-  }
-  return TFL_OK;
+  if (!node) return report(context, "Out of memory.");
+  return ep_partition_prepare(node->partition, context, error) ? report(context, error) : TFL_OK;
 }
 
-static void *output_of(TflContext *context, const Partition *partition, const Step *step) {
-  return step->buffer < 0 ? context->tensors[step->op.output].data : partition->steps[step->buffer].memory;
-}
-
-static int invoke_partition(TflContext *context, TflNode *node) {
-  const Partition *partition = node->user_data;
+static int invoke_node(TflContext *context, TflNode *given) {
+  const Node *node = given->user_data;
   char error[EP_ERROR_SIZE];
-  for (const Step *step = partition->steps; step < partition->steps + partition->count; step++) {
-    const TflTensor *given = &context->tensors[step->op.input];
-    const void *input = step->source < 0 ? given->data : output_of(context, partition, &partition->steps[step->source]);
-    void *output = output_of(context, partition, step);
-    if (!input || !output || (step->source < 0 && given->bytes < ep_input_size(&step->op.layer)))
-      return report(context, "A tensor lacks its memory. Allocate the tensors again after a resize.");
-    if (ep_engine_run(partition->engine, step->prepared, input, output, error)) return report(context, error);
-  }
-  return TFL_OK;
+  return ep_partition_run(node->partition, context, error) ? report(context, error) : TFL_OK;
 }
 
 /* Tensors are an array, so if their structure has grown, all but the first look like nonsense. No pointer is followed
@@ -189,15 +84,49 @@ static bool layout_is_known(const TflContext *context) {
   return true;
 }
 
-static bool takes(TflContext *context, Delegate *delegate, int index) {
-  Operator op;
-  bool taken = ep_read_operator(context, index, ep_engine_rounding(delegate->engine), &op);
-  op.layer.number = delegate->layers;
-  /* The sizes in the file may be placeholders, so one that does not fit is no reason to leave the layer. */
-  if (taken && !ep_fit_operator(&op, ep_shape_of(&context->tensors[op.input])))
-    taken = !ep_engine_declines(delegate->engine, &op.layer);
-  ep_free_operator(&op);
-  return taken;
+/* With the sizes in the file, or with large ones for its dynamic dimensions. */
+static bool fits(TflContext *context, Operator *op, bool enlarged) {
+  Shape shapes[MOST_INPUTS];
+  bool ranked = false;
+  for (int k = 0; k < op->layer.input_count; k++) {
+    const TflTensor *tensor = &context->tensors[op->inputs[k]];
+    const TflInts *declared = tensor->dims_signature;
+    shapes[k] = ep_shape_of(tensor), ranked |= shapes[k].rank > 0;
+    for (int axis = 0; enlarged && declared && declared->size == shapes[k].rank && axis < declared->size; axis++)
+      if (declared->data[axis] < 0) shapes[k].sizes[axis] = axis ? LARGE_SIDE : LARGE_BATCH;
+  }
+  return ranked && !ep_fit_operator(op, shapes) && ep_output_size(&op->layer);
+}
+
+static bool takes(TflContext *context, Engine *engine, Operator *op, const bool *ours) {
+  /* The sizes in the file may be placeholders, so one that does not fit is no reason to leave a weighted layer. */
+  if (ep_is_weighted(op->layer.kind)) return !fits(context, op, false) || !ep_engine_declines(engine, &op->layer);
+  if (!ep_engine_knows(engine, op->layer.kind)) return false;
+  /* Between the runtime's operators, it would be a trip to the device for nothing. */
+  if (op->layer.kind == EP_RESHAPE && ep_engine_backend(engine) && !ours[op->inputs[0]]) return false;
+  bool any_fits = false;
+  for (int enlarged = 0; enlarged < 2; enlarged++) {
+    if (!fits(context, op, enlarged)) continue;
+    if (ep_engine_declines(engine, &op->layer)) return false;
+    any_fits = true;
+  }
+  return any_fits;
+}
+
+/* The weighted layers are numbered first, so that their numbers do not depend on which other kinds are taken. */
+static void choose_nodes(TflContext *context, Delegate *delegate, const TflInts *plan, bool *ours, TflInts *nodes) {
+  for (int weighted = 1; weighted >= 0; weighted--) {
+    for (int k = 0; k < plan->size; k++) {
+      Operator op;
+      if (ep_read_operator(context, plan->data[k], ep_engine_rounding(delegate->engine), &op) &&
+          ep_is_weighted(op.layer.kind) == weighted) {
+        op.layer.number = delegate->layers;
+        if ((ours[op.output] = takes(context, delegate->engine, &op, ours)))
+          delegate->numbers[nodes->data[nodes->size++] = plan->data[k]] = delegate->layers++;
+      }
+      ep_free_operator(&op);
+    }
+  }
 }
 
 static int take_over(TflContext *context, TflDelegate *base) {
@@ -212,14 +141,13 @@ static int take_over(TflContext *context, TflDelegate *base) {
   for (int k = 0; k < plan->size; k++) highest = plan->data[k] > highest ? plan->data[k] : highest;
   TflInts *nodes = calloc(1 + plan->size, sizeof(int));
   delegate->numbers = calloc(1 + highest, sizeof(int));
-  if (nodes && delegate->numbers) {
-    for (int k = 0; k < plan->size; k++)
-      if (takes(context, delegate, plan->data[k]))
-        delegate->numbers[nodes->data[nodes->size++] = plan->data[k]] = delegate->layers++;
-    TflRegistration kernel = {.init = init_partition,
-                              .free = free_partition,
-                              .prepare = prepare_partition,
-                              .invoke = invoke_partition,
+  bool *ours = calloc(1 + context->tensors_size, sizeof *ours); /* the tensors that our layers make */
+  if (nodes && delegate->numbers && ours) {
+    choose_nodes(context, delegate, plan, ours, nodes);
+    TflRegistration kernel = {.init = init_node,
+                              .free = free_node,
+                              .prepare = prepare_node,
+                              .invoke = invoke_node,
                               .custom_name = "edgeproof",
                               .version = 1};
     status = context->replace_nodes(context, kernel, nodes, base);
@@ -227,6 +155,7 @@ static int take_over(TflContext *context, TflDelegate *base) {
     status = report(context, "Out of memory.");
   }
   free(nodes);
+  free(ours);
   free(delegate->numbers);
   delegate->numbers = NULL;
   return status;

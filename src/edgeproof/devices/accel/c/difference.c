@@ -8,7 +8,7 @@
 enum { FEWEST_FOR_A_PATTERN = 8 };
 
 typedef struct {
-  size_t picture, y, x, channel;
+  size_t image, y, x, channel;
 } Place;
 
 /* A slip seldom comes alone, so only values that are `far` off, by more than a rounding, are sorted by their place. */
@@ -89,6 +89,6 @@ int ep_describe_difference(const EpLayer *l, const uint8_t *expected, const uint
   return ep_fail(text,
                  "its output differs from the reference first at [%zu, %zu, %zu, %zu] of %dx%dx%dx%d (NHWC): %d, where "
                  "%d is right. %zu of %zu values differ, by up to %d.%s%s",
-                 p.picture, p.y, p.x, p.channel, l->batch, l->out_h, l->out_w, l->out_c, ep_value(l, found, t.first),
+                 p.image, p.y, p.x, p.channel, l->batch, l->out_h, l->out_w, l->out_c, ep_value(l, found, t.first),
                  ep_value(l, expected, t.first), t.wrong, ep_output_size(l), t.largest, *hint ? " " : "", hint);
 }

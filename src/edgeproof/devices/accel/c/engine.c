@@ -19,6 +19,8 @@ struct Engine {
   /* Interpreters that share a delegate take turns. */
   pthread_mutex_t lock;
   const EpBackend *backend; /* NULL for our own kernels */
+  EpBackend completed;      /* that of an earlier version, with zeros for what it lacks */
+  bool weighted_only;
   void *self, *library;
   bool opened;
   const Kernels *kernels;
@@ -31,6 +33,7 @@ struct Engine {
 struct Prepared {
   const EpLayer *layer;
   Packed *packed;
+  Unweighted *unweighted;
   void *theirs;
   bool has_theirs;
   uint8_t *expected;
@@ -67,6 +70,15 @@ static int set_option(Engine *engine, const char *key, const char *value, char *
     engine->kernels = place ? NULL : ep_kernels();
     return place < 0;
   }
+  if (!strcmp(key, RESERVED "kinds")) {
+    int place = choose(key, value, "all|weighted", error);
+    engine->weighted_only = place == 1;
+    return place < 0;
+  }
+  if (!strcmp(key, RESERVED "instructions"))
+    return !(engine->kernels = ep_kernels_named(value)) &&
+           ep_fail(error, "%s cannot be '%s' on this CPU. Choose one that it has from avx2, vnni, neon and dotprod.",
+                   key, value);
   char *end;
   unsigned long long number = strtoull(value, &end, 10);
   if (!strcmp(key, "threads")) {
@@ -99,6 +111,13 @@ static int configure(Engine *engine, const char *const *keys, const char *const 
                    backend->version, EP_BACKEND_VERSION);
   if (backend && (backend->version < 1 || !backend->run))
     return ep_fail(error, "The back end must set its version to EP_BACKEND_VERSION, and have a run function.");
+  if (backend) {
+    memcpy(&engine->completed, backend, backend->version < 2 ? offsetof(EpBackend, kinds) : sizeof *backend);
+    backend = engine->backend = &engine->completed;
+  }
+  if (backend && backend->kinds & (EP_KIND(EP_ADD) | EP_KIND(EP_MUL) | EP_KIND(EP_CONCATENATION)) &&
+      !backend->run_several)
+    return ep_fail(error, "The back end takes ADD, MUL or CONCATENATION, so it needs a run_several function.");
   if (backend && backend->allocate && !backend->deallocate)
     return ep_fail(error, "The back end has an allocate function, so it needs deallocate too.");
   if (passed && !(backend && backend->open))
@@ -131,6 +150,11 @@ void ep_engine_close(Engine *engine) {
   free(engine);
 }
 
+bool ep_engine_knows(const Engine *engine, int32_t kind) {
+  return ep_is_weighted(kind) ||
+         (!engine->weighted_only && (!engine->backend || engine->backend->kinds & EP_KIND(kind)));
+}
+
 bool ep_engine_declines(Engine *engine, const EpLayer *layer) {
   pthread_mutex_lock(&engine->lock);
   bool declines = engine->backend && engine->backend->declines && engine->backend->declines(engine->self, layer);
@@ -153,7 +177,10 @@ static int prepare(Engine *engine, Prepared *prepared, int threads, char *cause)
     threads = engine->threads ? engine->threads : threads < 1 ? 1 : threads > MOST_THREADS ? MOST_THREADS : threads;
     if (!engine->pool && !(engine->pool = ep_pool_open(threads)))
       return ep_fail(cause, "its threads cannot be started.");
-    prepared->packed = ep_pack(engine->kernels, layer);
+    if (ep_is_weighted(layer->kind))
+      prepared->packed = ep_pack(engine->kernels, layer);
+    else
+      prepared->unweighted = ep_prepare_unweighted(engine->kernels, layer);
     if (prepared->packed && !ep_pool_reserve(engine->pool, prepared->packed->scratch_bytes))
       return ep_fail(cause, "out of memory.");
   }
@@ -181,15 +208,28 @@ void ep_engine_release(Engine *engine, Prepared *prepared) {
   if (prepared->has_theirs && engine->backend->release) engine->backend->release(engine->self, prepared->theirs);
   pthread_mutex_unlock(&engine->lock);
   ep_unpack(prepared->packed);
+  free(prepared->unweighted);
   free(prepared->expected);
   free(prepared);
 }
 
-static void run_ours(Engine *engine, const Prepared *prepared, const void *input, void *output) {
+static void run_ours(Engine *engine, const Prepared *prepared, const void *const *inputs, void *output) {
   if (prepared->packed)
-    ep_run_fast(prepared->packed, engine->pool, input, output);
+    ep_run_fast(prepared->packed, engine->pool, inputs[0], output, NULL, NULL);
+  else if (prepared->unweighted)
+    ep_run_unweighted(prepared->unweighted, engine->pool, inputs, output);
   else
-    ep_reference(prepared->layer, input, output);
+    ep_reference(prepared->layer, inputs, output);
+}
+
+static int run_theirs(Engine *engine, const Prepared *prepared, const void *const *inputs, void *output, char *cause) {
+  const EpBackend *backend = engine->backend;
+  const EpLayer *layer = prepared->layer;
+  int failed = ep_has_several_inputs(layer->kind)
+                   ? backend->run_several(engine->self, layer, prepared->theirs, inputs, output, cause)
+                   : backend->run(engine->self, layer, prepared->theirs, inputs[0], output, cause);
+  /* An observer times each layer on its own. */
+  return failed || (engine->observer && backend->wait && backend->wait(engine->self, cause));
 }
 
 static int64_t now(void) {
@@ -198,22 +238,22 @@ static int64_t now(void) {
   return time.tv_sec * (int64_t)1000000000 + time.tv_nsec;
 }
 
-static int run(Engine *engine, Prepared *prepared, const void *input, uint8_t *output, char *cause) {
+static int run(Engine *engine, Prepared *prepared, const void *const *inputs, uint8_t *output, char *cause) {
   const EpLayer *layer = prepared->layer;
   if (engine->check) {
     /* Our fast kernels are held to the specification, and any other back end to the fast kernels. */
     if (engine->backend)
-      run_ours(engine, prepared, input, prepared->expected);
+      run_ours(engine, prepared, inputs, prepared->expected);
     else
-      ep_reference(layer, input, prepared->expected);
+      ep_reference(layer, inputs, prepared->expected);
     for (size_t k = 0, size = ep_output_size(layer); k < size; k++) output[k] = ep_unlike(prepared->expected[k]);
   }
   int64_t started = engine->observer ? now() : 0;
   if (!engine->backend)
-    run_ours(engine, prepared, input, output);
-  else if (engine->backend->run(engine->self, layer, prepared->theirs, input, output, cause))
+    run_ours(engine, prepared, inputs, output);
+  else if (run_theirs(engine, prepared, inputs, output, cause))
     return 1;
-  if (engine->observer) engine->observer(layer, input, output, now() - started);
+  if (engine->observer) engine->observer(layer, inputs, output, now() - started);
   if (!engine->check || !ep_describe_difference(layer, prepared->expected, output, cause)) return 0;
   if (engine->check == CHECK_FAILS) return 1;
   if (!*engine->mismatch) {
@@ -225,13 +265,34 @@ static int run(Engine *engine, Prepared *prepared, const void *input, uint8_t *o
   return 0;
 }
 
-int ep_engine_run(Engine *engine, Prepared *prepared, const void *input, void *output, char *error) {
+int ep_engine_run(Engine *engine, Prepared *prepared, const void *const *inputs, void *output, char *error) {
   char cause[EP_ERROR_SIZE];
   cause[0] = 0;
   pthread_mutex_lock(&engine->lock);
-  int failed = run(engine, prepared, input, output, cause);
+  int failed = run(engine, prepared, inputs, output, cause);
   pthread_mutex_unlock(&engine->lock);
   return failed && fail_in(prepared->layer, cause, error);
+}
+
+int ep_engine_wait(Engine *engine, char *error) {
+  if (!engine->backend || !engine->backend->wait) return 0;
+  char cause[EP_ERROR_SIZE] = "the back end failed, and gave no reason.";
+  pthread_mutex_lock(&engine->lock);
+  int failed = engine->backend->wait(engine->self, cause);
+  pthread_mutex_unlock(&engine->lock);
+  return failed && ep_fail(error, "The queued layers: %.440s", cause);
+}
+
+bool ep_engine_fuses(const Engine *engine, const Prepared *first, const Prepared *second) {
+  return !engine->backend && !engine->check && !engine->observer && first && second && first->packed &&
+         second->unweighted && ep_is_elementwise(second->layer);
+}
+
+void ep_engine_run_fused(Engine *engine, const Prepared *first, const void *input, const Prepared *second,
+                         const void *const *second_inputs, void *output) {
+  pthread_mutex_lock(&engine->lock);
+  ep_run_fast(first->packed, engine->pool, input, output, second->unweighted, second_inputs);
+  pthread_mutex_unlock(&engine->lock);
 }
 
 void *ep_engine_allocate(Engine *engine, size_t bytes) {
@@ -248,6 +309,7 @@ void ep_engine_deallocate(Engine *engine, void *memory) {
   pthread_mutex_unlock(&engine->lock);
 }
 
+bool ep_engine_checks(const Engine *engine) { return engine->check; }
 void *ep_engine_self(const Engine *engine) { return engine->self; }
 int32_t ep_engine_rounding(const Engine *engine) { return engine->rounding; }
 const EpBackend *ep_engine_backend(const Engine *engine) { return engine->backend; }

@@ -5,8 +5,8 @@
 #include <immintrin.h>
 #include <string.h>
 
-#define KERNEL static __attribute__((target("avx2")))
-#define INLINE static inline __attribute__((target("avx2"), always_inline))
+#define KERNEL static __attribute__((target("avx2,fma")))
+#define INLINE static inline __attribute__((target("avx2,fma"), always_inline))
 #define LOAD(address) _mm256_loadu_si256((const __m256i *)(address))
 
 /* Unpacking and packing work within halves of a register. In this order, they leave the channels in theirs. */
@@ -26,59 +26,134 @@ KERNEL void widen(void *band, const uint8_t *from, size_t count, const EpLayer *
   for (; k < count; k++) to[k] = (int16_t)(ep_value(layer, from, k) - layer->input_zero);
 }
 
-INLINE __m256i round_twice(__m256i sums, const Channels *channels, int first) {
-  const __m256i half = _mm256_set1_epi64x(1 << 30);
-  sums = _mm256_sllv_epi32(sums, LOAD(channels->left + first));
-  /* The multiplication reads only even lanes, so one entry further on are the odd lanes' multipliers. */
-  __m256i even = _mm256_add_epi64(_mm256_mul_epi32(sums, LOAD(channels->multiplier + first)), half);
-  __m256i odd = _mm256_mul_epi32(_mm256_srli_epi64(sums, 32),
-                                 LOAD((const char *)channels + offsetof(Channels, multiplier) + 4 * (first + 1)));
-  odd = _mm256_add_epi64(odd, half);
+enum { LANES = 8 };
+typedef int32_t Ints __attribute__((vector_size(32)));
+typedef float Floats __attribute__((vector_size(32)));
+typedef struct {
+  __m256i even, odd, left, right, half;
+} Scaling;
+
+INLINE Scaling scaling_of(int32_t multiplier, int32_t shift) {
+  return (Scaling){_mm256_set1_epi32(multiplier), _mm256_set1_epi32(multiplier),
+                   _mm256_set1_epi32(shift > 0 ? shift : 0), _mm256_set1_epi32(shift < 0 ? -shift : 0),
+                   _mm256_set1_epi32(shift < 0 ? 1 << (-shift - 1) : 0)};
+}
+
+INLINE Ints scale_lanes(Ints values, Scaling s) {
+  const __m256i half = _mm256_set1_epi64x(1 << 30), sums = _mm256_sllv_epi32((__m256i)values, s.left);
+  __m256i even = _mm256_add_epi64(_mm256_mul_epi32(sums, s.even), half);
+  __m256i odd = _mm256_add_epi64(_mm256_mul_epi32(_mm256_shuffle_epi32(sums, 0xF5), s.odd), half);
   __m256i high = _mm256_blend_epi32(_mm256_srli_epi64(even, 31), _mm256_add_epi64(odd, odd), 0xAA);
-  __m256i size = _mm256_add_epi32(_mm256_abs_epi32(high), LOAD(channels->half + first));
-  return _mm256_sign_epi32(_mm256_srlv_epi32(size, LOAD(channels->right + first)), high);
+  __m256i size = _mm256_add_epi32(_mm256_abs_epi32(high), s.half);
+  return (Ints)_mm256_sign_epi32(_mm256_srlv_epi32(size, s.right), high);
+}
+
+INLINE Ints load_lanes(const uint8_t *from, size_t count, uint8_t flip) {
+  int64_t bytes = 0;
+  memcpy(&bytes, from, count);
+  return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bytes)) ^ flip;
+}
+
+INLINE void store_lanes(uint8_t *to, Ints values, size_t count) {
+  __m256i fours = _mm256_shuffle_epi8((__m256i)values, _mm256_set1_epi32(0x0C080400));
+  int64_t bytes =
+      _mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1)));
+  memcpy(to, &bytes, count);
+}
+
+INLINE Ints larger_lanes(Ints a, Ints b) { return (Ints)_mm256_max_epi32((__m256i)a, (__m256i)b); }
+INLINE Ints clamp_lanes(Ints values, Ints low, Ints high) {
+  return (Ints)_mm256_min_epi32((__m256i)larger_lanes(values, low), (__m256i)high);
+}
+INLINE Floats to_floats(Ints values) { return (Floats)_mm256_cvtepi32_ps((__m256i)values); }
+INLINE Ints truncated(Floats values) { return (Ints)_mm256_cvttps_epi32((__m256)values); }
+
+#include "fast_lanes.h"
+
+/* A shuffle reads 16 entries, and gives 0 for a place of 128 or more. Each round serves one row of either half. */
+KERNEL void look_up(const uint8_t *table, const uint8_t *input, uint8_t *output, size_t count) {
+  size_t k = 0;
+  for (; k + 32 <= count; k += 32) {
+    const __m256i bytes = LOAD(input + k);
+    __m256i places = _mm256_and_si256(bytes, _mm256_set1_epi8(127)), halves[2] = {0};
+#pragma GCC unroll 8
+    for (int row = 0; row < 8; row++, places = _mm256_sub_epi8(places, _mm256_set1_epi8(16))) {
+      const __m256i in_row = _mm256_adds_epu8(places, _mm256_set1_epi8(112));
+#pragma GCC unroll 2
+      for (int half = 0; half < 2; half++) {
+        const __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table + 8 * half + row));
+        halves[half] = _mm256_or_si256(halves[half], _mm256_shuffle_epi8(entries, in_row));
+      }
+    }
+    _mm256_storeu_si256((__m256i *)(output + k), _mm256_blendv_epi8(halves[0], halves[1], bytes));
+  }
+  for (; k < count; k++) output[k] = table[input[k]];
+}
+
+INLINE __m256i round_twice(__m256i sums, const Channels *c, int first) {
+  const __m256i multipliers = LOAD(c->multiplier + first);
+  return (__m256i)scale_lanes((Ints)sums,
+                              (Scaling){multipliers, _mm256_srli_epi64(multipliers, 32), LOAD(c->left + first),
+                                        LOAD(c->right + first), LOAD(c->half + first)});
+}
+
+INLINE __m256i estimate(__m256i sums, const Channels *c, int first, bool negatives) {
+  __m256 offset = _mm256_loadu_ps(c->offset + first), values = _mm256_cvtepi32_ps(sums);
+  if (negatives) offset = _mm256_blendv_ps(offset, _mm256_loadu_ps(c->negative_offset + first), values);
+  return _mm256_cvtps_epi32(_mm256_fmadd_ps(values, _mm256_loadu_ps(c->scale + first), offset));
 }
 
 typedef struct {
   const Packed *packed;
   const Channels *channels;
   size_t tile, width;
-  bool twice;
-  __m256i low, high, zero;
+  bool twice, estimates, negatives, plain;
+  __m128i low, high, flips; /* of the output as int8 */
+  __m256i zero;
 } Ending;
 
 INLINE Ending ending_of(const Packed *p, size_t tile) {
   const EpLayer *l = &p->layer;
+  const int middle = l->is_unsigned ? 128 : 0;
   return (Ending){p,
                   &p->channels[tile],
                   tile,
                   ep_tile_width(p, tile),
                   ep_rounds_twice(l),
-                  _mm256_set1_epi16((short)(l->act_min - l->output_zero)),
-                  _mm256_set1_epi16((short)(l->act_max - l->output_zero)),
-                  _mm256_set1_epi16((short)l->output_zero)};
+                  p->estimates,
+                  l->act_min < l->output_zero,
+                  l->act_min == -128 && l->act_max == 127,
+                  _mm_set1_epi8((char)(l->act_min - middle)),
+                  _mm_set1_epi8((char)(l->act_max - middle)),
+                  _mm_set1_epi8((char)middle),
+                  _mm256_set1_epi16((short)(l->output_zero - middle))};
 }
 
 INLINE void finish(const Ending *e, __m256i first, __m256i second, uint8_t *output) {
-  if (__builtin_expect(!e->twice, 0)) {
-    int32_t sums[TILE];
-    _mm256_storeu_si256((__m256i *)sums, first);
-    _mm256_storeu_si256((__m256i *)(sums + 8), second);
-    ep_finish_slowly(e->packed, e->tile, sums, output);
-    return;
+  const __m256i a = estimate(first, e->channels, 0, e->negatives), b = estimate(second, e->channels, 8, e->negatives);
+  const __m256i doubts = _mm256_subs_epu16(_mm256_set1_epi32(2 * MARGIN), _mm256_min_epu16(a, b));
+  __m256i values = _mm256_packs_epi32(_mm256_srai_epi32(a, 16), _mm256_srai_epi32(b, 16));
+  if (__builtin_expect(!_mm256_testz_si256(doubts, doubts) || !e->estimates, 0)) {
+    if (!e->twice) {
+      int32_t sums[TILE];
+      _mm256_storeu_si256((__m256i *)sums, first);
+      _mm256_storeu_si256((__m256i *)(sums + 8), second);
+      ep_finish_slowly(e->packed, e->tile, sums, output);
+      return;
+    }
+    values = _mm256_adds_epi16(
+        _mm256_packs_epi32(round_twice(first, e->channels, 0), round_twice(second, e->channels, 8)), e->zero);
   }
-  __m256i values = _mm256_packs_epi32(round_twice(first, e->channels, 0), round_twice(second, e->channels, 8));
-  values = _mm256_add_epi16(_mm256_min_epi16(_mm256_max_epi16(values, e->low), e->high), e->zero);
-  values = _mm256_and_si256(values, _mm256_set1_epi16(255));
-  __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(values), _mm256_extracti128_si256(values, 1));
+  __m128i bytes = _mm_packs_epi16(_mm256_castsi256_si128(values), _mm256_extracti128_si256(values, 1));
+  if (!e->plain) bytes = _mm_xor_si128(_mm_min_epi8(_mm_max_epi8(bytes, e->low), e->high), e->flips);
   if (e->width == TILE) {
     _mm_storeu_si128((__m128i *)output, bytes);
   } else if (e->width == 8) {
     _mm_storel_epi64((__m128i *)output, bytes);
   } else {
-    uint8_t all[TILE];
-    _mm_storeu_si128((__m128i *)all, bytes);
-    for (size_t k = 0; k < e->width; k++) output[k] = all[k];
+    uint8_t each[TILE];
+    _mm_storeu_si128((__m128i *)each, bytes);
+    for (size_t k = 0; k < e->width; k++) output[k] = each[k];
   }
 }
 
@@ -157,5 +232,14 @@ KERNEL size_t depthwise(const Packed *p, size_t tile, size_t end, const void *co
   return 1;
 }
 
-const Kernels ep_avx2_kernels = {"AVX2", 2, NULL, lane, weight_place, widen, convolve, depthwise};
+const Kernels ep_avx2_kernels = {
+    .name = "AVX2",
+    .value_bytes = 2,
+    .lane = lane,
+    .weight_place = weight_place,
+    .copy = widen,
+    .convolve = convolve,
+    .depthwise = depthwise,
+    UNWEIGHTED_KERNELS,
+};
 #endif

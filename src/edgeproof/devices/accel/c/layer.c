@@ -15,7 +15,27 @@ int ep_fail(char *error, const char *format, ...) {
 }
 
 const char *ep_kind_name(const EpLayer *layer) {
-  return layer->kind == EP_CONV ? "CONV_2D" : layer->kind == EP_DEPTHWISE ? "DEPTHWISE_CONV_2D" : "FULLY_CONNECTED";
+  static const char names[KIND_COUNT][20] = {"CONV_2D",
+                                             "DEPTHWISE_CONV_2D",
+                                             "FULLY_CONNECTED",
+                                             "ADD",
+                                             "MUL",
+                                             "MEAN",
+                                             "AVERAGE_POOL_2D",
+                                             "MAX_POOL_2D",
+                                             "PAD",
+                                             "CONCATENATION",
+                                             "RESHAPE",
+                                             "SOFTMAX",
+                                             "QUANTIZE",
+                                             "LOGISTIC",
+                                             "TANH",
+                                             "HARD_SWISH",
+                                             "LEAKY_RELU",
+                                             "RELU",
+                                             "RELU6",
+                                             "RELU_N1_TO_1"};
+  return names[layer->kind];
 }
 
 static bool within(const int32_t *values, size_t count, int32_t low, int32_t high) {
@@ -30,18 +50,21 @@ const char *ep_layer_problem(const EpLayer *l) {
   const int32_t pads[] = {l->pad_top, l->pad_left};
   const int32_t levels[] = {l->input_zero, l->filter_zero, l->output_zero, l->act_min, l->act_max};
   const int32_t lowest = l->is_unsigned ? 0 : -128;
-  if (!within(sizes, 8, 1, LARGEST_SIDE) || !within(steps, 6, 1, LARGEST_STEP) || !within(pads, 2, 0, 1 << 30))
+  const bool weighted = ep_is_weighted(l->kind);
+  const int32_t scales = weighted ? l->out_c : 1;
+  if (!within(sizes, 8, weighted, weighted ? LARGEST_SIDE : INT32_MAX) ||
+      !within(steps, 6, 1, weighted ? LARGEST_STEP : INT32_MAX) || !within(pads, 2, 0, 1 << 30))
     return "a size, stride or dilation is out of range";
-  if ((double)l->batch * l->in_h * l->in_w * l->in_c > MOST_VALUES ||
+  if ((weighted && (double)l->batch * l->in_h * l->in_w * l->in_c > MOST_VALUES) ||
       (double)l->batch * l->out_h * l->out_w * l->out_c > MOST_VALUES)
     return "a tensor is too large";
   if (l->kind == EP_DEPTHWISE && (int64_t)l->in_c * l->depth_multiplier != l->out_c)
     return "its channels do not add up";
   if (!within(levels, 5, lowest, lowest + 255) || l->act_min > l->act_max)
     return "a zero point or limit is out of range";
-  if (!within(l->multiplier, l->out_c, 0, INT32_MAX) || !within(l->shift, l->out_c, -31, 30))
+  if (!within(l->multiplier, scales, 0, INT32_MAX) || !within(l->shift, scales, -31, 30))
     return "a multiplier or shift is out of range";
-  for (int32_t c = 0; c < l->out_c; c++)
+  for (int32_t c = 0; c < scales; c++)
     if (!(l->scale[c] >= 0 && l->scale[c] <= MOST_VALUES)) return "a scale is out of range";
   return NULL;
 }

@@ -4,25 +4,26 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fixed_point.h"
+
 Shape ep_shape_of(const TflTensor *tensor) {
   Shape shape = {tensor->dims && tensor->dims->size <= MOST_AXES ? tensor->dims->size : -1, {0}};
   for (int k = 0; k < shape.rank; k++) shape.sizes[k] = tensor->dims->data[k];
   return shape;
 }
 
-static double count_of(Shape shape) {
+double ep_count_of(Shape shape) {
   double count = 1;
   for (int k = 0; k < shape.rank; k++) count *= shape.sizes[k];
   return count;
 }
 
-static bool is_dense_constant(const TflTensor *tensor, int type, double bytes) {
+bool ep_is_dense_constant(const TflTensor *tensor, int type, double bytes) {
   return tensor->type == type && tensor->allocation_type == TFL_CONSTANT && !tensor->sparsity && tensor->data &&
          (double)tensor->bytes == bytes;
 }
 
-/* The tensor's scales, if it has one or `channels` along this axis, and all are usable. */
-static const TflAffine *scales_of(const TflTensor *tensor, int channels, int axis) {
+const TflAffine *ep_scales_of(const TflTensor *tensor, int channels, int axis) {
   const TflAffine *affine = tensor->quantization.type == TFL_AFFINE ? tensor->quantization.params : NULL;
   if (!affine || !affine->scale || !affine->zero_point || affine->zero_point->size < 1) return NULL;
   if (affine->scale->size != 1 && (affine->scale->size != channels || affine->axis != axis)) return NULL;
@@ -48,8 +49,7 @@ static bool read_options(const TflNode *node, Operator *op, int *activation) {
   l->dilation_h = options.dilation_h, l->dilation_w = options.dilation_w;
   op->padding = options.padding, *activation = options.activation;
   bool positive = l->stride_h > 0 && l->stride_w > 0 && l->dilation_h > 0 && l->dilation_w > 0;
-  return positive && (op->padding == TFL_SAME || op->padding == TFL_VALID) && *activation >= 0 &&
-         *activation <= TFL_RELU6;
+  return positive && (op->padding == TFL_SAME || op->padding == TFL_VALID);
 }
 
 static int32_t level(const EpLayer *layer, float value, float scale) {
@@ -57,12 +57,11 @@ static int32_t level(const EpLayer *layer, float value, float scale) {
   return (int32_t)fminf(fmaxf(roundf(value / scale) + (float)layer->output_zero, lowest), lowest + 255);
 }
 
-static void split_scale(double scale, int32_t *multiplier, int32_t *shift) {
-  int exponent;
-  int64_t fraction = llround(ldexp(frexp(scale, &exponent), 31));
-  if (fraction == (int64_t)1 << 31) fraction /= 2, exponent++;
-  *multiplier = exponent < -31 ? 0 : (int32_t)fraction;
-  *shift = exponent < -31 ? 0 : exponent;
+bool ep_set_limits(EpLayer *l, int activation, float scale) {
+  const float lows[] = {-INFINITY, 0, -1, 0}, highs[] = {INFINITY, INFINITY, 1, 6};
+  if (activation < 0 || activation > TFL_RELU6) return false;
+  l->act_min = level(l, lows[activation], scale), l->act_max = level(l, highs[activation], scale);
+  return true;
 }
 
 static bool fill_tables(Operator *op, float in, const TflFloats *weights, float out, const TflTensor *bias) {
@@ -89,7 +88,8 @@ static bool fill_tables(Operator *op, float in, const TflFloats *weights, float 
 static bool read_filter(const TflTensor *filter, const TflTensor *input, EpLayer *l) {
   Shape shape = ep_shape_of(filter), given = ep_shape_of(input);
   bool flat = l->kind == EP_FULLY_CONNECTED, depthwise = l->kind == EP_DEPTHWISE;
-  if (shape.rank != (flat ? 2 : 4) || count_of(shape) < 1 || !is_dense_constant(filter, input->type, count_of(shape)))
+  if (shape.rank != (flat ? 2 : 4) || ep_count_of(shape) < 1 ||
+      !ep_is_dense_constant(filter, input->type, ep_count_of(shape)))
     return false;
   l->filter = filter->data;
   l->kernel_h = flat ? 1 : shape.sizes[1], l->kernel_w = flat ? 1 : shape.sizes[2];
@@ -98,33 +98,23 @@ static bool read_filter(const TflTensor *filter, const TflTensor *input, EpLayer
   return depthwise ? shape.sizes[0] == 1 : flat || given.rank != 4 || given.sizes[3] == l->in_c;
 }
 
-bool ep_read_operator(TflContext *context, int index, int rounding, Operator *op) {
-  TflNode *node;
-  TflRegistration *registration;
-  *op = (Operator){.layer = {.op_index = index, .rounding = rounding, .depth_multiplier = 1}};
-  if (context->get_node(context, index, &node, &registration) != TFL_OK) return false;
+static bool read_weighted(TflContext *context, const TflNode *node, Operator *op) {
   EpLayer *l = &op->layer;
-  int code = registration->builtin_code, activation;
-  l->kind = code == TFL_CONV_2D             ? EP_CONV
-            : code == TFL_DEPTHWISE_CONV_2D ? EP_DEPTHWISE
-            : code == TFL_FULLY_CONNECTED   ? EP_FULLY_CONNECTED
-                                            : -1;
-  if (l->kind < 0 || node->inputs->size < 2 || node->outputs->size != 1 || !node->builtin_data) return false;
-  op->input = node->inputs->data[0], op->output = node->outputs->data[0];
-  if (op->input < 0 || op->output < 0 || node->inputs->data[1] < 0 || !read_options(node, op, &activation))
+  int activation;
+  if (node->inputs->size < 2 || node->inputs->data[1] < 0 || !node->builtin_data ||
+      !read_options(node, op, &activation))
     return false;
-
-  const TflTensor *input = &context->tensors[op->input], *output = &context->tensors[op->output];
+  const TflTensor *input = &context->tensors[op->inputs[0]], *output = &context->tensors[op->output];
   const TflTensor *filter = &context->tensors[node->inputs->data[1]];
   const TflTensor *bias =
       node->inputs->size > 2 && node->inputs->data[2] >= 0 ? &context->tensors[node->inputs->data[2]] : NULL;
   if ((input->type != TFL_INT8 && input->type != TFL_UINT8) || output->type != input->type || input->sparsity)
     return false;
-  if (!read_filter(filter, input, l) || (bias && !is_dense_constant(bias, TFL_INT32, 4.0 * l->out_c))) return false;
+  if (!read_filter(filter, input, l) || (bias && !ep_is_dense_constant(bias, TFL_INT32, 4.0 * l->out_c))) return false;
   l->is_unsigned = input->type == TFL_UINT8;
 
-  const TflAffine *in = scales_of(input, 1, 0), *out = scales_of(output, 1, 0);
-  const TflAffine *weights = scales_of(filter, l->is_unsigned ? 1 : l->out_c, l->kind == EP_DEPTHWISE ? 3 : 0);
+  const TflAffine *in = ep_scales_of(input, 1, 0), *out = ep_scales_of(output, 1, 0);
+  const TflAffine *weights = ep_scales_of(filter, l->is_unsigned ? 1 : l->out_c, l->kind == EP_DEPTHWISE ? 3 : 0);
   if (!in || !out || !weights || in->scale->data[0] == 0 || out->scale->data[0] == 0) return false;
   /* Of LiteRT's int8 kernels, only the fully connected one with a single scale heeds a filter's zero point. */
   bool symmetric = !l->is_unsigned && (l->kind != EP_FULLY_CONNECTED || weights->scale->size > 1);
@@ -133,13 +123,55 @@ bool ep_read_operator(TflContext *context, int index, int rounding, Operator *op
   l->input_zero = in->zero_point->data[0], l->filter_zero = weights->zero_point->data[0];
   l->output_zero = out->zero_point->data[0];
 
-  const float lows[] = {-INFINITY, 0, -1, 0}, highs[] = {INFINITY, INFINITY, 1, 6}, scale = out->scale->data[0];
-  l->act_min = level(l, lows[activation], scale), l->act_max = level(l, highs[activation], scale);
-  return fill_tables(op, in->scale->data[0], weights->scale, scale, bias);
+  return ep_set_limits(l, activation, out->scale->data[0]) &&
+         fill_tables(op, in->scale->data[0], weights->scale, out->scale->data[0], bias);
 }
 
-static void fit_side(int padding, int64_t size, int64_t kernel, int64_t stride, int64_t dilation, int32_t *out,
-                     int32_t *pad) {
+static int kind_of(int code) {
+  static const int codes[KIND_COUNT] = {TFL_CONV_2D,
+                                        TFL_DEPTHWISE_CONV_2D,
+                                        TFL_FULLY_CONNECTED,
+                                        TFL_ADD,
+                                        TFL_MUL,
+                                        TFL_MEAN,
+                                        TFL_AVERAGE_POOL_2D,
+                                        TFL_MAX_POOL_2D,
+                                        TFL_PAD,
+                                        TFL_CONCATENATION,
+                                        TFL_RESHAPE,
+                                        TFL_SOFTMAX,
+                                        TFL_QUANTIZE,
+                                        TFL_LOGISTIC,
+                                        TFL_TANH,
+                                        TFL_HARD_SWISH,
+                                        TFL_LEAKY_RELU,
+                                        TFL_RELU_OPERATOR,
+                                        TFL_RELU6_OPERATOR,
+                                        TFL_RELU_N1_TO_1_OPERATOR};
+  for (int kind = 0; kind < KIND_COUNT; kind++)
+    if (codes[kind] == code) return kind;
+  return code == TFL_SQUEEZE ? EP_RESHAPE : code == TFL_PADV2 ? EP_PAD : -1;
+}
+
+bool ep_read_operator(TflContext *context, int index, int rounding, Operator *op) {
+  TflNode *node;
+  TflRegistration *registration;
+  *op = (Operator){.layer = {.op_index = index, .rounding = rounding, .depth_multiplier = 1}};
+  if (context->get_node(context, index, &node, &registration) != TFL_OK) return false;
+  EpLayer *l = &op->layer;
+  op->code = registration->builtin_code, l->kind = kind_of(op->code);
+  int count = ep_has_several_inputs(l->kind) ? node->inputs->size : 1;
+  if (l->kind < 0 || node->inputs->size < 1 || count > MOST_INPUTS || node->outputs->size != 1 ||
+      (op->output = node->outputs->data[0]) < 0 || !(op->inputs = calloc(count, sizeof *op->inputs)))
+    return false;
+  for (int k = 0; k < count; k++)
+    if ((op->inputs[k] = node->inputs->data[k]) < 0) return false;
+  l->input_count = count;
+  return ep_is_weighted(l->kind) ? read_weighted(context, node, op) : ep_read_unweighted(context, node, op);
+}
+
+void ep_fit_side(int padding, int64_t size, int64_t kernel, int64_t stride, int64_t dilation, int32_t *out,
+                 int32_t *pad) {
   int64_t span = (kernel - 1) * dilation + 1;
   int64_t count = (padding == TFL_SAME ? size + stride - 1 : size + stride - span) / stride;
   int64_t missing = (count - 1) * stride + span - size;
@@ -147,11 +179,14 @@ static void fit_side(int padding, int64_t size, int64_t kernel, int64_t stride, 
   *pad = missing <= 0 ? 0 : missing > INT32_MAX ? -1 : (int32_t)(missing / 2);
 }
 
-const char *ep_fit_operator(Operator *op, Shape input) {
+const char *ep_fit_operator(Operator *op, const Shape *inputs) {
   EpLayer *l = &op->layer;
-  if (input.rank < 1 || count_of(input) < 1 || count_of(input) > INT32_MAX) return "its input is empty or too large";
+  if (!ep_is_weighted(l->kind)) return ep_fit_unweighted(op, inputs);
+  const Shape input = *inputs;
+  if (input.rank < 1 || ep_count_of(input) < 1 || ep_count_of(input) > INT32_MAX)
+    return "its input is empty or too large";
   if (l->kind == EP_FULLY_CONNECTED) {
-    int32_t count = (int32_t)count_of(input);
+    int32_t count = (int32_t)ep_count_of(input);
     if (count % l->in_c || (op->keeps_axes && input.sizes[input.rank - 1] != l->in_c))
       return "its input does not fit its weights";
     l->batch = count / l->in_c, l->in_h = l->in_w = l->out_h = l->out_w = 1;
@@ -163,10 +198,10 @@ const char *ep_fit_operator(Operator *op, Shape input) {
     return "its input does not fit its filter";
   l->batch = input.sizes[0], l->in_h = input.sizes[1], l->in_w = input.sizes[2], l->in_c = input.sizes[3];
   l->depth_multiplier = l->kind == EP_DEPTHWISE ? l->out_c / l->in_c : 1;
-  fit_side(op->padding, l->in_h, l->kernel_h, l->stride_h, l->dilation_h, &l->out_h, &l->pad_top);
-  fit_side(op->padding, l->in_w, l->kernel_w, l->stride_w, l->dilation_w, &l->out_w, &l->pad_left);
+  ep_fit_side(op->padding, l->in_h, l->kernel_h, l->stride_h, l->dilation_h, &l->out_h, &l->pad_top);
+  ep_fit_side(op->padding, l->in_w, l->kernel_w, l->stride_w, l->dilation_w, &l->out_w, &l->pad_left);
   op->output_shape = (Shape){4, {l->batch, l->out_h, l->out_w, l->out_c}};
   return l->out_h && l->out_w ? ep_layer_problem(l) : "its input is smaller than its kernel";
 }
 
-void ep_free_operator(Operator *op) { free(op->tables), op->tables = NULL; }
+void ep_free_operator(Operator *op) { free(op->tables), free(op->inputs), op->tables = op->inputs = NULL; }

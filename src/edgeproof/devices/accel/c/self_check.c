@@ -26,8 +26,8 @@ bool ep_kernels_are_sound(const Kernels *kernels) {
     layer.filter = data, layer.bias = bias, layer.multiplier = multiplier, layer.shift = shift;
     Packed *packed = ep_pack(kernels, &layer);
     if ((sound = packed && ep_pool_reserve(pool, packed->scratch_bytes))) {
-      ep_reference(&layer, data, expected);
-      ep_run_fast(packed, pool, data, found);
+      ep_reference(&layer, (const void *[]){data}, expected);
+      ep_run_fast(packed, pool, data, found, NULL, NULL);
       sound = !memcmp(expected, found, VALUES);
     }
     ep_unpack(packed);

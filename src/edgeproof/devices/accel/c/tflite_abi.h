@@ -10,7 +10,30 @@ enum { TFL_OK = 0, TFL_ERROR = 1 };
 enum { TFL_FLOAT32 = 1, TFL_INT32 = 2, TFL_UINT8 = 3, TFL_INT8 = 9 };
 enum { TFL_CONSTANT = 1, TFL_AFFINE = 1, TFL_SAME = 1, TFL_VALID = 2, TFL_ALLOWS_DYNAMIC_TENSORS = 1 };
 enum { TFL_NO_ACTIVATION, TFL_RELU, TFL_RELU_N1_TO_1, TFL_RELU6 };
-enum { TFL_ADD = 0, TFL_CONV_2D = 3, TFL_DEPTHWISE_CONV_2D = 4, TFL_FULLY_CONNECTED = 9 };
+enum {
+  TFL_ADD = 0,
+  TFL_AVERAGE_POOL_2D = 1,
+  TFL_CONCATENATION = 2,
+  TFL_CONV_2D = 3,
+  TFL_DEPTHWISE_CONV_2D = 4,
+  TFL_FULLY_CONNECTED = 9,
+  TFL_LOGISTIC = 14,
+  TFL_MAX_POOL_2D = 17,
+  TFL_MUL = 18,
+  TFL_RELU_OPERATOR = 19,
+  TFL_RELU_N1_TO_1_OPERATOR = 20,
+  TFL_RELU6_OPERATOR = 21,
+  TFL_RESHAPE = 22,
+  TFL_SOFTMAX = 25,
+  TFL_TANH = 28,
+  TFL_PAD = 34,
+  TFL_MEAN = 40,
+  TFL_SQUEEZE = 43,
+  TFL_PADV2 = 60,
+  TFL_LEAKY_RELU = 98,
+  TFL_QUANTIZE = 114,
+  TFL_HARD_SWISH = 117,
+};
 
 typedef struct {
   int size;
@@ -40,6 +63,19 @@ typedef struct {
   int activation, weights_format;
   bool keep_num_dims;
 } TflFullyConnectedOptions;
+
+typedef struct {
+  int padding, stride_w, stride_h, kernel_w, kernel_h, activation;
+} TflPoolOptions;
+
+typedef struct {
+  int axis, activation;
+} TflConcatenationOptions;
+
+/* RESHAPE's sizes, or SQUEEZE's axes. */
+typedef struct {
+  int values[8], count;
+} TflListOptions;
 
 typedef struct {
   int type;

@@ -5,6 +5,8 @@
 #include <stdint.h>
 
 enum { ENGINE_ID = 0x45504531, ENGINE_VERSION = 1 };
+/* FEATURES counts only if its upper half is the mark, since an earlier design may answer anything there. */
+enum { FEATURES_MARK = 0x4550, FEATURE_CHAINS = 1 };
 
 /* In 32-bit words. No bit clears itself: jobs are told apart by their numbers. */
 enum {
@@ -13,9 +15,11 @@ enum {
   R_MACS,
   R_INPUT_BUFFER, /* bytes, of both halves */
   R_WEIGHT_BUFFER,
+  R_FEATURES,
   /* Written by the host. Addresses are multiples of 16. */
-  R_PROGRAM = 8, /* the address of the first descriptor */
-  R_TILES,
+  R_LOG = 7, /* where a chain's log goes */
+  R_PROGRAM, /* the address of the first descriptor */
+  R_TILES,   /* their number; with CHAIN_BIT set, they are links */
   R_INPUT,
   R_OUTPUT,
   R_HIGH,       /* bits 39-32 of all addresses */
@@ -37,6 +41,16 @@ enum { ERROR_READ = 1, ERROR_WRITE = 2, ERROR_ABORTED = 4 };
 
 enum { LANES = 16, BEAT = 16, PARAMETER_BEATS = 9, MOST_GROUPS = 64, DEPTHWISE_ROWS = 3 };
 enum { M_DEPTHWISE, M_SLIDING, M_UNSIGNED, M_WEIGHT_HALF, M_ROUNDING, M_STRIDE = 6 }; /* bit numbers */
+/* Only in a chain. */
+enum {
+  M_LOAD_ONLY = 8, /* Nothing is computed, and it does not count as a tile in a link's `after_`. */
+  M_THREE_ROWS,    /* A convolution's step takes a third of its bytes from each of three rows. */
+  M_PAIRED,        /* A column is two pixels, so that no group is half empty. */
+  M_SHARED,        /* All groups use the first one's weights and parameters. */
+  M_LARGEST,       /* The largest of the first three products takes the place of the sum. */
+  M_ADD,           /* The first product is raised by 19 bits, and the second row, scaled, is added. */
+};
+enum { CHAIN_BIT = 31, PARAMETER_GROUPS = 2 * MOST_GROUPS };
 enum { ROUND_TWICE, ROUND_CUT, ROUND_ONCE_UP, ROUND_ONCE_AWAY };
 
 /* One tile. Sizes are bytes. It may load only into the halves of the buffers that the tile before it does not read. */
@@ -56,5 +70,23 @@ typedef struct {
   /* From OUTPUT. */
   uint32_t output, output_row, output_column, reserved;
 } Tile;
+
+/* A tile in a chain, which is one job for many layers. The buffers are rings then, and the loader runs ahead. */
+typedef struct {
+  Tile tile;
+  /* It loads once so many tiles have been computed, and loads its input once so many have been written. */
+  uint32_t after_computed, after_written;
+  uint32_t weight_place, parameter_place; /* in steps, and in groups */
+  /* Paired: from this half of a group on, the lanes read `pair_step` bytes further. */
+  uint32_t pair_step, pair_split;
+  /* ADD's second input: its multiplier, its zero point, and its shift to the right, up to 15. */
+  uint32_t add_multiplier;
+  uint8_t add_zero, add_shift, reserved[2];
+} Link;
+
+/* Written after each computed tile of a chain: the job's counters so far. */
+typedef struct {
+  uint32_t cycles, load_wait, store_wait, beats_written;
+} LogEntry;
 
 #endif

@@ -5,6 +5,7 @@
 #include "program.h"
 
 int rounding_of(const EpLayer *l) {
+  if (!ep_is_weighted(l->kind)) return l->kind == EP_AVERAGE_POOL ? ROUND_ONCE_AWAY : ROUND_TWICE;
   if (l->rounding == EP_ROUND_REFERENCE && l->kind == EP_FULLY_CONNECTED) return ROUND_ONCE_AWAY;
   return l->rounding == EP_ROUND_SINGLE ? ROUND_ONCE_UP : l->rounding == EP_ROUND_TRUNCATE16 ? ROUND_CUT : ROUND_TWICE;
 }
@@ -42,6 +43,17 @@ int32_t multiplier_of(const EpLayer *l, int32_t channel) {
   for (int k = 0; k < 3; k++)
     if (steps_as_float64(l, channel, choices[k], reach)) return (int32_t)choices[k];
   return -1;
+}
+
+/* A quotient of whole numbers is a tie or far from one, so the next multiplier above 1 / count rounds as it does. */
+int32_t shared_multiplier(const Program *p, int64_t group, int32_t *shift) {
+  const EpLayer *l = &p->layer;
+  if (l->kind == EP_ADD || l->kind == EP_MEAN) return *shift = *l->shift, *l->multiplier;
+  int64_t count = l->kind != EP_AVERAGE_POOL ? 1 : p->divisors ? group + 1 : (int64_t)l->kernel_h * l->kernel_w;
+  int bits = 0;
+  while ((int64_t)1 << bits < count) bits++;
+  *shift = 1 - bits;
+  return (int32_t)divide_up((int64_t)1 << (30 + bits), count);
 }
 
 const char *rounding_problem(const EpLayer *l) {

@@ -3,16 +3,12 @@
 
 /* Rough costs in cycles. They only rank tilings, and are never reported. */
 enum { DESCRIPTOR_COST = 45, LATENCY_COST = 35, BURST_COST = 4, DRAIN_COST = 13 };
-enum { MOST_TILES = 1 << 20, LARGEST_OFFSET = 1 << 22 };
+enum { LARGEST_OFFSET = 1 << 22 };
 
 /* The input rows, or columns, that a tile loads. The last three count in loaded ones. */
 typedef struct {
   int64_t first, count, step, start, per_output, per_tap;
 } Span;
-
-typedef struct {
-  int64_t picture, row, column, group;
-} Corner;
 
 static int64_t common_divisor(int64_t a, int64_t b) { return b ? common_divisor(b, a % b) : a; }
 
@@ -31,14 +27,15 @@ static int64_t pitch_of(const EpLayer *l, int64_t bytes, int64_t step) {
   return divide_up(bytes, BEAT) * BEAT + (l->in_c % BEAT ? BEAT + step % BEAT : 0);
 }
 
-/* All but the choice of the buffers' halves. False if it does not fit. */
-static bool describe(const Program *p, Corner at, Tile *t) {
+bool describe(const Program *p, Corner at, Tile *t) {
   const EpLayer *l = &p->layer;
   int64_t rows = smaller(p->tile_rows, l->out_h - at.row), columns = smaller(p->tile_columns, l->out_w - at.column);
   int64_t channel = at.group * LANES, channels = smaller(p->tile_groups * LANES, l->out_c - channel);
   Span y = span_of(at.row * l->stride_h - l->pad_top, rows, l->stride_h, l->kernel_h, l->dilation_h, l->in_h, true);
-  Span x = span_of(at.column * l->stride_w - l->pad_left, columns, l->stride_w, l->kernel_w, l->dilation_w, l->in_w,
-                   columns == 1);
+  const int64_t pair = p->pair_step ? 2 : 1;
+  Span x = span_of(at.column * l->stride_w - l->pad_left, pair * columns, l->stride_w / pair, l->kernel_w,
+                   l->dilation_w, l->in_w, pair * columns == 1);
+  x.per_output *= pair;
 
   int64_t run = p->depthwise ? channels : l->in_c, runs = x.count, run_step = x.step * l->in_c;
   int64_t lines = x.count ? y.count : 0;
@@ -48,14 +45,16 @@ static bool describe(const Program *p, Corner at, Tile *t) {
   if (runs == 1 && run == width && run == line_step) line = run, run *= lines, lines = lines > 0;
   int64_t y_reach = (rows * y.per_output + (l->kernel_h + DEPTHWISE_ROWS) * y.per_tap - y.start) * line;
   int64_t x_reach = (columns * x.per_output + l->kernel_w * x.per_tap - x.start) * pixel;
-  if (y.count * line + 2 * BEAT > p->half_input || larger(y_reach, x_reach) > LARGEST_OFFSET ||
+  if (ep_input_count(l) * (y.count * line + 2 * BEAT) > p->half_input || larger(y_reach, x_reach) > LARGEST_OFFSET ||
       larger(rows, 3 * columns) > UINT16_MAX)
     return false;
 
-  int64_t input = ((at.picture * l->in_h + y.first) * l->in_w + x.first) * l->in_c + (p->depthwise ? channel : 0);
+  int64_t input = ((at.image * l->in_h + y.first) * l->in_w + x.first) * l->in_c + (p->depthwise ? channel : 0);
   *t = (Tile){
       .mode = p->depthwise << M_DEPTHWISE | p->sliding << M_SLIDING | l->is_unsigned << M_UNSIGNED |
-              rounding_of(l) << M_ROUNDING | (p->sliding ? l->stride_w : 0) << M_STRIDE,
+              rounding_of(l) << M_ROUNDING | (p->sliding ? l->stride_w : 0) << M_STRIDE |
+              (p->chunk < p->depth) << M_THREE_ROWS | (pair == 2) << M_PAIRED | p->shared << M_SHARED |
+              (l->kind == EP_MAX_POOL) << M_LARGEST | (l->kind == EP_ADD) << M_ADD,
       .input_zero = l->input_zero,
       .filter_zero = l->filter_zero,
       .output_zero = l->output_zero,
@@ -86,7 +85,7 @@ static bool describe(const Program *p, Corner at, Tile *t) {
       .x_step = (p->sliding ? 1 : x.per_output) * pixel,
       .x_tap = x.per_tap * pixel,
       .x_limit = width,
-      .output = ((at.picture * l->out_h + at.row) * l->out_w + at.column) * l->out_c + channel,
+      .output = ((at.image * l->out_h + at.row) * l->out_w + at.column) * l->out_c + channel,
       .output_row = l->out_w * l->out_c,
       .output_column = l->out_c,
   };
@@ -107,16 +106,19 @@ static bool turn_to(Halves *halves, int64_t content) {
   return missing;
 }
 
+int64_t input_cost(const Tile *t) {
+  return larger(divide_up(t->run_bytes + t->place % BEAT, BEAT), BURST_COST) * t->runs * t->lines;
+}
+
 static int64_t load_cost(const Tile *t) {
-  int64_t run = larger(divide_up(t->run_bytes + t->place % BEAT, BEAT), BURST_COST);
-  int64_t beats = t->weight_bytes / BEAT + run * t->runs * t->lines;
+  int64_t beats = t->weight_bytes / BEAT + input_cost(t);
   return DESCRIPTOR_COST + (beats ? LATENCY_COST + beats : 0);
 }
 
-static int64_t work_cost(const Program *p, const Tile *t) {
+int64_t work_cost(const Program *p, const Tile *t) {
   int64_t groups = divide_up(t->channels, LANES), pixels = (int64_t)t->rows * t->columns;
   int64_t writes = larger(groups * (p->layer.out_c % BEAT ? 2 : 1), groups < p->groups ? BURST_COST : 0);
-  return DRAIN_COST + larger(pixels * groups * p->steps, pixels * writes / (p->sliding ? p->layer.stride_w : 1));
+  return larger(pixels * groups * p->steps, pixels * writes / (p->sliding ? p->layer.stride_w : 1));
 }
 
 /* The expected cycles, or -1 if a tile does not fit or they reach `most`. */
@@ -136,15 +138,14 @@ static int64_t walk(const Program *p, Tile *tiles, int64_t most) {
     if (!turn_to(&weights, slice)) t.weight_bytes = 0;
     t.place += inputs.current * p->half_input, t.mode |= weights.current << M_WEIGHT_HALF;
     if (tiles) tiles[k] = t;
-    cycles += larger(work, load_cost(&t)), work = work_cost(p, &t);
+    cycles += larger(work, load_cost(&t)), work = DRAIN_COST + work_cost(p, &t);
     steps_left -= t.rows * smaller(p->tile_columns, l->out_w - at.column) * divide_up(t.channels, LANES) * p->steps;
     if (cycles + work + steps_left + (p->tiles - 1 - k) * DRAIN_COST >= most) return -1;
   }
   return cycles + work;
 }
 
-/* The next smaller size that cuts `whole` evenly, or 0. */
-static int64_t shrunk(int64_t size, int64_t whole) {
+int64_t shrunk(int64_t size, int64_t whole) {
   int64_t next = size * 3 / 4;
   return next ? divide_up(whole, divide_up(whole, next)) : 0;
 }
@@ -165,8 +166,7 @@ const char *choose_tiling(Program *best, bool any_will_do) {
           *best = p;
           if (any_will_do) return NULL;
         }
-  if (best->tiles) return NULL;
-  return "the input of a single output pixel exceeds half the input buffer, or it needs over a million tiles";
+  return best->tiles ? NULL : NO_TILING;
 }
 
 void write_tiles(const Program *program, Tile *tiles) { walk(program, tiles, INT64_MAX); }

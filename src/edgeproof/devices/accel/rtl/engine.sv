@@ -1,5 +1,5 @@
-// An int8 engine for convolutions. A job is a list of tiles in memory. While one tile is computed from one half of
-// the buffers, the loader fetches the next into the other half.
+// An int8 engine for convolutions, pooling and ADD. A job is a list of tiles in memory. The loader fetches their weights
+// and inputs into the buffers, as far ahead of the tile that is being computed as each tile allows.
 module engine #(
     parameter int MACS = 256,             // 64, 128 or 256: 16 output channels by MACS / 16 products
     parameter int INPUT_BUFFER = 65536,   // bytes, a power of two
@@ -33,8 +33,11 @@ module engine #(
   localparam int INPUT_BITS = $clog2(INPUT_BUFFER), WEIGHT_BITS = $clog2(WEIGHT_BUFFER / 16);
 
   wire clock = aclk, reset = !aresetn;
-  logic start, stopping, loader_idle, compute_idle, writer_idle, computing, has_room;
-  logic [31:0] program_base, tiles, input_base, output_base;
+  logic start, stopping, loader_idle, compute_idle, writer_idle, has_room;
+  logic computing, load_wait, store_wait;
+  logic [31:0] program_base, tiles, input_base, output_base, log_base, cycles, load_wait_cycles, store_wait_cycles;
+  logic [31:0] computed, written;  // tiles of this job
+  logic chained;
 
   // Incrementing bursts of whole beats, to normal uncached memory, as a non-secure master.
   assign m_axi_awaddr[39:32] = m_axi_araddr[39:32];
@@ -45,8 +48,6 @@ module engine #(
   registers #(.MACS(MACS), .INPUT_BUFFER(INPUT_BUFFER), .WEIGHT_BUFFER(WEIGHT_BUFFER)) registers (
       .high(m_axi_araddr[39:32]),
       .idle(loader_idle && compute_idle && writer_idle),
-      .load_wait(compute_idle && !loader_idle),
-      .store_wait(!has_room || (compute_idle && loader_idle && !writer_idle)),
       .beat_read(m_axi_rvalid),
       .beat_written(m_axi_wvalid && m_axi_wready),
       .read_error(m_axi_rvalid && m_axi_rresp >= 2),
@@ -54,23 +55,23 @@ module engine #(
       .*
   );
 
-  logic [1023:0] loaded_tile;
-  logic tile_ready, input_write, weight_write;
+  logic [1279:0] next_tile;
+  logic tile_ready, tile_taken, input_write, weight_write;
   logic [8:0] parameter_write;
   logic [INPUT_BITS-5:0] input_word;
   logic [WEIGHT_BITS-1:0] weight_beat;
   logic [6:0] parameter_group;
   logic [127:0] beat;
   loader #(.DEPTH(DEPTH), .INPUT_BITS(INPUT_BITS), .WEIGHT_BITS(WEIGHT_BITS)) loader (
-      .idle(loader_idle), .tile_taken(tile_ready && compute_idle), .m_axi_araddr(m_axi_araddr[31:0]), .*
+      .idle(loader_idle), .m_axi_araddr(m_axi_araddr[31:0]), .*
   );
 
-  logic result_valid;
+  logic result_valid, result_is_log;
   logic [31:0] result_address;
   logic [15:0] result_lanes;
   logic [127:0] result;
   compute #(.DEPTH(DEPTH), .INPUT_BITS(INPUT_BITS), .WEIGHT_BITS(WEIGHT_BITS)) compute (
-      .reset(reset || stopping), .idle(compute_idle), .*
+      .reset(reset || stopping), .idle(compute_idle), .more_tiles(!loader_idle), .*
   );
 
   writer writer (.idle(writer_idle), .flush(compute_idle && loader_idle), .m_axi_awaddr(m_axi_awaddr[31:0]), .*);

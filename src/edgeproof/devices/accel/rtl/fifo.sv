@@ -6,14 +6,14 @@ module fifo #(parameter int WIDTH = 8, BITS = 5) (
     output logic [BITS:0] count
 );
   logic [WIDTH-1:0] entries[2**BITS];
-  logic [BITS:0] pushed, popped;
-  assign head = entries[popped[BITS-1:0]];
-  assign count = pushed - popped;
+  logic [BITS-1:0] pushed, popped;
+  assign head = entries[popped];
 
   always_ff @(posedge clock) begin
-    if (push) entries[pushed[BITS-1:0]] <= data;
+    if (push) entries[pushed] <= data;
     if (push) pushed <= pushed + 1;
     if (pop) popped <= popped + 1;
-    if (reset) {pushed, popped} <= '0;
+    if (push != pop) count <= push ? count + 1 : count - 1;
+    if (reset) {pushed, popped, count} <= '0;
   end
 endmodule

@@ -14,15 +14,17 @@ module registers #(parameter int MACS = 256, INPUT_BUFFER = 65536, WEIGHT_BUFFER
     output logic [31:0] s_axil_rdata,
 
     output logic start, stopping,
-    output logic [31:0] program_base, tiles, input_base, output_base,
+    output logic [31:0] program_base, tiles, input_base, output_base, log_base,
+    output logic [31:0] cycles, load_wait_cycles, store_wait_cycles,
     output logic [7:0] high,
     input logic idle, computing, load_wait, store_wait, beat_read, beat_written, read_error, write_error
 );
   `include "engine_map.svh"
   localparam logic [31:0] ID = 32'h45504531, VERSION = 1;  // "EPE1"
+  localparam logic [31:0] FEATURES = 32'h45500001;  // "EP", and chains
 
   logic [31:0] submitted, done, aborted, acknowledged;
-  logic [31:0] cycles, computing_cycles, load_wait_cycles, store_wait_cycles, beats_read, beats_written;
+  logic [31:0] computing_cycles, beats_read, beats_written;
   logic [2:0] error;
   logic running, irq_enable;
 
@@ -36,6 +38,7 @@ module registers #(parameter int MACS = 256, INPUT_BUFFER = 65536, WEIGHT_BUFFER
     if (writing) {s_axil_bvalid, s_axil_bresp} <= {1'b1, &s_axil_wstrb ? 2'b00 : 2'b10};
     if (writing && &s_axil_wstrb)
       case (s_axil_awaddr[7:2])
+        R_LOG: log_base <= s_axil_wdata;
         R_PROGRAM: program_base <= s_axil_wdata;
         R_TILES: tiles <= s_axil_wdata;
         R_INPUT: input_base <= s_axil_wdata;
@@ -60,6 +63,7 @@ module registers #(parameter int MACS = 256, INPUT_BUFFER = 65536, WEIGHT_BUFFER
         R_MACS: s_axil_rdata <= MACS;
         R_INPUT_BUFFER: s_axil_rdata <= INPUT_BUFFER;
         R_WEIGHT_BUFFER: s_axil_rdata <= WEIGHT_BUFFER;
+        R_FEATURES: s_axil_rdata <= FEATURES;
         R_SUBMITTED: s_axil_rdata <= submitted;
         R_CYCLES: s_axil_rdata <= cycles;
         R_COMPUTING: s_axil_rdata <= computing_cycles;
@@ -76,10 +80,10 @@ module registers #(parameter int MACS = 256, INPUT_BUFFER = 65536, WEIGHT_BUFFER
   end
 
   // After an error no new work starts, and the job ends when the bus is quiet.
-  assign stopping = running && error != 0;
-  assign start = !running && submitted != done;
   always_ff @(posedge clock) begin
     irq <= irq_enable && done != acknowledged;
+    start <= !running && !start && submitted != done;
+    stopping <= running && error != 0 && !idle;
     if (start) begin
       running <= 1;
       {error, cycles, computing_cycles, load_wait_cycles, store_wait_cycles, beats_read, beats_written} <= '0;
@@ -93,6 +97,6 @@ module registers #(parameter int MACS = 256, INPUT_BUFFER = 65536, WEIGHT_BUFFER
       beats_written <= beats_written + 32'(beat_written);
       if (idle) {running, done} <= {1'b0, submitted};
     end
-    if (reset) {running, done, error, irq} <= '0;
+    if (reset) {start, stopping, running, done, error, irq} <= '0;
   end
 endmodule

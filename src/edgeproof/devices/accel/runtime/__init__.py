@@ -9,7 +9,13 @@ from ....worker.runtimes.base import SWITCH, Device, Fields, Session, Span
 from ....worker.runtimes.litert import interpreter
 
 ROUNDINGS = ("reference", "double", "single", "float", "truncate16")
-SHARED = {"rounding": ROUNDINGS, "check": SWITCH, "rest": ("reference", "builtin", "xnnpack")}
+SHARED = {
+    "rounding": ROUNDINGS,
+    "check": SWITCH,
+    "rest": ("reference", "builtin", "xnnpack"),
+    "edgeproof_kinds": ("all", "weighted"),
+}
+INSTRUCTIONS = ("avx2", "vnni", "neon", "dotprod")
 MACS = ("64", "128", "256")
 SIMULATION: dict[str, tuple[str, ...] | Span] = {
     "macs": MACS,
@@ -27,7 +33,9 @@ SIMULATION: dict[str, tuple[str, ...] | Span] = {
 FORMATS = ("tflite",)
 INT8 = Device(accelerator=True, prefers_int8=True)
 DEVICES = {
-    "exact": INT8._replace(options={**SHARED, "kernels": ("fast", "scalar")}, pinned=True),
+    "exact": INT8._replace(
+        options={**SHARED, "kernels": ("fast", "scalar"), "edgeproof_instructions": INSTRUCTIONS}, pinned=True
+    ),
     "python": INT8._replace(options={**SHARED, "function": ()}, required=("function",), pinned=True),
     "custom": INT8._replace(options={**SHARED, "library": ()}, required=("library",), passes_options=True),
     "rtl": INT8._replace(options={**SHARED, **SIMULATION}, on_request=True, simulated=True),

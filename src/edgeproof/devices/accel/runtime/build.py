@@ -60,11 +60,11 @@ def compiler_for(named: str | None) -> list[str]:
     try:
         commands = [shlex.split(named)] if named else [["cc"], ["gcc"], ["clang"]]
     except ValueError as error:
-        raise Unavailable(f"The compiler {named} is no command: {str(error).lower()}. Mend its quotes.") from None
+        raise Unavailable(f"The compiler {named} is no command: {str(error).lower()}. Fix its quotes.") from None
     for command in commands:
         if command and shutil.which(command[0]):
             return command
-    fix = "Mend CC or --cc, whichever names it." if named else missing.programs("cc")
+    fix = "Fix CC or --cc, whichever names it." if named else missing.programs("cc")
     raise Unavailable(f"The delegate is built on first use, and no C compiler ({named or 'cc'}) was found. {fix}")
 
 
@@ -157,7 +157,7 @@ def run(words: list[str], folder: Path, what: str, hint: str = "") -> None:
 RTL = HOME / "rtl"
 DEFAULT_MACS = "256"
 DESIGN_FILES = (".sv", ".v")
-COMMON = ("driver.c", "layer.c", "rounding.c", "tiling.c", "weights.c")
+COMMON = ("chain.c", "driver.c", "layer.c", "pieces.c", "rounding.c", "tiling.c", "weights.c")
 
 
 def design(folder: str | None) -> dict[str, bytes]:

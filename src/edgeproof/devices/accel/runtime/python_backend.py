@@ -13,10 +13,10 @@ import numpy as np
 
 from ....worker.runtimes.base import Array, Unavailable
 from . import binding
-from .binding import Layer, from_c, view
+from .binding import KINDS, Input, Layer, from_c, input_at, kinds_named, view
 
 
-def _load(name: str) -> Callable[[Layer, Array], Any]:
+def _load(name: str) -> Callable[[Layer, Input], Any]:
     home, _, attribute = name.rpartition(":")
     if not home or not attribute:
         raise Unavailable(f"function={name} names no function. Write MODULE:NAME or FILE.py:NAME.")
@@ -42,8 +42,8 @@ def _described(error: BaseException) -> str:
     place = f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""
     text = f"{type(error).__name__}: {error}{place}."
     if isinstance(error, AttributeError) and str(error).startswith("'Layer' object"):
-        names = {*Layer.__annotations__, *vars(Layer)}
-        text += f" It has {', '.join(sorted(name for name in names if not name.startswith('_')))}."
+        names = dict.fromkeys([*Layer.__annotations__, *vars(Layer)])
+        text += f" It has {', '.join(name for name in names if not name.startswith('_'))}."
     return text
 
 
@@ -66,17 +66,28 @@ def _checked(given: Any, layer: Layer) -> Array:
 class PythonBackend:
     def __init__(self, name: str) -> None:
         self._function = _load(name)
+        try:
+            kinds = kinds_named(getattr(self._function, "edgeproof_kinds", ()))
+        except (TypeError, ValueError) as error:
+            raise Unavailable(f"{name}.edgeproof_kinds must be a list of names. {error}") from None
         self._table = binding.CBackend(
-            binding.BACKEND_VERSION, name=name.rpartition(":")[2].encode(), run=binding.Run(self._run)
+            binding.BACKEND_VERSION,
+            name=name.rpartition(":")[2].encode(),
+            run=binding.Run(self._run),
+            kinds=sum(1 << KINDS.index(kind) for kind in kinds),
+            run_several=binding.Run(self._run_several),
         )
         self.address = ctypes.addressof(self._table)
 
     def _run(self, own: int, c_layer: Any, prepared: int, source: int, target: int, error: int) -> int:
+        sources = ctypes.c_void_p(source)
+        return self._run_several(own, c_layer, prepared, ctypes.addressof(sources), target, error)
+
+    def _run_several(self, own: int, c_layer: Any, prepared: int, sources: int, target: int, error: int) -> int:
         try:
             layer = from_c(c_layer[0])
-            dtype = layer.filter.dtype
-            result = self._function(layer, view(source, dtype, layer.input_shape).copy())
-            view(target, dtype, layer.output_shape)[...] = _checked(result, layer)
+            result = self._function(layer, input_at(layer, sources))
+            view(target, layer.filter.dtype, layer.output_shape)[...] = _checked(result, layer)
         except BaseException as failure:  # Nothing may unwind through C.
             text = _described(failure).encode("ascii", "backslashreplace")[: binding.ERROR_SIZE - 1] + b"\0"
             ctypes.memmove(error, text, len(text))

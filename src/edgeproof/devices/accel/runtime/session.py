@@ -17,7 +17,7 @@ from ....worker.messages import Counters, Kernel, Spec
 from ....worker.runtimes.base import Array, Fields, Unavailable, kernel
 from ....worker.runtimes.litert import interpreter
 from . import DEVICES, binding, counters
-from .binding import KINDS, Layer, from_c, to_c, view
+from .binding import KINDS, WEIGHTED, Input, Layer, addresses_of, from_c, input_at, to_c, view
 from .options import ENGINES, options_of
 
 RESTS = {"reference": "reference", "builtin": "builtin", "xnnpack": "cpu"}
@@ -95,26 +95,29 @@ class WithDelegate(interpreter.InterpreterSession):
 
     def placement(self, inputs: list[Array]) -> Fields:
         placement = super().placement(inputs)
-        taken = sum(step["partition"] is not None for step in placement["steps"])
-        return dict(placement, kernels={"int8": taken})
+        taken = [step["type"] for step in placement["steps"] if step["partition"] is not None]
+        return dict(placement, kernels={"int8": sum(kind in WEIGHTED for kind in taken) or len(taken)})
 
-    def layers(self, inputs: list[Array], numbers: list[int] | None) -> Fields:
-        """Run one inference. Return each wanted layer with its input and output, and how many layers there were."""
+    def layers(self, inputs: list[Array], numbers: list[int] | None, kinds: list[str]) -> Fields:
+        """Run one inference. Return the wanted layers with their inputs and outputs, and each layer's kind.
+
+        Without `numbers`, those of these `kinds` are wanted.
+        """
         found: dict[int, Fields] = {}
-        seen: set[int] = set()
+        seen: dict[int, str] = {}
 
-        def watch(c_layer: Any, source: int, target: int, nanoseconds: int) -> None:
-            seen.add(c_layer[0].number)
-            if numbers is None or c_layer[0].number in numbers:
+        def watch(c_layer: Any, sources: int, target: int, nanoseconds: int) -> None:
+            number, kind = c_layer[0].number, KINDS[c_layer[0].kind]
+            seen[number] = kind
+            if number not in found and (kind in kinds if numbers is None else number in numbers):
                 layer = from_c(c_layer[0])
-                sides = {"input": (source, layer.input_shape), "output": (target, layer.output_shape)}
-                values = {side: np.array(view(at, layer.filter.dtype, shape)) for side, (at, shape) in sides.items()}
-                found.setdefault(layer.number, dict(values, layer=vars(layer)))
+                output = view(target, layer.filter.dtype, layer.output_shape).copy()
+                found[number] = {"layer": vars(layer), "input": input_at(layer, sources), "output": output}
 
         observer, address = _address(watch)
         type(self)(self.spec, **{OBSERVER: address}).submit(inputs)
         del observer
-        return {"layers": [found[number] for number in sorted(found)], "count": len(seen)}
+        return {"layers": [found[number] for number in sorted(found)], "kinds": sorted(seen.items())}
 
     def profile(self, inputs: list[Array], calls: int) -> list[list[Kernel]]:
         """Profile the model, with the delegate's own times per layer in place of LiteRT's for whole partitions."""
@@ -122,14 +125,17 @@ class WithDelegate(interpreter.InterpreterSession):
 
         def watch(c_layer: Any, source: int, target: int, nanoseconds: int) -> None:
             layer = c_layer[0]
-            code = f"layer {layer.number}, {layer.kernel_h}x{layer.kernel_w}, {layer.in_c} to {layer.out_c} channels"
+            code = f"layer {layer.number}"
+            if KINDS[layer.kind] in WEIGHTED:
+                code += f", {layer.kernel_h}x{layer.kernel_w}, {layer.in_c} to {layer.out_c} channels"
             times.append(kernel(KINDS[layer.kind], code, True, nanoseconds / 1000, layer.op_index))
 
         self.observer, self.more[OBSERVER] = _address(watch)
         copy = self.copy(profiled=True)
         runs = interpreter.profile(copy, inputs, calls)
         sizes = [len(node.operators) for node in copy.plan if node.delegate == "edgeproof"]
-        if copy.body_plans:
+        # A layer with an empty output does not run, and the times could not be told apart then.
+        if copy.body_plans or len(times) != sum(sizes) * (calls + 1):
             return runs
         own = iter(times[sum(sizes) :])  # After the warm-up inference.
         merged = []
@@ -151,9 +157,10 @@ class OtherSignature(WithDelegate, interpreter.OtherSignature):
 # One layer on a back end, without a model.
 
 MOST_PRINTED = 4000
+OPT_IN = {"python": "Name it in the function's edgeproof_kinds.", "custom": "Name it in its `kinds`."}
 
 
-def replay(spec: Spec, fields: Fields, value: Array, expected: Array) -> Fields:
+def replay(spec: Spec, fields: Fields, value: Input, expected: Array) -> Fields:
     """Run one layer, and return its output with a hint at how it differs, or a failure's status and message.
 
     Either way the reply has what a Python back end printed.
@@ -169,7 +176,7 @@ def replay(spec: Spec, fields: Fields, value: Array, expected: Array) -> Fields:
     return dict(reply, printed=printed.getvalue()[-MOST_PRINTED:])
 
 
-def run(spec: Spec, fields: Fields, value: Array, expected: Array) -> Fields:
+def run(spec: Spec, fields: Fields, value: Input, expected: Array) -> Fields:
     """Run one layer, and return its output and cycles.
 
     As in the lockstep check, the output buffer starts out different from `expected` everywhere.
@@ -181,13 +188,17 @@ def run(spec: Spec, fields: Fields, value: Array, expected: Array) -> Fields:
     engine = library.ep_engine_open(keys, values, len(options), error)
     if not engine:
         raise Unavailable(error.value.decode("utf-8", "replace"))
-    given, output, prepared = np.ascontiguousarray(value), ~expected, None
+    given, output, prepared = addresses_of(layer, value), ~expected, None
     try:
+        if not library.ep_engine_knows(engine, c_layer.kind):
+            raise RuntimeError(
+                f"The back end has not opted in to {layer.kind}. {OPT_IN.get(spec['device'], '')}".strip()
+            )
         if library.ep_engine_declines(engine, c_layer):
             declined = counters.take(options["backend"], engine)["declined"] if spec["device"] in ENGINES else []
             raise RuntimeError("The back end declines this layer" + "".join(f": {why}" for *_, why in declined) + ".")
         prepared = library.ep_engine_prepare(engine, c_layer, 1, error)
-        if not prepared or library.ep_engine_run(engine, prepared, given.ctypes.data, output.ctypes.data, error):
+        if not prepared or library.ep_engine_run(engine, prepared, given, output.ctypes.data, error):
             raise RuntimeError(error.value.decode("utf-8", "replace"))
         counted = counters.take(options["backend"], engine)["layers"] if spec["device"] in ENGINES else []
     finally:

@@ -168,7 +168,7 @@ class VartSession(LaneSession):
     def device(self) -> Fields:
         runner = next(iter(self._lanes[0].runners.values()))
         batch = len(next(iter(runner.outputs.values())))
-        api = "VART" + (f", {batch} samples a call" if batch != self._spec["compiled"]["batch"] else "")
+        api = "VART" + (f", {batch} samples per inference" if batch != self._spec["compiled"]["batch"] else "")
         return dict(tools.describe(), api=api)
 
     def placement(self, inputs: list[Array]) -> Fields:
