@@ -1,160 +1,40 @@
-"""The app's form: the files and settings that the page may choose, and the command that they make.
+"""Turns what the page chose into a request, and an earlier request back into choices.
 
-The page refers to files by id, and never names a path.
+The page only chooses among our options: files by id, and routes from a list.
 """
 
-import io
 import os
-import re
-import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar, cast
+from typing import Any, NoReturn, TypeVar
 
-from msgspec import Meta, Struct, defstruct, json
+import msgspec
+from msgspec import Struct
 
-from edgeproof.errors import Refusal, in_one_line
-from edgeproof.formats.base import suffixes
-from edgeproof.formats.downloads import download
+from edgeproof.app.fields import BY_FOLDER, FIELDS, Command, Field
+from edgeproof.app.library import Library
+from edgeproof.app.offers import Document, Offer, Sample, Variant
+from edgeproof.app.request import Request, typed
+from edgeproof.errors import Refusal, suggest
 from edgeproof.formats.downloads.cache import is_remote
-from edgeproof.formats.read import read_model
-from edgeproof.inputs import gather, images, video
+from edgeproof.formats.torch import kind_of
+from edgeproof.inputs import gather
 from edgeproof.inputs.files import files_in
 from edgeproof.planning import routes
 from edgeproof.planning.settings import group_plan, read_settings
-from edgeproof.progress import no_progress
 from edgeproof.schema.plan import SETTINGS
-from edgeproof.schema.values import Position
-
-PREVIEW_SIDE = 900
-MOST_NAME_BYTES = 200
-
-
-class Variant(Struct, frozen=True):
-    id: int
-    name: str
-    format: str
-    precision: str
-    bytes: int | None
-    # From a catalog: its id, and the model that this is a variant of.
-    catalog: int | None = None
-    family: str = ""
-
-
-class Sample(Struct, frozen=True):
-    id: int
-    name: str
-    kind: Literal["picture", "video", "other"]
-    bytes: int
-
-
-def _suffix(source: str) -> str:
-    return Path(re.sub(r"[?#@][^/]*$", "", source) if is_remote(source) else source).suffix.lower()
-
-
-def require_plain_name(name: str) -> None:
-    if not re.fullmatch(r'[^./\\:*?"<>|\0-\x1f][^/\\:*?"<>|\0-\x1f]*', name) or len(name.encode()) > MOST_NAME_BYTES:
-        raise Refusal(f"{name[:80]!r} cannot be a file's name here.", "Rename it, without folders or special signs.")
-
-
-class Library:
-    """The models and input files that the page may use, by id."""
-
-    def __init__(self) -> None:
-        self.variants: dict[int, Variant] = {}
-        self.samples: dict[int, Sample] = {}
-        # What the command line calls each: a path, an address, or an id in a catalog.
-        self.words: list[str] = []
-        self._lock = threading.Lock()
-
-    def _number(self, word: str) -> int:
-        self.words.append(word)
-        return len(self.words) - 1
-
-    def add_all(self, sources: Sequence[str], uploaded: bool = False) -> list[str]:
-        """Add files, folders and addresses, and return the problems with any of them."""
-        problems = []
-        for source in sources:
-            inside = os.path.isdir(source)
-            for each in files_in(Path(source)) if inside else [source]:
-                try:
-                    with self._lock:
-                        self._add(each, confined=Path(source) if uploaded else None, named=uploaded or not inside)
-                except Refusal as refusal:
-                    problems.append(in_one_line(refusal).replace(source + os.sep, "", -1 * uploaded))
-        return problems
-
-    def _add(self, source: str, confined: Path | None, named: bool) -> None:
-        suffix, remote = _suffix(source), is_remote(source)
-        # In the command, it must not look like a flag or like NAME=PATH.
-        source = source if remote or not re.search("^-|=", source) else os.path.abspath(source)
-        if source in self.words:
-            return
-        if suffix == ".json" and named:
-            self._add_catalog(source, confined)
-        elif suffix in suffixes() and remote:
-            key = self._number(source)
-            self.variants[key] = Variant(key, source, suffixes()[suffix], "", None)
-        elif suffix in suffixes() and (named or suffix != ".xml" or Path(source).with_suffix(".bin").exists()):
-            model = read_model(source)
-            key = self._number(source)
-            self.variants[key] = Variant(key, Path(source).name, model.format, model.precision, model.bytes)
-        elif remote:
-            raise Refusal(
-                f"{source} is neither a model nor a catalog.", "Give a .tflite, .onnx, .xml, .xmodel or .json file."
-            )
-        elif not os.path.isfile(source):
-            raise Refusal(f"{source} does not exist.", "Check the path.")
-        elif suffix == ".bin" and Path(source).with_suffix(".xml").exists():
-            return
-        elif suffix in gather.SUFFIXES:
-            key, is_video = self._number(source), suffix in video.SUFFIXES
-            kind: Literal["picture", "video", "other"] = (
-                "video" if is_video else "picture" if suffix in images.SUFFIXES else "other"
-            )
-            self.samples[key] = Sample(key, Path(source).name, kind, os.path.getsize(source))
-        elif named and "data" not in suffix:
-            raise Refusal(f"{source} is no model, catalog or input.", gather.READABLE)
-
-    def _add_catalog(self, source: str, confined: Path | None) -> None:
-        entries = download.merged([source], no_progress)
-        for name, entry in entries.items():
-            outside = (
-                confined and not is_remote(entry["file"]) and Path(entry["file"]).resolve().parent != confined.resolve()
-            )
-            if outside or name.startswith("-"):
-                problem = (
-                    f"The catalog's entry {name} has an id that starts with -, or a file elsewhere on this machine."
-                )
-                raise Refusal(problem, "Name such a catalog on the command line: edgeproof serve CATALOG.json")
-        number = self._number(source)
-        for name, entry in entries.items():
-            key, size = self._number(name), entry.get("sizeBytes")
-            precision = str(entry.get("precision", entry.get("policy", "")))
-            kind, family = suffixes().get(_suffix(entry["file"]), "onnx"), str(entry.get("model", name))
-            self.variants[key] = Variant(
-                key, name, kind, precision, size if type(size) is int else None, number, family
-            )
-
-    def preview(self, sample: Sample, percent: float) -> bytes:
-        """Return a small JPEG of an image, or of a video's frame at `percent`, decoded as a run would decode it."""
-        path = self.words[sample.id]
-        with self._lock:
-            source = (
-                video.VideoFile(path, (Position(percent, "percent"),))
-                if sample.kind == "video"
-                else images.ImageFile(path)
-            )
-            image = source.read(0)
-        image.thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
-        data = io.BytesIO()
-        image.save(data, "JPEG", quality=85)
-        return data.getvalue()
-
-
-# From the page's choices to the arguments of `edgeproof run`. The page only chooses among our options.
 
 T = TypeVar("T")
+
+# The options that cure a wrong answer, and so are offered beside the plain routes.
+CURES = {"safe_int8": "1", "precision": "f32"}
+# No other route reads their formats. If one is not installed, its row says how to get it.
+ONLY_READERS = ("torch:cpu", "ggml:cpu", "ggml:gpu")
+LINKED = ",browser=link"
+MOST_VALUE_CHARACTERS = 400
+# More files than these are given as their folder, where that is the same.
+MOST_NAMED_SAMPLES = 3
+RELOAD = "Reload the page."
 
 
 class Choice(Struct, frozen=True):
@@ -162,87 +42,201 @@ class Choice(Struct, frozen=True):
     heading: str
     formats: tuple[str, ...]
     ticked: bool
-
-
-class Form(Struct, frozen=True, forbid_unknown_fields=True):
-    variants: list[int]
-    routes: list[str]
-    samples: list[int] = []
-    each: bool = False
-    shape: Annotated[str, Meta(max_length=400)] = ""
-    keep_inputs: bool = True
-
-
-# What the page sends: a form, with a field for each setting that the app offers.
-OFFERED = [name for name, each in SETTINGS.items() if each.app]
-Value = bool | float | Annotated[str, Meta(max_length=40)] | Annotated[list[float], Meta(max_length=8)] | None
-_Sent = defstruct("Form", [(name, Value, None) for name in OFFERED], bases=(Form,))
-
-
-def read_form(body: bytes) -> Form:
-    return cast(Form, json.decode(body, type=_Sent))
+    # Whether the page shows it only on request.
+    extra: bool = False
 
 
 def choices() -> list[Choice]:
     found = []
-    for name in routes.plain_route_names():
+    for name in (*routes.plain_route_names(), *ONLY_READERS):
         runtime, device = routes.runtimes()[name.split(":")[0]], routes.device_of(routes.parse_route(name)[0])
-        if runtime.installed:
+        if runtime.installed or name in ONLY_READERS:
             heading = "Accelerators" if device.accelerator and name != "accel:exact" else "CPU"
             found.append(Choice(name, heading, runtime.formats, device.tuned))
-    for heading, suffix in (("This browser", ",browser=link"), ("A headless browser", "")):
+            for option, value in CURES.items():
+                if isinstance(allowed := device.options.get(option), tuple) and value in allowed:
+                    found.append(Choice(f"{name},{option}={value}", heading, runtime.formats, False, extra=True))
+    for heading, suffix in (("This browser", LINKED), ("A headless browser", "")):
         found += [Choice(f"web:{device}{suffix}", heading, ("onnx", "tflite"), False) for device in ("wasm", "webgpu")]
         found.append(Choice(f"web:webgpu,mode=capture{suffix}", heading, ("onnx",), False))
     return found
 
 
+class Form(Struct, frozen=True):
+    """What the page sends. The fields' values stand beside these in the same object."""
+
+    variants: list[int]
+    routes: list[str]
+    samples: list[int] = []
+    command: Command = "run"
+    keep_inputs: bool = True
+
+
+Values = dict[str, bool | int | float | str | list[float] | None]
+
+
+def read_form(body: bytes) -> tuple[Form, Values]:
+    try:
+        form, sent = msgspec.json.decode(body, type=Form), msgspec.json.decode(body, type=dict[str, Any])
+    except msgspec.DecodeError:
+        raise Refusal("The form needs `variants` as a list of ids, and `routes` as a list of names.", RELOAD) from None
+    values: Values = {}
+    for name in (name for name in sent if name not in Form.__struct_fields__):
+        if name not in FIELDS:
+            raise Refusal(f"The page has no setting {name[:40]!r}.", "Use the command line for it.")
+        try:
+            values |= msgspec.convert({name: sent[name]}, Values)
+        except msgspec.ValidationError:
+            raise Refusal(f"{FIELDS[name].flag} cannot be {str(sent[name])[:80]}.", RELOAD) from None
+    return form, values
+
+
 def _known(keys: list[int], known: Mapping[int, T]) -> list[T]:
     if any(key not in known for key in keys):
-        raise Refusal("The page chose a file that the app does not have.", "Reload the page.")
+        raise Refusal("The page chose a file that the app no longer has.", RELOAD)
     return [known[key] for key in keys]
 
 
-def command(form: Form, library: Library) -> list[str]:
-    """Validate the form, and return the command-line arguments that it stands for."""
-    variants, samples = _known(form.variants, library.variants), _known(form.samples, library.samples)
-    if not variants or not form.routes:
+def request_of(form: Form, values: Values, library: Library) -> Request:
+    """Validate the form, and return the request that it stands for."""
+    variants, samples = _known(form.variants, library.all(Variant)), _known(form.samples, library.all(Sample))
+    _require_fitting(form, variants)
+    catalog = variants[0].catalog
+    settings = _settings(form, values, library, {sample.kind for sample in samples})
+    if catalog is not None:
+        settings.pop("each", None)
+    if form.command == "convert" and "to" not in settings:
+        raise Refusal("Under --to, tick at least one.")
+    group_plan(["model"], read_settings({name: value for name, value in settings.items() if name in SETTINGS}))
+    return Request(
+        command=form.command,
+        models=[library.words[variant.id] for variant in variants],
+        routes=form.routes,
+        inputs=_inputs(samples, library),
+        settings=settings,
+        directory=os.getcwd(),
+        catalog=None if catalog is None else library.words[catalog],
+    )
+
+
+def _require_fitting(form: Form, variants: list[Variant]) -> None:
+    if not variants or (form.command == "run" and not form.routes):
         raise Refusal(f"Tick at least one {'route' if variants else 'model'}.")
     if not set(form.routes) <= {choice.route for choice in choices()}:
         raise Refusal("The page can choose only among the listed routes.", "Use the command line for others.")
-    if len(catalogs := {variant.catalog for variant in variants}) > 1:
+    if len({variant.catalog for variant in variants}) > 1:
         raise Refusal("A catalog's variants cannot run beside other files.", "Tick from one source.")
-    words = ["run", *(library.words[variant.id] for variant in variants)]
-    if (number := catalogs.pop()) is not None:
-        words += ["--catalog", library.words[number]]
-    words += [word for route in form.routes for word in ("--on", route)]
-    if samples:
-        words += ["--inputs", *(library.words[sample.id] for sample in samples)]
-    values, shapes = _applicable(form, {sample.kind for sample in samples}), form.shape.split()
-    group_plan(["model"], read_settings({**values, "shapes": shapes or None}))
-    words += [f"{SETTINGS[name].flag}={value}" for name, value in values.items() if SETTINGS[name].metavar]
-    words += [f"--shape={shape}" for shape in shapes]
-    if form.each and number is None:
-        words.append("--each")
-    return words + [SETTINGS[name].flag for name in values if not SETTINGS[name].metavar]
+    if form.command == "run":
+        return
+    job = form.command.capitalize()
+    if len(variants) > 1 or variants[0].catalog is not None:
+        raise Refusal(
+            f"{job} starts from one file, and not from a catalog.", "Add the file or its address, and tick it."
+        )
+    if any(route.endswith(LINKED) for route in form.routes):
+        raise Refusal(f"{job} cannot use this browser.", "Tick a headless browser instead.")
 
 
-def _applicable(form: Form, kinds: set[str]) -> dict[str, str]:
-    """Return the settings that have an effect on these kinds of samples, as they would be typed."""
-    values = {
-        name: _typed(value)
-        for name in OFFERED
-        if (value := getattr(form, name)) not in (None, "") and value is not False
-    }
+def _settings(form: Form, values: Values, library: Library, kinds: set[str]) -> dict[str, str | list[str] | bool]:
+    """Return the settings that have an effect on this command and these kinds of samples, as they would be typed."""
+    given: dict[str, str | list[str] | bool] = {}
+    for field in FIELDS.values():
+        value = values.get(field.name)
+        if value is not None and value is not False and str(value).strip() and form.command in field.commands:
+            given[field.setting] = _typed(field, value, library)
     no_effect = {
-        "threads": values.get("threads") == "1",
+        "threads": given.get("threads") == "1" and form.command != "tune",
         "roi": kinds <= {"other"},
-        "resize": kinds <= {"other"} or "roi" in values,
+        "resize": kinds <= {"other"} or "roi" in given,
         "frames": "video" not in kinds,
     }
-    return {name: value for name, value in values.items() if not no_effect.get(name)}
+    return {name: value for name, value in given.items() if not no_effect.get(name)}
 
 
-def _typed(value: object) -> str:
-    if isinstance(value, list):
-        return ",".join(map(_typed, value))
-    return f"{value:g}" if isinstance(value, float) else str(value)
+def _typed(field: Field, value: object, library: Library) -> str | list[str] | bool:
+    if field.control == "switch":
+        return True if value is True else _refuse(field, value, "Give true or false.")
+    if isinstance(value, bool) or len(str(value)) > MOST_VALUE_CHARACTERS or "\0" in str(value):
+        return _refuse(field, value, "Give a shorter, plain value.")
+    if field.control == "file" and value not in [*field.options]:
+        if not isinstance(value, int):
+            return _refuse(field, value, "Choose one of the listed files.")
+        return library.words[_known([value], library.all(Document))[0].id]
+    if field.name == "goal" and value not in [field.hint, *field.options]:
+        return _refuse(field, value, suggest(str(value), [field.hint, *field.options]))
+    return typed(field.setting, value)
+
+
+def _refuse(field: Field, value: object, fix: str) -> NoReturn:
+    raise Refusal(f"{field.flag} cannot be {str(value)[:80]!r}.", fix)
+
+
+def _inputs(samples: list[Sample], library: Library) -> list[str]:
+    """Return the samples' files, or their folder where a run would read exactly these from it."""
+    files = [library.words[sample.id] for sample in samples]
+    kinds = {sample.holds for sample in samples}
+    if len(files) <= MOST_NAMED_SAMPLES or kinds not in ({"image"}, {"sound"}):
+        return files
+    try:
+        folder = os.path.commonpath(files)
+    except ValueError:  # Some are relative, and some are not.
+        return files
+    # A folder that looks like a model or a plan would be taken for one.
+    is_plain = folder and not Path(folder).suffix and not kind_of(folder) and "=" not in folder
+    # Only a folder that was offered is looked into.
+    in_one = len({sample.folder for sample in samples}) == 1 and (samples[0].folder or _is_upload(folder, library))
+    return [folder] if is_plain and in_one and _samples_in(folder) == files else files
+
+
+def _is_upload(folder: str, library: Library) -> bool:
+    return library.uploads.folder.absolute() in Path(folder).absolute().parents
+
+
+def _samples_in(folder: str) -> list[str]:
+    """Return a folder's inputs. Text beside other inputs holds their labels."""
+    kinds = {file: gather.SUFFIXES.get(Path(file).suffix.lower()) for file in files_in(Path(folder))}
+    return [file for file, kind in kinds.items() if kind not in (None, "text")] or [f for f in kinds if kinds[f]]
+
+
+def choices_of(request: Request, library: Library) -> dict[str, Any]:
+    """Return the form that repeats a request. It is refused unless the page offers all that the request names."""
+
+    def place(word: str) -> str:
+        return _absolute(word, request.directory)
+
+    def ids(kind: type[Offer], words: list[str]) -> list[int]:
+        offered = {_absolute(library.words[key]): key for key in library.all(kind)}
+        if lacking := [word for word in words if place(word) not in offered]:
+            raise Refusal(f"The page no longer has {lacking[0]}.", "Add it, to run this again from here.")
+        return [offered[place(word)] for word in words]
+
+    if request.catalog is None:
+        variants = ids(Variant, request.models)
+    else:
+        variants = _catalog_ids(place(request.catalog), request.models, library)
+    files = [f for word in request.inputs for f in (_samples_in(place(word)) if os.path.isdir(place(word)) else [word])]
+    form: dict[str, Any] = {"command": request.command, "variants": variants, "samples": ids(Sample, files)}
+    form["routes"] = request.routes or [each.route for each in choices() if each.ticked and request.command == "run"]
+    fields = {field.setting: field for field in FIELDS.values()}
+    if request.settings.keys() - fields.keys() or set(request.routes) - {each.route for each in choices()}:
+        raise Refusal("It has settings that only the command line offers.", "To run it again, copy its command.")
+    for name, value in request.settings.items():
+        if fields[name].control == "file" and value != BY_FOLDER:
+            form[fields[name].name] = ids(Document, [str(value)])[0]
+        else:
+            form[fields[name].name] = " ".join(value) if isinstance(value, list) else value
+    return form
+
+
+def _absolute(word: str, directory: str = "") -> str:
+    return word if is_remote(word) else os.path.abspath(os.path.join(directory, word))
+
+
+def _catalog_ids(catalog: str, names: list[str], library: Library) -> list[int]:
+    def is_in_it(variant: Variant) -> bool:
+        return variant.catalog is not None and _absolute(library.words[variant.catalog]) == catalog
+
+    offered = {each.name: key for key, each in library.all(Variant).items() if is_in_it(each)}
+    if not set(names) <= offered.keys():
+        raise Refusal(f"The page no longer has the catalog {catalog}.", "Add it, to run this again from here.")
+    return [offered[name] for name in names]

@@ -1,142 +1,163 @@
-// The form: what is on offer, what is ticked, and the command that this makes.
+// The form as a whole: the command that it makes, and starting it.
 
-import { ask, byId, make, size } from "./dom.js";
-import { preview, region, watchRegion } from "./region.js";
+import { pending, watchAdding } from "./adding.js";
+import { announce, command, loadState, mainKind, setBaseline, state, ticked, tickedSamples, tickedVariants } from "./choices.js";
+import { ask, byId, fill, make, titled } from "./dom.js";
+import { drawFiles } from "./files.js";
+import { preview, watchRegion } from "./region.js";
 import { follow } from "./results.js";
+import { drawRoutes, tickedRoutes } from "./routes.js";
+import { buildFields, drawFields, linked, readFields, writeFields } from "./settings.js";
 
-let state = await ask("state");
-// In the order of ticking, since the first variant is the baseline.
-const ticked = { variants: new Set(), samples: new Set(), routes: new Set(state.routes.filter((r) => r.ticked).map((r) => r.route)) };
-let latestChange = 0;
+const PURPOSES = {
+  run: "Times the ticked variants of one model on each route, and checks them against the baseline.",
+  tune: "Searches routes and precisions for one model, and hands back the best file that passes.",
+  convert: "Makes other formats of an ONNX or PyTorch model, and keeps the files that match it.",
+};
+// The link is new at every start of the app, as are the ids.
+const SAVED = location.pathname;
+let latestChange = 0, isValid = false, isBusy = false, shownRun = null;
 
-const tickedOf = (kind) => [...ticked[kind]].map((id) => state[kind].find((each) => each.id === id));
-const fits = (choice) => !ticked.variants.size || tickedOf("variants").some(({ format }) => choice.formats.includes(format));
-
-function tick(kind, key, disabled, ...children) {
-  const box = make("input", { type: "checkbox", id: `${kind}-${key}`, checked: ticked[kind].has(key) && !disabled, disabled });
-  box.onchange = () => ticked[kind][box.checked ? "add" : "delete"](key);
-  return make("label", { className: "tick" }, box, ...children);
+function form() {
+  return {
+    command: command(),
+    variants: tickedVariants().map((each) => each.id),
+    samples: tickedSamples().map((each) => each.id),
+    routes: tickedRoutes(),
+    ...readFields(),
+  };
 }
 
-const titled = (name, ...facts) => [make("span", { className: "name" }, name), make("small", {}, facts.filter(Boolean).join(" · "))];
+function putInForm(chosen) {
+  byId("form").elements.command.value = chosen.command;
+  for (const kind of ["variants", "samples"]) {
+    const offered = new Set(state[kind].map((each) => each.id));
+    ticked[kind] = new Set(chosen[kind].filter((id) => offered.has(id)));
+  }
+  // The default routes of other formats stay ticked, for the next model.
+  const formats = state.variants.filter((each) => ticked.variants.has(each.id)).map((each) => each.format).concat(chosen.to?.split(",") ?? []);
+  const others = state.routes.filter((choice) => choice.ticked && chosen.command === "run" && !formats.includes("torch") && !choice.formats.some((each) => formats.includes(each)));
+  ticked.routes[chosen.command] = new Set([...chosen.routes, ...(formats.length ? others : []).map((choice) => choice.route)]);
+  setBaseline(chosen.variants[0]);
+  writeFields(chosen);
+}
 
-function draw() {
-  const focused = document.activeElement.id;
-  const [first] = tickedOf("variants");
-  const isBaseline = (variant) => variant === first && variant.catalog === null;
-  byId("variants").replaceChildren(...state.variants.flatMap((variant, k) => [
-    variant.family !== (state.variants[k - 1]?.family ?? "") ? make("h3", {}, variant.family || "Files") : "",
-    tick("variants", variant.id, false, ...titled(variant.name, isBaseline(variant) && "baseline", variant.precision, size(variant.bytes))),
-  ]));
-  byId("samples").replaceChildren(...state.samples.map((each) => tick("samples", each.id, false, ...titled(each.name, size(each.bytes)))));
-  byId("tick-all").hidden = state.samples.length < 2;
-  byId("tick-all").textContent = ticked.samples.size === state.samples.length ? "Tick none" : "Tick all";
-  const headings = [...new Set(state.routes.map((choice) => choice.heading))];
-  byId("routes").replaceChildren(...headings.map((heading) => make("fieldset", {},
-    make("legend", {}, heading),
-    ...state.routes.filter((choice) => choice.heading === heading).map((choice) =>
-      tick("routes", choice.route, !fits(choice), make("code", {}, choice.route.replace(",browser=link", "")))))));
-  byId("past").hidden = !state.runs.length;
-  byId("runs").replaceChildren(...state.runs.map(pastRun));
-  preview(tickedOf("samples").find((each) => each.kind !== "other") ?? null);
-  if (focused) byId(focused)?.focus({ preventScroll: true });
+function save() {
+  const routes = Object.entries(ticked.routes).map(([name, each]) => [name, [...each]]);
+  sessionStorage.setItem(SAVED, JSON.stringify({ form: form(), routes, shownRun }));
+}
+
+function restore() {
+  const saved = JSON.parse(sessionStorage.getItem(SAVED));
+  if (saved) {
+    putInForm(saved.form);
+    saved.routes.forEach(([name, each]) => (ticked.routes[name] = new Set(each)));
+    shownRun = state.runs.includes(saved.shownRun) ? saved.shownRun : null;
+    return;
+  }
+  ticked.routes.run = new Set(state.routes.filter((choice) => choice.ticked).map((choice) => choice.route));
+  // With one model on offer, there is nothing to choose. Earlier uploads count only if the app was given no model.
+  const given = state.variants.filter((each) => !each.removable), models = given.length ? given : state.variants;
+  if (models.length === 1) {
+    ticked.variants = new Set([models[0].id]);
+    ticked.samples = new Set(mainKind(state.samples.filter((each) => !each.removable)).map((each) => each.id));
+  }
 }
 
 function pastRun(name) {
   const [, year, month, day, hour, minute, title] = /^(\d{4})(\d\d)(\d\d)-(\d\d)(\d\d)\d\d-(.*)/.exec(name) ?? [];
-  const children = titled(title ?? name, year && `${year}-${month}-${day} ${hour}:${minute}`);
-  return make("button", { className: "tick quiet", disabled: Boolean(state.running), onclick: () => follow(name) }, ...children);
+  const children = titled(title ?? name, state.run_states[name], year && `${year}-${month}-${day} ${hour}:${minute}`);
+  const properties = { className: "tick quiet", disabled: isBusy, ariaCurrent: String(name === shownRun), onclick: () => open(name) };
+  return make("button", properties, ...children);
 }
 
-function form() {
-  const fields = byId("form").elements;
-  const number = (name) => (fields[name].value ? Number(fields[name].value) : null);
-  return {
-    variants: [...ticked.variants],
-    samples: state.samples.map((each) => each.id).filter((id) => ticked.samples.has(id)),
-    routes: state.routes.filter((choice) => ticked.routes.has(choice.route) && fits(choice)).map((choice) => choice.route),
-    roi: region,
-    threads: number("threads") ?? 1,
-    frames: number("frames"),
-    budget: number("budget"),
-    ...Object.fromEntries(["normalize", "resize", "task"].map((name) => [name, fields[name].value || null])),
-    shape: fields.shape.value,
-    ...Object.fromEntries(["profile", "locate", "each", "keep_inputs"].map((name) => [name, fields[name].checked])),
-  };
+function drawRuns() {
+  byId("start").disabled = !isValid || isBusy || pending > 0;
+  byId("past").hidden = !state.runs.length;
+  fill("runs", ...state.runs.map(pastRun));
 }
 
-async function changed() {
-  draw();
+function draw() {
+  const focused = document.activeElement.id;
+  byId("purpose").textContent = PURPOSES[command()];
+  drawFiles();
+  drawFields();
+  drawRoutes();
+  drawRuns();
+  preview(tickedSamples().find((each) => each.kind !== "other") ?? null);
+  if (focused) byId(focused)?.focus({ preventScroll: true });
+}
+
+async function checkForm() {
   const mine = ++latestChange;
+  save();
   const reply = await ask("command", "POST", form()).catch((error) => ({ problem: error.message }));
   if (mine !== latestChange) return;
-  byId("start").disabled = byId("equal").hidden = !reply.command;
+  isValid = Boolean(reply.command);
+  byId("start").disabled = !isValid || isBusy || pending > 0;
+  byId("equal").hidden = !isValid;
   byId("command").textContent = reply.command ?? "";
-  byId("form-problem").textContent = reply.problem ?? "";
+  fill("form-problem", ...linked(reply.problem ?? ""));
 }
 
-async function refresh() {
-  state = await ask("state");
-  await changed();
+function open(name) {
+  shownRun = name;
+  save();
+  drawRuns();
+  return follow(name, () => byId("run").scrollIntoView({ block: "nearest" }));
 }
 
-/** `work` gives the problems with what it added. What is new gets ticked, but for a catalog's many variants. */
-async function adding(place, work) {
-  const known = new Set([...state.variants, ...state.samples].map((each) => each.id));
-  const { problems } = await work().catch((error) => ({ problems: [error.message] }));
-  byId(place).textContent = problems.join("\n");
-  state = await ask("state");
-  for (const kind of ["variants", "samples"]) {
-    state[kind].filter((each) => !known.has(each.id) && !each.family).forEach((each) => ticked[kind].add(each.id));
+/** `begin` gives the name of the run that it started. */
+async function carryOut(begin) {
+  if (isBusy) return;
+  isBusy = true;
+  drawRuns();
+  try {
+    await open((await begin()).name);
+    await loadState();
+    isBusy = false;
+    announce();
+  } catch (error) {
+    isBusy = false;
+    drawRuns();
+    latestChange += 1; // So that no late answer about the form hides this.
+    fill("form-problem", ...linked(error.message));
+    byId("form-problem").scrollIntoView({ block: "nearest" });
   }
-  await changed();
 }
 
-function upload(files, place) {
-  const batch = crypto.randomUUID().slice(0, 8);
-  return adding(place, async () => {
-    const large = files.find((file) => file.size > state.most_upload_bytes);
-    if (large) throw new Error(`${large.name} is over ${size(state.most_upload_bytes)}. Name it after \`edgeproof serve\`.`);
-    for (const [k, file] of files.entries()) {
-      byId(place).textContent = `Copying ${k + 1} of ${files.length}…`;
-      await ask(`uploads/${batch}/${encodeURIComponent(file.name)}`, "PUT", file);
-    }
-    return ask(`uploads/${batch}`, "POST");
-  });
-}
+const start = () => carryOut(() => ask("runs", "POST", form()));
 
-async function watch(name) {
-  state.running = name;
-  draw();
-  byId("run").scrollIntoView({ block: "nearest" });
-  await follow(name);
-  await refresh();
-}
-
-for (const kind of ["model", "sample"]) {
-  const picker = byId(`${kind}-files`);
-  picker.onchange = () => {
-    if (picker.files.length) upload([...picker.files], `${kind}-problem`).then(() => (picker.value = ""));
+function listen() {
+  const on = (name, handle) => document.addEventListener(name, ({ detail }) => handle(detail));
+  on("choice", () => (draw(), checkForm()));
+  on("reuse", (chosen) => (putInForm(chosen), announce(), byId("form").scrollIntoView()));
+  on("again", (chosen) => (putInForm(chosen), announce(), start()));
+  on("resume", (name) => carryOut(() => ask(`runs/${encodeURIComponent(name)}/resume`, "POST")));
+  // The second click of a double click would land on whatever has taken the button's place.
+  document.addEventListener("click", (event) => {
+    if (event.detail > 1 && event.target.closest("button")) event.stopPropagation();
+  }, { capture: true });
+  // Typing redraws no list, or the click that ends it would be lost.
+  byId("form").oninput = ({ target }) => {
+    if (target.name) target.type === "text" ? (drawFields(), checkForm()) : announce();
   };
-  picker.onchange(); // Files may have been picked while the page still waited for the app.
+  byId("form").onsubmit = (event) => event.preventDefault();
+  byId("copy").onclick = () => navigator.clipboard.writeText(byId("command").textContent);
+  byId("stop").onclick = () => ask("stop", "POST").catch((error) => fill("run-problem", error.message));
+  byId("start").onclick = start;
 }
-byId("add-address").onclick = () => adding("model-problem", () => ask("addresses", "POST", byId("address").value));
-byId("address").onkeydown = ({ key }) => key === "Enter" && byId("add-address").click();
-byId("tick-all").onclick = () => {
-  ticked.samples = new Set(ticked.samples.size === state.samples.length ? [] : state.samples.map((each) => each.id));
-  changed();
-};
-byId("form").onchange = changed;
-byId("form").onsubmit = (event) => event.preventDefault();
-byId("copy").onclick = () => navigator.clipboard.writeText(byId("command").textContent);
-byId("stop").onclick = () => ask("stop", "POST");
-byId("start").onclick = () =>
-  ask("runs", "POST", form()).then(({ name }) => watch(name), (error) => (byId("form-problem").textContent = error.message));
-byId("form").elements.task.append(...state.tasks.map((task) => make("option", {}, task)));
-// With one model on offer, there is nothing to choose.
-if (state.variants.length === 1) {
-  for (const kind of ["variants", "samples"]) ticked[kind] = new Set(state[kind].map((each) => each.id));
+
+try {
+  await loadState();
+  buildFields();
+  restore();
+  listen();
+  watchRegion();
+  watchAdding();
+  announce();
+  if (state.running) carryOut(() => ({ name: state.running }));
+  else if (shownRun) follow(shownRun);
+} catch (error) {
+  byId("app-problem").textContent = error.message;
 }
-watchRegion(changed);
-await changed();
-if (state.running) watch(state.running);

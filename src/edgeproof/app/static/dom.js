@@ -7,6 +7,17 @@ export function make(tag, properties = {}, ...children) {
   return element;
 }
 
+export const fill = (id, ...children) => byId(id).replaceChildren(...children.filter(Boolean));
+
+export const button = (text, onclick, more = {}) => make("button", { type: "button", onclick, ...more }, text);
+
+export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+
+export const titled = (name, ...facts) => [
+  make("span", { className: "name" }, name),
+  make("small", {}, facts.filter(Boolean).join(" · ")),
+];
+
 export function size(bytes) {
   if (bytes === null) return "";
   const power = Math.min(3, Math.floor(Math.log10(Math.max(bytes, 1)) / 3));
@@ -16,9 +27,10 @@ export function size(bytes) {
 export async function ask(path, method = "GET", body = undefined) {
   const sent = body === undefined || body instanceof Blob ? body : JSON.stringify(body);
   const response = await fetch(path, { method, body: sent }).catch(() => {
-    throw new Error("The app does not answer. Is `edgeproof serve` still running?");
+    throw new Error("The app does not answer. Is `edgeproof serve` still running? If it was restarted, open its new link.");
   });
-  const reply = await response.json().catch(() => ({ problem: `The app answered ${response.status}.` }));
-  if (!response.ok) throw new Error(reply.problem);
-  return reply;
+  const text = await response.text();
+  const isJson = response.headers.get("Content-Type") === "application/json";
+  if (!response.ok) throw new Error(isJson ? JSON.parse(text).problem : text);
+  return JSON.parse(text);
 }

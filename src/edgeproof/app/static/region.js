@@ -1,6 +1,7 @@
 // The preview, and the region that is dragged on it, in percent.
 
-import { byId } from "./dom.js";
+import { announce } from "./choices.js";
+import { ask, byId } from "./dom.js";
 
 const SMALLEST = 2;
 export let region = null;
@@ -8,10 +9,15 @@ let sample = null;
 
 function draw() {
   byId("region").hidden = byId("whole").hidden = !region;
-  const hint = "Drag on the picture to choose a region.";
+  const hint = "Drag on the image to choose a region.";
   byId("region-text").textContent = region ? `Region ${region.join(", ")} %, widened to fit the model.` : hint;
   const [left, top, width, height] = (region ?? []).map((share) => `${share}%`);
   Object.assign(byId("region").style, { left, top, width, height });
+}
+
+export function setRegion(chosen) {
+  region = chosen;
+  draw();
 }
 
 export function preview(chosen = sample) {
@@ -22,7 +28,7 @@ export function preview(chosen = sample) {
   if (source && byId("picture").getAttribute("src") !== source) byId("picture").src = source;
 }
 
-export function watchRegion(changed) {
+export function watchRegion() {
   const stage = byId("stage");
   const place = (event) => {
     const box = byId("picture").getBoundingClientRect();
@@ -38,9 +44,10 @@ export function watchRegion(changed) {
       draw();
     };
   };
-  stage.onlostpointercapture = () => ((stage.onpointermove = null), changed());
-  byId("whole").onclick = () => ((region = null), draw(), changed());
+  stage.onlostpointercapture = () => ((stage.onpointermove = null), announce());
+  byId("whole").onclick = () => (setRegion(null), announce());
   byId("position").onchange = () => preview();
-  byId("picture").onerror = () => (byId("sample-problem").textContent = `${sample.name} cannot be read.`);
+  byId("picture").onload = () => (byId("preview-problem").textContent = "");
+  byId("picture").onerror = () => ask(byId("picture").src).catch((error) => (byId("preview-problem").textContent = error.message));
   draw();
 }
