@@ -139,6 +139,8 @@ def _raw(result: Result) -> Record:
 # Measuring models, and testing routes.
 
 DEMO_IMAGES = 64
+# Six short sets give an interval. More would only narrow it.
+DEMO_RUNS = 1200
 
 
 def run(
@@ -244,7 +246,17 @@ def demo(
     """Run the bundled shape classifier, as fp32 and int8 TFLite and as ONNX, on freshly drawn images."""
     with example.image_folder(DEMO_IMAGES) as (folder, _):
         files = (example.TFLITE, example.TFLITE_INT8, example.ONNX)
-        return run(*files, inputs=folder, budget=budget, out=out, anonymous=anonymous, progress=progress)
+        runs = None if budget else DEMO_RUNS
+        return run(
+            *files,
+            inputs=folder,
+            budget=budget,
+            runs=runs,
+            label_names=example.CLASS_NAMES,
+            out=out,
+            anonymous=anonymous,
+            progress=progress,
+        )
 
 
 def doctor(

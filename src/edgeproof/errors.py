@@ -47,3 +47,9 @@ def sample_title(name: str) -> str:
     if re.search(r"\.\w{1,5}(@[\d.]+s|\[\d+\])?$|^(generated|sample) \d+$", name):
         return re.split(r"[/\\]", name)[-1]
     return repr(name if len(name) <= 40 else f"{name[:40]}...")
+
+
+def require_version(path: str, written: object, version: int) -> None:
+    """Refuse a file of another version. People type these files, so the number may stand in quotes."""
+    if str(written) != str(version):
+        raise Refusal(f"{path} is not of version {version}, which is what this edgeproof reads.", "Upgrade edgeproof.")

@@ -200,7 +200,7 @@ class UserFunction:
                 problem = f"{self.name} failed on {subject}"
                 if not failed.lacks_module or is_from_python(self.name):
                     where = f" in {python}" if (python := self._runner.python) else ""
-                    raise Refusal(f"{problem}{where}: {failed}", "Mend the function.") from failed.__cause__
+                    raise Refusal(f"{problem}{where}: {failed}", "Fix the function.") from failed.__cause__
                 first = first or failed
                 self._tried += [f"{python} ({failed})"] if (python := self._runner.python) else []
                 self._move(problem, first)

@@ -207,7 +207,7 @@ def test_units_are_reconciled_and_other_scales_fail():
     files = [constant_detector(f"{unit}.onnx", yolo("keypoints", unit)["y"]) for unit in (1, SIDE, 58, 32)]
     result = checked(*files, on="ort:cpu", inputs=images())
     assert verdicts(result) == ["pass", "pass", "fail", "fail"]
-    assert "coordinates in shares of the input" in notes(result.rows[1])["box-units"]
+    assert "coordinates in fractions of the input" in notes(result.rows[1])["box-units"]
 
 
 def test_a_raw_head_is_compared_as_a_tensor():

@@ -28,8 +28,8 @@ def lookup_with_a_bad_id(sample):
 def test_a_reference_names_the_sample_too(sample):
     model, data = lookup_with_a_bad_id(sample)
     refusing, lenient = checked(model, inputs=data, on=["ort:cpu", "openvino:cpu"]).rows
-    assert f"On x.npy[{sample}]: The call failed" in notes(refusing)["failed"]
-    assert f"On x.npy[{sample}]: The call failed" in notes(lenient)["reference-fallback"]
+    assert f"On x.npy[{sample}]: The inference failed" in notes(refusing)["failed"]
+    assert f"On x.npy[{sample}]: The inference failed" in notes(lenient)["reference-fallback"]
 
 
 def test_a_board_names_the_sample(monkeypatch, tmp_path):
@@ -51,4 +51,4 @@ def test_a_model_that_does_not_load_blames_no_sample():
 def test_the_picture_with_nothing_to_detect_is_named(corpus):
     case = corpus.parent / "cases/19_empty_detections"
     (row,) = checked(case / "det_crashes.onnx", inputs=case / "pictures", on="ort:cpu").rows
-    assert "003.png: The call failed" in notes(row)["failed"]
+    assert "003.png: The inference failed" in notes(row)["failed"]

@@ -213,3 +213,20 @@ def test_the_library_is_found_in_llama_cpp_python_and_a_wrong_header_is_refused(
 def test_passages_are_spread_over_the_text_and_each_starts_with_the_special_tokens():
     assert passages.cut([7], range(100, 130), 4, 8).tokens.tolist() == [[7, 100, 101, 102], [7, 115, 116, 117]]
     assert passages.cut([], [1, 2], 5, 640).tokens.tolist() == [[1, 2, 1, 2, 1]]
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "words"),
+    [
+        ("genai_config.json", {"model": {"decoder": {"head_size": "%"}}}, "gives head_size as '%'"),
+        ("config.json", {"head_dim": 2**40}, "gives head_dim as"),
+        ("config.json", {"head_dim": 64, "n_positions": True}, "gives n_positions as"),
+        ("config.json", {"hidden_size": 256, "num_attention_heads": 0}, "how large a head"),
+        ("genai_config.json", {"model": {"decoder": []}}, "how large a head"),
+    ],
+)
+def test_a_side_file_with_an_impossible_size_is_refused(ids, file, settings, words):
+    model = onnx_file(fused=True)
+    Path("config.json").unlink()
+    Path(file).write_text(json.dumps(settings))
+    assert words in refusal(checked, model, inputs=ids, **ON_ORT)

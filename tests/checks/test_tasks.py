@@ -80,7 +80,7 @@ def blazepose():
 def test_blazepose_is_guessed_with_logits_for_scores_and_a_depth_in_pixels():
     samples, picture = [blazepose() for _ in range(10)], (256, 256, 3)
     check = judged(samples, lambda o: {"y": o["y"] + np.tile(np.float32([0.3, 0.4, 2, 0, 0]), 39)}, picture=picture)
-    assert (check.verdict, check.summary[:17]) == ("pass", "0/330 joints lost")
+    assert (check.verdict, check.summary[:20]) == ("pass", "0/330 keypoints lost")
     assert (check.figures["median_px"], check.figures["depth"]) == pytest.approx((0.5, 2 / 256), rel=1e-3)
     deeper = judged(samples, lambda o: {"y": o["y"] + np.tile(np.float32([0, 0, 20, 0, 0]), 39)}, picture=picture)
     assert deeper.missed == ["depth"]
@@ -104,7 +104,7 @@ def test_a_pass_that_rests_on_rounding_noise_says_so():
     )
     check = comparison.runtime(seen(moved([3, 4], [0, 0, -0.7])), Observations(), "int")
     assert check.verdict == "pass" and check.summary.startswith(
-        "30/150 joints lost (rounding alone: 13%), median 0 px,"
+        "30/150 keypoints lost (rounding alone: 13%), median 0 px,"
     )
 
 

@@ -102,7 +102,7 @@ def test_a_folder_is_read_in_natural_order_without_its_clutter(nhwc):
     for name, red in (("10.PNG", 10), ("2.bmp", 2), ("sub/1.png", 99)):
         picture(f"photos/{name}", colour=(red, 0, 0))
     for name in ("._2.bmp", "Thumbs.db", "notes.docx"):
-        Path("photos", name).write_text("not a picture")
+        Path("photos", name).write_text("not an image")
     source = feed(nhwc, paths="photos", normalize="raw")
     assert [source.sample(k)[0][0][0, 0, 0, 0] for k in range(source.count)] == [2, 10, 99]
     assert [note.message for note in source.notes] == ["Left out, as they are not inputs: notes.docx."]
@@ -172,7 +172,7 @@ def test_bad_inputs_are_explained(nhwc):
     for path, words in {
         "nowhere": "does not exist",
         "empty": "holds no inputs",
-        "text.jpg": "it is no picture",
+        "text.jpg": "it is no image",
         "cut.npy": "truncated",
         "objects.npy": "Python objects",
         saved("small.npy", np.zeros(5)): "Save it as 1x8x6x3",
@@ -185,5 +185,5 @@ def test_bad_inputs_are_explained(nhwc):
     )
     assert "such as 0.5" in refusal(feed(builders.tokens(), paths=saved("ids.npy", [0.5, 1, 2])).sample, 0)
     assert "does not fit" in refusal(feed, nhwc, shapes={"x": (1, 3, 8, 6)})
-    assert "are for pictures" in refusal(feed, builders.double(), normalize="unit")
+    assert "are for images" in refusal(feed, builders.double(), normalize="unit")
     assert "needs from 1 to" in refusal(feed, builders.open_convolution(), shapes={"x": (1, 1, 10**6, 10**6)})

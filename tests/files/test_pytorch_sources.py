@@ -62,7 +62,7 @@ def test_a_function_in_a_plan_keeps_the_contract_of_a_runtime(pytorch):
     assert 0 < row.placement.ops_on_device <= row.placement.ops
     assert min(row.load_ms, row.first_ms, row.latency_ms.p50, row.memory_mb) > 0
     shutil.rmtree("cache")
-    again = cli("report", result.folder)
+    again = cli("report", result.folder, "--verbose")
     assert again.returncode == 0 and "loading it runs code" in " ".join(again.stdout.split())
 
 

@@ -1,6 +1,8 @@
 """Text as people save it, the tokens that it becomes, and the labels beside it."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import builders
@@ -272,3 +274,26 @@ def test_json_records_are_text_but_the_index_of_saved_inputs_is_not():
     model = classifier(length=4)
     checked(model, inputs=written("s.json", [{"text": "good"}]), on="ort:cpu", save_inputs="fed")
     assert parts(feed(model, paths="fed")) == [[CLS, GOOD, SEP, 0]]
+
+
+@pytest.mark.parametrize("place", ["vocabulary", "added"])
+def test_an_id_that_would_end_the_process_is_refused(place):
+    model = classifier()
+    if place == "added":
+        written("added_tokens.json", {"new": 2**31 - 1})
+    else:
+        vocabulary = {"type": "WordLevel", "vocab": {"[UNK]": 0, "good": 2**31 - 1}, "unk_token": "[UNK]"}
+        written("tokenizer.json", {"version": "1.0", "model": vocabulary})
+    assert "the id 2147483647" in refusal(feed, model, paths=written("s.txt", "good"))
+
+
+def test_these_tests_hold_with_the_tokenizers_that_transformers_requires(torch_python, monkeypatch):
+    (theirs,) = Path(torch_python).parents[1].glob("lib/*/site-packages/tokenizers")
+    Path("site").mkdir()
+    Path("site/tokenizers").symlink_to(theirs)
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()))
+    asked = [sys.executable, "-c", "import tokenizers; assert not hasattr(tokenizers, 'CompiledTokenizer')"]
+    subprocess.run(asked, check=True)
+    again = [sys.executable, "-m", "pytest", __file__, "-q", "--basetemp=again", "-k", "not transformers_requires"]
+    done = subprocess.run([*again, "-p", "no:cacheprovider"], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout

@@ -27,7 +27,12 @@ def test_resnet(corpus):
     )
     lines = edgeproof.export(result).splitlines()
     assert max(map(len, lines)) <= 100
-    assert [line[:6] for line in lines[4:8]] == ["1 fp32", "2 fp32", "3 int8", "4 int8"]
+    assert [line[:6] for line in lines if line[:1].isdigit() and "cpu" in line][:4] == [
+        "1 fp32",
+        "2 fp32",
+        "3 int8",
+        "4 int8",
+    ]
 
 
 def test_placement_of_a_real_model(corpus):

@@ -1,6 +1,7 @@
 """The HTML report, as a browser shows it, and --anonymous."""
 
 import json
+import re
 import shutil
 import socket
 from pathlib import Path
@@ -9,15 +10,18 @@ import builders
 import numpy as np
 import pytest
 from helpers import checked, cli, quick
+from msgspec.structs import replace
+from originals import STORED
 from PIL import Image
 
 import edgeproof
 from edgeproof import example
 from edgeproof.analysis.advice import best_tradeoffs
+from edgeproof.render.html import charts
 from edgeproof.render.html.charts import LogAxis
 from edgeproof.schema.performance import Placement, Speedup
 from edgeproof.schema.record import Shown
-from edgeproof.schema.result import Error, Row
+from edgeproof.schema.result import AccuracyCost, Error, Row
 from edgeproof.schema.store import read_record
 
 HOSTILE = "<img src=x onerror=alert(1)>"
@@ -50,8 +54,8 @@ def test_the_report_is_whole_offline_and_fits_a_phone(browser):
     page.goto(Path("moved.html").absolute().as_uri())
     assert [url for url in requests if not url.startswith("data:")] == [page.url]
     headings = page.locator("h2").all_inner_texts()
-    assert headings[0].startswith("right on ") or headings[0].startswith("file 1 on ")
-    wanted = ["Speed", "Speed against error", "Latency", "Where it ran", "Time by operator", "Error by layer: row 3"]
+    assert headings[0].startswith("right on ") or headings[0].startswith("fp32 1 on ")
+    wanted = ["Speed", "Speed against accuracy", "Latency", "Where it ran", "Time by operator", "Error by layer: row 3"]
     assert set(headings) >= {*wanted, "Answers that changed", "Checks", "Caveats and files", "Method"}
     assert page.locator("figure").count() == 4 and page.locator(".ring").count() == 1
     assert "class 0 → class 2" in page.locator("figcaption").first.inner_text()
@@ -150,3 +154,47 @@ def test_an_axis_holds_its_values_and_has_a_few_true_ticks(values):
     axis = LogAxis.around(values)
     assert all(0 < axis(value) < 100 for value in values) and 2 <= len(axis.ticks) <= 7
     assert all(axis(float(text)) == pytest.approx(place, abs=0.02) for place, text in axis.ticks)
+
+
+def stored_rows(**changes):
+    """Rows of a stored run by their numbers; each keyword has the rows' values of that field."""
+    row = edgeproof.report(STORED / "run").rows[0]
+    values = zip(*changes.values(), strict=True)
+    return {k: replace(row, **dict(zip(changes, each, strict=True))) for k, each in enumerate(values, 1)}
+
+
+def test_speed_is_drawn_against_the_cost_with_whole_intervals():
+    speedups = [Speedup(value=1, verdict="baseline"), Speedup(value=2, low=0.5, high=9, verdict="inconclusive")]
+    costs = [None, AccuracyCost(metric="top1", value=0.02, low=-0.01, high=0.3, source="labels")]
+    chart = charts.scatter(stored_rows(speedup=speedups, accuracy_cost=costs))
+    assert chart.measure == "points of top-1 lost"
+    assert {point.number: point.loss for point in chart.points} == {1: (0, 0, 0), 2: (2, -1, 30)}
+    assert all(0 < place < 100 for place in (chart.across(0.5), chart.across(9), chart.up(-1), chart.up(30)))
+
+
+def test_the_range_beside_the_times_was_measured():
+    result = edgeproof.run(builders.double(), on="ort:cpu", runs=100)
+    ranges = re.findall(r"([\d.]+)\N{EN DASH}([\d.]+) ms", edgeproof.export(result, "html").partition("Over time")[2])
+    for row, (low, high) in zip(result.rows, ranges, strict=True):
+        assert 0.995 * row.latency_ms.min <= float(low) <= float(high) <= 1.005 * row.latency_ms.max
+
+
+def test_a_stopped_run_shows_a_failing_row_as_failing_beside_the_recommendation(faulty):
+    def stop(doing, share):
+        if doing.startswith("Timing"):
+            raise KeyboardInterrupt
+
+    with pytest.raises(edgeproof.Interrupted) as stopped:
+        edgeproof.run(builders.double(), on=["ort:cpu", "faulty:cpu,fault=zeros"], progress=stop)
+    result = stopped.value.result
+    assert (result.rows[1].status, result.rows[1].verdict) == ("interrupted", "fail")
+    recommendation = edgeproof.export(result, "html").partition("Recommendation")[2].partition("</section>")[0]
+    assert re.search(r">fail</span> <b>Row 2, .*On this route it differs", recommendation)
+
+
+def test_a_conversion_s_report_names_its_files_and_has_the_verdicts():
+    result = edgeproof.convert(builders.double(), to="openvino", out="files")
+    page = edgeproof.export(result, "html")
+    assert 'class="advice found"' in page and "<h2>One file matches the source</h2>" in page
+    assert "<code>openvino/double.xml</code>" in page and "<h2>Verdicts</h2>" in page and "Student" not in page
+    assert f"\n  {result.converted['openvino'][0]}\n" in edgeproof.export(result)

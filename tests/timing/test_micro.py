@@ -61,7 +61,7 @@ def test_filters():
         ({"depth": 2}, "--depth cannot be '2'"),
         ({"precision": "fp16"}, "fp32, int8"),
         ({"only": ""}, "--only is empty"),
-        ({"runs": 1}, "first call and a tail"),
+        ({"runs": 1}, "first inference and a tail"),
         ({"rounds": 0}, "--rounds cannot be"),
         ({"on": "ort:cpu", "format": "tflite"}, "ort reads none"),
         ({"on": "litert:edgetpu", "precision": "fp32"}, "only int8"),

@@ -24,15 +24,15 @@ def test_a_runtime_that_goes_wrong_only_while_it_is_timed_fails_and_never_wins(f
         "While it was timed, it gave other answers than when it was checked, so its times do not count. "
         "The output y holds NaN."
     )
-    assert "Timed calls: against its checked outputs" in terminal.result_text(result)
+    assert "Timed inferences: against its checked outputs" in terminal.result_text(result)
     assert verdicts(edgeproof.report(result.folder, anonymous=True)) == verdicts(result)
 
 
 def test_every_call_of_a_sound_runtime_is_verified_and_rounding_is_no_fault(faulty):
     exact, jittering = quick(builders.double(), on=["faulty:cpu", "faulty:cpu,fault=jitters"], runs=20).rows
     # The first call, and one before each of the 20 turns.
-    assert (exact.verdict, exact.checks.timed.summary) == ("pass", "identical in 41 of 41 calls")
-    assert (jittering.verdict, jittering.checks.timed.summary) == ("pass", "within rounding in 41 of 41 calls")
+    assert (exact.verdict, exact.checks.timed.summary) == ("pass", "identical in 41 of 41 inferences")
+    assert (jittering.verdict, jittering.checks.timed.summary) == ("pass", "within rounding in 41 of 41 inferences")
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_real_streams_give_the_checked_outputs():
 
 def test_state_is_no_fault_and_the_check_says_what_it_could_see():
     (row,) = quick(builders.accumulator(), on="litert:cpu", runs=20).rows
-    assert row.verdict == "pass" and row.checks.timed.summary.startswith("no NaN or infinity in 41 of 41 calls")
+    assert row.verdict == "pass" and row.checks.timed.summary.startswith("no NaN or infinity in 41 of 41 inferences")
 
 
 def test_noise_is_no_fault():

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -195,3 +196,18 @@ def test_ctrl_c_keeps_what_was_measured(long_run):
     assert [(row["status"], row["verdict"]) for row in result["rows"]] == [("interrupted", "pass")] * 2
     assert result["rows"][0]["latency_ms"]["p50"] >= 1
     assert result["best"] is None
+
+
+STARTING = """
+import os
+from edgeproof.worker.process import WorkerProcess
+os.register_at_fork(after_in_child=lambda: open("ran-in-the-child", "w").close())
+worker = WorkerProcess({"timeout": 60, "module": ".runtimes.ort", "spec": {"device": "cpu"}})
+assert os.getpgid(worker.process.pid) == worker.process.pid
+"""
+
+
+def test_a_worker_gets_its_own_group_with_no_python_between_fork_and_exec():
+    """There, freeing another thread's video decoder would wait for threads that the child does not have."""
+    subprocess.run([sys.executable, "-c", STARTING], check=True)
+    assert not Path("ran-in-the-child").exists()

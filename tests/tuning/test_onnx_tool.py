@@ -89,7 +89,7 @@ def test_repair_unlists_weights_fuses_norms_and_fixes_sizes():
     weights = {"w": noise(4, 4, 3, 3), "s": noise(4), "b": noise(4, seed=1), "m": noise(4), "v": noise(4) ** 2 + 1}
     model = build(nodes, weights, takes=["n", 4, 8, 8], gives=["n", 4, 8, 8], opset=9, listed=True)
     changes = repair(model, "out.onnx", True)
-    assert changes == ["took 5 weights off the input list", "fixed the open input sizes", "fused 1 batch norm"]
+    assert changes == ["took 5 weights off the input list", "fixed the dynamic input dimensions", "fused 1 batch norm"]
     assert operators() == ["Conv"] and error(model) < 1e-5
     session = answers("out.onnx")[1]
     assert [each.shape for each in (*session.get_inputs(), *session.get_outputs())] == [IMAGE, IMAGE]
@@ -111,7 +111,7 @@ def test_repair_writes_nothing_for_a_clean_or_converted_file():
 def test_repair_does_not_write_out_weights_that_are_stored_small():
     nodes = [make_node("Cast", ["w"], ["wide"], to=TensorProto.FLOAT), make_node("MatMul", ["x", "wide"], ["y"])]
     model = build(nodes, {"w": np.ones((512, 512), np.int8)}, takes=["n", 512], gives=["n", 512])
-    assert repair(model, "out.onnx", True) == ["fixed the open input sizes"]
+    assert repair(model, "out.onnx", True) == ["fixed the dynamic input dimensions"]
     assert Path("out.onnx").stat().st_size < 300_000
 
 

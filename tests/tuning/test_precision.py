@@ -36,7 +36,7 @@ def test_variants_are_made_checked_on_other_samples_and_cached(pictures, monkeyp
     given = {"on": "ort:cpu", "inputs": folder, "labels": "labels.csv", "precision": "fp16,int8-7bit:except=head"}
     result = checked("mine.onnx", **given, out="first")
     assert precisions(result) == ["fp32", "fp16", "int8+fp32"] and verdicts(result) == ["pass"] * 3
-    assert result.groups[0].data == "16 of 20 pictures" and "calibrated on 4" in notes(result.groups[0])["calibration"]
+    assert result.groups[0].data == "16 of 20 images" and "calibrated on 4" in notes(result.groups[0])["calibration"]
     assert result.rows[0].accuracy.samples == 16 and result.rows[0].accuracy.top1 > 0.9
     assert len({tuple(variant.inputs) for variant in result.groups[0].variants}) == 1
     assert Path("mine.onnx").read_bytes() == before and not list(Path().glob("mine_*"))

@@ -114,6 +114,33 @@ def weights(path, subgraph=0):
     return [op.inputs[1] for op in operators_of(Path(path), subgraph) if "CONV" in op.type]
 
 
+@pytest.mark.parametrize("filler", [np.finfo(np.float32).min, -np.inf])
+def test_padding_before_a_max_pooling_does_not_widen_the_range(convert, filler):
+    graph, rng = Graph(), np.random.default_rng(1)
+    x, first, padded, pooled, y = (
+        graph.tensor(name, (1, side, side, 4), np.float32) for name, side in zip("abcde", (8, 8, 10, 8, 8), strict=True)
+    )
+
+    def convolve(source, result):
+        weights = graph.constant(f"w{result}", np.float32(rng.normal(0, 0.2, (4, 3, 3, 4))))
+        bias = graph.constant(f"b{result}", np.zeros(4, np.float32))
+        graph.op("CONV_2D", [source, weights, bias], [result], options("Conv2D", **STEPS))
+
+    convolve(x, first)
+    margins = graph.constant("margins", np.int32([[0, 0], [1, 1], [1, 1], [0, 0]]))
+    graph.op("PADV2", [first, margins, graph.constant("filler", np.float32([filler]))], [padded])
+    graph.op(
+        "MAX_POOL_2D",
+        [padded],
+        [pooled],
+        options("Pool2D", padding=1, strideH=1, strideW=1, filterHeight=3, filterWidth=3),
+    )
+    convolve(pooled, y)
+    graph.inputs, graph.outputs = [x], [y]
+    out = convert(saved(graph), "int8")
+    assert snr(out) > 25 and all(each.dtype == "int8" for each in weights(out))
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", [str, lambda _: "", lambda _: "same"], ids=["named", "unnamed", "repeated"])
 def test_a_variant_keeps_the_edges_and_about_the_answers(convert, precision, name):
@@ -232,7 +259,7 @@ def test_repair_fixes_sizes_and_folds_shapes(call):
     assert call("repair", builders.tflite_model("fixed.tflite", network()), out=out, fix_shapes=True) == []
     assert not os.path.exists(out)
     changes = call("repair", "model.tflite", shape=[2, 5, 3], out=out, fix_shapes=True)
-    assert changes == ["fixed the open input sizes", "folded 3 operators on shapes"]
+    assert changes == ["fixed the dynamic input dimensions", "folded 3 operators on shapes"]
     model, samples = read_model(out), images(2, shape=(2, 5, 3))
     assert (model.inputs[0].shape, model.outputs[0].shape) == ((2, 5, 3), (2, 15))
     assert np.array_equal(answers(out, samples)[0], samples.reshape(2, 2, 15))

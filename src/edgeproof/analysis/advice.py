@@ -26,7 +26,7 @@ NEGLIGIBLE = 1e-5
 # Where values jump, one of the task's own metrics stands for the error.
 JUMPING = {
     "detection": ("matched", "share of boxes not matched"),
-    "keypoints": ("median_px", "median joint distance, px"),
+    "keypoints": ("median_px", "median keypoint distance, px"),
 }
 
 
@@ -57,21 +57,27 @@ def _relative(difference: Difference) -> float:
     return share if difference.labels else math.sqrt(share)
 
 
-def best_tradeoffs(rows: Mapping[int, Row]) -> list[int]:
-    """Return the Pareto front of the passing rows, fastest first: each is more exact than all that are faster."""
-    able = [k for k, row in rows.items() if row.verdict == "pass" and row.placement.proven and row.status == "ok"]
+def pareto_front(rows: Mapping[int, Row], losses: Mapping[int, float]) -> list[int]:
+    """Return the timed rows that pass and lose less than all faster ones that do, fastest first."""
+    able = [k for k in losses if is_right(rows[k])]
     front: list[int] = []
     lowest = math.inf
     for k in sorted(able, key=lambda k: -(rows[k].speedup.value or 0)):
-        error = rows[k].error
-        # Two float kernels differ by their order of summing, which is no trade-off.
-        if error and rows[k].speedup.value and max(error.value, NEGLIGIBLE) < lowest:
+        if losses[k] < lowest:
             front.append(k)
-            lowest = max(error.value, NEGLIGIBLE)
+            lowest = losses[k]
     return front
 
 
-NOTABLE_KL = 1e-4
+def best_tradeoffs(rows: Mapping[int, Row]) -> list[int]:
+    """Return the Pareto front of speed and error."""
+    # Two float kernels differ by their order of summing, which is no trade-off.
+    return pareto_front(rows, {k: max(row.error.value, NEGLIGIBLE) for k, row in rows.items() if row.error})
+
+
+NOTABLE_KL, NOTABLE_ERROR = 1e-4, 1e-3
+# Where there was no time for an interval, a gain must be beyond any noise that we have seen.
+CLEAR_GAIN = 1.25
 # By the code of its note, what keeps data from exercising a model.
 WEAKENING = {
     "one-answer": "the baseline gives every sample the same answer",
@@ -121,7 +127,7 @@ def advise(rows: Mapping[int, Row], names: Mapping[int, str], compare: Callable[
         return Advice(None, [], f"Use none of these: every candidate that ran {faults}.")
     best, baseline = passing[0], min(timed)
     gaps = {k: compare(k, best) for k in passing[1:]}
-    tied = [k for k, gap in gaps.items() if gap.verdict != "faster"]
+    tied = [k for k, gap in gaps.items() if not is_gain(gap)]
     if tied:
         sentences = [_tie(names[best], [names[k] for k in tied], [gaps[k] for k in tied])]
     elif len(passing) == 1:
@@ -133,7 +139,7 @@ def advise(rows: Mapping[int, Row], names: Mapping[int, str], compare: Callable[
         rival = passing[1] if best == baseline or not timed[baseline].placement.proven else baseline
         gain = times(compare(rival, best))
         sentences = [f"Use {names[best]}: it is the fastest that passes, {gain} as fast as {names[rival]}."]
-    real_gain = timed[baseline].placement.proven and timed[best].speedup.verdict == "faster"
+    real_gain = timed[baseline].placement.proven and is_gain(timed[best].speedup)
     if tied and baseline not in (best, *tied) and real_gain:
         sentences.append(f"The first is {times(timed[best].speedup)} as fast as {names[baseline]}.")
     sentences += on_answers(names[best] if tied else "It", timed[best])
@@ -149,16 +155,28 @@ def advise(rows: Mapping[int, Row], names: Mapping[int, str], compare: Callable[
     for verdict in ("fail", "unchecked", "pass"):
         ahead = [k for k in ranked[: ranked.index(best)] if timed[k].verdict == verdict]
         if ahead:
-            speed = "is faster" if compare(best, ahead[0]).verdict == "faster" else "looks as fast"
+            speed = _lead(compare(best, ahead[0]))
             sentences.append(f"{names[ahead[0]]} {speed}, but {fault(timed[ahead[0]])}.")
             sentences += on_answers("That one", timed[ahead[0]])
     behind = [names[k] for k in ranked[ranked.index(best) :] if timed[k].verdict == "unchecked"]
     if behind:
-        sentences.append(f"{listing(behind, 2)} could not be judged on these data.")
+        sentences.append(
+            f"{behind[0]}{f' and {len(behind) - 1} more' if behind[1:] else ''} could not be judged on these data."
+        )
         if not any(timed[k].verdict == "unchecked" for k in ranked[: ranked.index(best)]):
             first = next(k for k in ranked if timed[k].verdict == "unchecked")
             sentences += on_answers("That one" if len(behind) == 1 else "The first", timed[first])
     return Advice(best, tied, " ".join(sentences))
+
+
+def is_gain(speedup: Speedup) -> bool:
+    return speedup.verdict == "faster" or (speedup.low is None and (speedup.value or 0) > CLEAR_GAIN)
+
+
+def _lead(speedup: Speedup) -> str:
+    if is_gain(speedup):
+        return "is faster"
+    return "may be faster" if (speedup.value or 0) > 1 + EQUIVALENT else "is about as fast"
 
 
 def on_answers(name: str, row: Row) -> list[str]:
@@ -169,6 +187,10 @@ def on_answers(name: str, row: Row) -> list[str]:
     if row.language and row.language.kl > NOTABLE_KL:
         kept = f"{row.language.same_token:.0%} of the baseline's next tokens"
         sentences.append(f"{name} keeps {kept}, at a KL of {row.language.kl:.2g}.")
+    # Where the task has no cost, its own metrics say what a lossy file changes.
+    unpriced = row.verdict == "pass" and not row.accuracy_cost and not row.language
+    if unpriced and row.checks.precision and row.error and row.error.value > NOTABLE_ERROR:
+        sentences.append(f"{name} differs from the baseline within the limits: {row.checks.precision.summary}.")
     if row.verdict == "unchecked":
         open_checks = [check for check in row.checks.made.values() if check.verdict == "unchecked" and check.reason]
         # The cost's check comes last, and says best how much data it takes. But first the task must be known.
@@ -193,7 +215,9 @@ def on_inputs(notes: Sequence[Note]) -> list[str]:
 
 def _pace(row: Row) -> str:
     return (
-        f"{row.fps or 0:,.3g} tokens a second" if row.generation else f"{milliseconds(row.latency_ms.p50 or 0)} a call"
+        f"{row.fps or 0:,.3g} tokens per second"
+        if row.generation
+        else f"{milliseconds(row.latency_ms.p50 or 0)} per inference"
     )
 
 
@@ -230,14 +254,15 @@ def milliseconds(value: float) -> str:
 
 
 def times(speedup: Speedup) -> str:
-    interval = f" ({speedup.low:.2f}-{speedup.high:.2f})" if speedup.low else ""
-    return f"{speedup.value:.2f} times{interval}"
+    if speedup.low is None:
+        return f"roughly {speedup.value:.2f} times"
+    return f"{speedup.value:.2f} times ({speedup.low:.2f}-{speedup.high:.2f})"
 
 
 def _tie(best: str, others: list[str], gaps: list[Speedup]) -> str:
     *firsts, last = [best, *others[:3], *([f"{len(others) - 3} more"] if len(others) > 3 else [])]
     if any(gap.low is None for gap in gaps):
-        return f"{best} passes and looks fastest, but too little was timed to rule out a tie with {others[0]}."
+        return f"Use {best}: it passes and looks fastest, but too little was timed to rule out a tie with {others[0]}."
     if all(gap.verdict == "equivalent" for gap in gaps):
         reason = f"their speeds are within {EQUIVALENT:.0%}"
     else:
@@ -248,8 +273,6 @@ def _tie(best: str, others: list[str], gaps: list[Speedup]) -> str:
 # The winner of a search, by the run that was to confirm it. Row 0 is the default.
 
 PLAN, SCRIPT = "plan.toml", "run_model.py"
-# Where the budget left no time for an interval, a gain must be beyond any noise that we have seen.
-CLEAR_GAIN = 1.25
 SMALLER = 0.98
 
 
@@ -270,10 +293,9 @@ def advise_search(
         return variants[rows[row].variant or 0].bytes
 
     def gains(row: int) -> bool:
-        speedup = rows[row].speedup
         if tuned.goal == "size":
             return size(row) < SMALLER * size(0)
-        return speedup.verdict == "faster" or (speedup.low is None and (speedup.value or 0) > CLEAR_GAIN)
+        return is_gain(rows[row].speedup)
 
     default = is_right(rows[0])
     best = next(
@@ -289,9 +311,8 @@ def advise_search(
         failure = f"Nothing that was tried passes. The default {_trouble(rows[0])}."
         sentences = [_keeping(names[0], tuned) if default else failure]
     else:
-        rate = "makes calls" if tuned.goal == "throughput" else "is"
-        rough = rows[best].speedup.low is None
-        gain = f"{rate} {'roughly ' if rough else ''}{times(rows[best].speedup)} as fast as"
+        rate = "completes inferences" if tuned.goal == "throughput" else "is"
+        gain = f"{rate} {times(rows[best].speedup)} as fast as"
         gain = f"is {size(0) / size(best):.2f} times smaller than, and {gain}," if tuned.goal == "size" else gain
         against = (
             f" and {gain} the {'source' if tuned.converting else 'default'}, {names[0]}"

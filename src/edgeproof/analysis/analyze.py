@@ -1,7 +1,6 @@
 """Turn a Record into a Result."""
 
 from collections import Counter
-from pathlib import PurePath
 from statistics import median
 
 from msgspec.structs import replace
@@ -10,7 +9,7 @@ from edgeproof.analysis import caveats, completion, loads, profiles, speed
 from edgeproof.analysis.advice import advise, advise_search, best_tradeoffs, error_of, on_inputs, summary
 from edgeproof.analysis.conversion_advice import advise_conversion, kept_files
 from edgeproof.analysis.generation import continuation, with_generation
-from edgeproof.analysis.naming import variant_labels
+from edgeproof.analysis.naming import brief_routes, file_names, variant_labels
 from edgeproof.analysis.speed import RowTimes
 from edgeproof.checks import placement, values
 from edgeproof.checks.event_index import EventIndex
@@ -89,7 +88,7 @@ def analyze(record: Record) -> Result:
         groups=groups,
         rows=[rows[number] for number in sorted(rows)],
         tuning=next((summary(each, groups[0], rows) for each in event_index.all(Tuned)), None),
-        converted=next((kept_files(each, groups[0].variants) for each in event_index.all(HandedOver)), None),
+        converted=kept_files(record, groups[0].variants if groups else ()),
         micro=Micro(timing.survey, timing.rounds) if record.header.plan.micro else None,
     )
 
@@ -172,11 +171,12 @@ def _group(event_index: EventIndex, number: int, all_rows: dict[int, Row]) -> Gr
 
 
 def _row_names(event_index: EventIndex, group: int) -> dict[int, str]:
-    paths = [PurePath(variant.path) for variant in event_index.header.groups[group].variants]
-    distinct = len({path.name for path in paths}) == len(paths)
-    files = [path.name if distinct else str(PurePath(*path.parts[-2:])) for path in paths]
+    files = file_names([variant.path for variant in event_index.header.groups[group].variants])
     candidates = {k: event_index.header.candidates[k] for k in event_index.rows_of(group)}
-    names = {k: f"{files[c.variant]} on {c.route}" for k, c in candidates.items()}
+    routes = brief_routes([str(each.route) for each in candidates.values()])
+    if all(each.route is None or each.route.threads == 1 for each in candidates.values()):  # That is the default.
+        routes = [route.replace(",threads=1", "", 1) for route in routes]
+    names = {k: f"{files[c.variant]} on {route}" for (k, c), route in zip(candidates.items(), routes, strict=True)}
     uses = Counter(names.values())
     return {k: name if uses[name] == 1 else f"{name} (row {k + 1})" for k, name in names.items()}
 
@@ -248,8 +248,8 @@ def _with_times(row: Row, starts: list[Loaded], blocks: list[Block], memory: lis
         # Each thread always has one inference under way, so the rate follows from the mean (Little's law).
         fps = 1000 * at_once / latency.mean
         message = (
-            f"With {at_once} calls under way at once, its FPS (*) is their mean rate together, {fps:,.1f} a second, "
-            "and not 1000 / p50. Its speed-up is that of this rate, and its times are those of one call among them, "
+            f"With {at_once} inferences at once, its FPS (*) is their mean rate together, {fps:,.1f} per second, "
+            "and not 1000 / p50. Its speed-up is that of this rate, and its times are for one inference among them, "
             "with its wait for a core."
         )
         row = replace(row, notes=[*row.notes, Note("throughput", message)])

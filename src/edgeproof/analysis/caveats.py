@@ -47,8 +47,8 @@ def on_timing(rows: Sequence[Row], sets: Sequence[SetEnded], timing: Timing, tun
     timed = [row for row in rows if row.status == "ok" and not row.placement.simulated and timing.runs != 0]
     if timing.survey:
         message = (
-            "A survey: one set in a reused worker, so there is no interval and no memory figure, and the load and the "
-            "first call find the runtime warm. --thorough uses the full method."
+            "A survey: one set in a reused worker, so there is no interval or memory peak, and the load and the "
+            "first inference find the runtime warm. --thorough uses the full method."
         )
         yield from ([Note("survey", message)] if timed else [])
         return
@@ -59,7 +59,7 @@ def on_timing(rows: Sequence[Row], sets: Sequence[SetEnded], timing: Timing, tun
     if any(row.latency_ms.p95 is None and not row.generation for row in timed):
         needed = CALLS_NEEDED[95]
         fix = f"`edgeproof run {PLAN} --runs {needed}`" if tuned else f"--runs {needed}"
-        yield Note("few-calls", f"p95 is left out where there are fewer than {needed} calls; {fix} gives it.")
+        yield Note("few-calls", f"p95 is left out where there are fewer than {needed} inferences; {fix} gives it.")
     if not all(each.together for each in sets):
         cause = "Only one process can hold the device" if sets[0].contended else "They did not fit in memory together"
         yield Note("one-at-a-time", f"{cause}, so the candidates ran one at a time, which is noisier.")
@@ -76,7 +76,7 @@ def on_samples(times: RowTimes, sampled: Sampled | None) -> Iterator[Note]:
     mean = milliseconds(fmean(medians.values()) / 1e6)
     message = (
         f"Its time depends on the input: from {quickest} to {slowest}, and {mean} "
-        f"on average over the {len(medians)} samples that were timed. p50 is over all calls, and speed-ups compare "
+        f"on average over the {len(medians)} timed samples. p50 is over all inferences, and speed-ups compare "
         "the time for all of those samples. Give data like that of production."
     )
     yield Note("time-depends-on-input", message)

@@ -454,7 +454,7 @@ def _follows_yardstick(a: Entry, b: Entry) -> bool:
 
 def _on_speed(found: Slowdown, limit: float) -> Iterator[Note]:
     if found.low is None:
-        yield Note("no-interval", f"Its speed is not judged: that takes {COARSE_CALLS} calls in each run.")
+        yield Note("no-interval", f"Its speed is not judged: that takes {COARSE_CALLS} inferences in each run.")
     elif found.basis == "p50":
         message = (
             "Only the p50s are compared, so only a gross slowdown shows. A narrower interval needs both runs' "

@@ -4,13 +4,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
 from edgeproof.analysis.advice import Advice, fault, on_answers
+from edgeproof.analysis.completion import awaits_handover
 from edgeproof.errors import listing
-from edgeproof.schema.record import HandedOver, VariantRecord
+from edgeproof.schema.record import HandedOver, Record, VariantRecord
 from edgeproof.schema.result import Row, Variant
 
 
-def kept_files(handed_over: HandedOver, variants: Sequence[Variant]) -> dict[str, list[str]]:
-    return {word: [variants[k].model for k in kept] for word, kept in handed_over.variants.items()}
+def kept_files(record: Record, variants: Sequence[Variant]) -> dict[str, list[str]] | None:
+    """Return the files for each word of --to, or None for a run that is no conversion."""
+    for event in record.events:
+        if isinstance(event, HandedOver):
+            return {word: [variants[k].model for k in kept] for word, kept in event.variants.items()}
+    return {word: [] for word in record.header.plan.groups[0].making.to} if awaits_handover(record) else None
 
 
 def advise_conversion(handed_over: HandedOver, rows: Mapping[int, Row], variants: Sequence[VariantRecord]) -> Advice:

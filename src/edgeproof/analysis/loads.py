@@ -123,7 +123,7 @@ def _notes(load: Load) -> Iterator[Note]:
     if not (sustained := load.sustained):
         return
     slowdown = sustained.slowdown or 1
-    slower = f"Calls became {slowdown - 1:.0%} slower" if slowdown > SLOWED else ""
+    slower = f"Inferences became {slowdown - 1:.0%} slower" if slowdown > SLOWED else ""
     if sustained.throttled:
         yield Note(
             "throttled", f"Under sustained load, {' and '.join(sustained.throttled)}. {slower}".strip(" .") + "."

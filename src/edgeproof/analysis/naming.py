@@ -1,12 +1,13 @@
-"""Short names for a group and its variants, taken from the files' paths."""
+"""Short names for a group and its variants, taken from the files' paths, and for routes."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import PurePath
 
 from edgeproof.formats.torch import REPOSITORY, SCRIPT
 
-LONGEST_LABEL = 12
+LONGEST_LABEL, LONGEST_FALLBACK = 12, 20
 # A folder's name may have dots too, as resnet18.a1_in1k has.
 SUFFIX = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,11}")
 RECIPE = re.compile(r"_((?:int[48]|fp16)[a-z0-9-]{0,13})$")
@@ -69,4 +70,44 @@ def variant_labels(paths: Sequence[str], precisions: Sequence[str]) -> list[str]
     for labels in (endings, stems, with_format if several else stems, filled, list(precisions)):
         if len(set(labels)) == len(labels) and all(0 < len(label) <= LONGEST_LABEL for label in labels):
             return labels
-    return ["model"] if len(paths) == 1 else [f"file {number + 1}" for number in range(len(paths))]
+    return _by_precision(paths, precisions, suffixes)
+
+
+def _by_precision(paths: Sequence[str], precisions: Sequence[str], formats: Sequence[str]) -> list[str]:
+    """Label each variant by its precision, and add what tells those of the same precision apart."""
+    kinds = [re.split(r"[+]", precision)[0] or "model" for precision in precisions]
+    labels = list(kinds)
+    for kind, count in Counter(kinds).items():
+        alike = [k for k, each in enumerate(kinds) if each == kind]
+        ways = ([formats[k] for k in alike], _own_words([paths[k] for k in alike], kind))
+        choices = [[kind] * count, *([f"{kind} {word}".strip() for word in way] for way in ways)]
+        fitting = (each for each in choices if len(set(each)) == count and max(map(len, each)) <= LONGEST_FALLBACK)
+        numbered = [f"{kind} {place + 1}" for place in range(count)]
+        for k, label in zip(alike, next(fitting, numbered), strict=True):
+            labels[k] = label
+    return labels
+
+
+def _own_words(paths: Sequence[str], known: str) -> list[str]:
+    """Return the words of each path that not all of them have."""
+    words = [re.split(r"[\W_]+", bare_source(path)) for path in paths]
+    shared = set.intersection(*map(set, words)) | {known}
+    return [" ".join(word for word in each if word not in shared) for each in words]
+
+
+def file_names(paths: Sequence[str]) -> list[str]:
+    """Return the files' names, with their folders if two are called the same."""
+    files = list(map(PurePath, paths))
+    distinct = len({file.name for file in files}) == len(files)
+    return [file.name if distinct else str(PurePath(*file.parts[-2:])) for file in files]
+
+
+def brief_route(route: str) -> str:
+    """Return a route in which each path is cut to its last part."""
+    return re.sub(r"=[^,=]*[/\\](?=[^,/\\]+(,|$))", "=", route)
+
+
+def brief_routes(routes: Sequence[str]) -> list[str]:
+    """Return the brief routes, or the whole ones where two different routes would look the same."""
+    meanings = Counter(map(brief_route, set(routes)))
+    return [brief_route(route) if meanings[brief_route(route)] == 1 else route for route in routes]

@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from edgeproof.notes import Note
-from edgeproof.schema.performance import Engine, EngineLayer, Profile, ProfiledOperator
+from edgeproof.schema.performance import Engine, EngineLayer, HostWork, Profile, ProfiledOperator
 from edgeproof.schema.record import Counted, Profiled
 from edgeproof.schema.result import Row
 
@@ -71,12 +71,15 @@ def summed(layers: Sequence[EngineLayer], samples: int = 1) -> list[EngineLayer]
 
 
 def with_counters(row: Row, events: Sequence[Counted]) -> Row:
-    layers = summed([layer for event in events for layer in event.layers], sum(event.samples for event in events))
+    samples = sum(event.samples for event in events)
+    layers = summed([layer for event in events for layer in event.layers], samples)
     cycles = sum(layer.cycles for layer in layers)
     if not cycles:
         return row
     first = events[0]
     layers = [replace(layer, utilization=layer.macs / (first.macs * max(layer.cycles, 1))) for layer in layers]
+    by_event = [astuple(event.host) for event in events if event.host]
+    host = HostWork(*(round(sum(each) / samples) for each in zip(*by_event, strict=True))) if by_event else None
     notes = [Note("layer-declined", text) for text in first.declined]
     if first.clock_mhz:
         message = (
@@ -92,6 +95,6 @@ def with_counters(row: Row, events: Sequence[Counted]) -> Row:
         bytes_read=sum(layer.bytes_read for layer in layers),
         bytes_written=sum(layer.bytes_written for layer in layers),
         simulated_ms=cycles / first.clock_mhz / 1000 if first.clock_mhz else None,
-        engine=Engine(first.macs, first.clock_mhz, layers),
+        engine=Engine(first.macs, first.clock_mhz, layers, host),
         notes=[*row.notes, *notes],
     )

@@ -173,7 +173,8 @@ class Facts:
         too_few = f"That takes at least {self.fewest} {self.counts} to judge, not {self.observed}"
         if self.counts == "samples":
             return f"{too_few}."
-        return f"{too_few}: give more samples that show some (of a video, with --frames), or set a --limit of your own."
+        frames = "" if "token" in self.counts else " (of a video, with --frames)"
+        return f"{too_few}: give more samples that show some{frames}, or set a --limit of your own."
 
 
 def broken_output(facts: Facts) -> str | None:
@@ -196,7 +197,7 @@ def stale_output(facts: Facts) -> str | None:
         return None
     if facts.seen.moved < STALE_FOR_SURE and decide(ON_THE_ANSWERS, facts).verdict == "pass":
         return None
-    return "The outputs do not follow the inputs: they repeat an earlier call's."
+    return "The outputs do not follow the inputs: they repeat an earlier inference's."
 
 
 def your_limit_missed(facts: Facts) -> str | None:

@@ -32,7 +32,7 @@ def check_timed(events: Sequence[Verified], tasked: Tasked, compare: Callable[[O
     verified, calls = sum(each.verified for each in events), sum(each.calls for each in events)
     if not verified:
         return None
-    counted = f"{verified:,} of {calls:,} calls"
+    counted = f"{verified:,} of {calls:,} inferences"
     judged = [(_judge(event, tasked, compare), event) for event in events if event.observations]
     verdict = worst(check.verdict for check, _ in judged) if judged else "pass"
     if verdict == "pass":
@@ -72,7 +72,7 @@ def _during(event: Verified) -> str:
     if event.during == "timing":
         return "While it was timed"
     if event.during == "overlap":
-        return "With several calls at once"
+        return "With several inferences at once"
     return f"With --{event.during}" + (f" {event.setting:g}" if event.setting else "")
 
 
@@ -160,7 +160,11 @@ class _Judge:
         return Comparison(seen, tasked, self.checking, against, self.record.generated, random)
 
     def _baseline_name(self) -> str:
-        return "the expected outputs" if self.record.expected else PurePath(self.record.variants[0].path).name
+        if self.record.expected:
+            return "the expected outputs"
+        baseline, *others = (PurePath(variant.path) for variant in self.record.variants)
+        has_namesake = any(other.name == baseline.name and other != baseline for other in others)
+        return str(PurePath(*baseline.parts[-2:])) if has_namesake else baseline.name
 
     def _runtime(self) -> Check:
         reference = self.event_index.last(Referenced, group=self.group, variant=self.variant)

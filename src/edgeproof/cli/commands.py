@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 import edgeproof
 from edgeproof.analysis.naming import bare_source
@@ -48,7 +49,7 @@ def tune(flags: Namespace) -> int:
         raise Refusal(f"`tune` takes one model, not {len(flags.models)}.", "To compare files, use `edgeproof run`.")
     known = (*SETTINGS, "goal", "out", "resume", "fix_shapes")
     arguments = {key: value for key, value in vars(flags).items() if key in known}
-    return measure(lambda progress: edgeproof.tune(*flags.models, **arguments, progress=progress), flags.json)
+    return measure(lambda progress: edgeproof.tune(*flags.models, **arguments, progress=progress), flags)
 
 
 def convert(flags: Namespace) -> int:
@@ -56,7 +57,7 @@ def convert(flags: Namespace) -> int:
     if len(flags.models) != 1:
         raise Refusal(f"`convert` takes one source, not {len(flags.models)}.", "See `edgeproof convert --help`.")
     arguments = {key: value for key, value in vars(flags).items() if key in (*SETTINGS, "out")}
-    return measure(lambda progress: edgeproof.convert(*flags.models, **arguments, progress=progress), flags.json)
+    return measure(lambda progress: edgeproof.convert(*flags.models, **arguments, progress=progress), flags)
 
 
 def run(flags: Namespace) -> int:
@@ -64,9 +65,7 @@ def run(flags: Namespace) -> int:
     arguments = {
         key: getattr(flags, key) for key in (*SETTINGS, "each", "catalog", "scheduler", "resume", "out", "anonymous")
     }
-    return measure(
-        lambda progress: edgeproof.run(*flags.models, **arguments, progress=progress), flags.json, flags.strict
-    )
+    return measure(lambda progress: edgeproof.run(*flags.models, **arguments, progress=progress), flags)
 
 
 def demo(flags: Namespace) -> int:
@@ -74,7 +73,7 @@ def demo(flags: Namespace) -> int:
         lambda progress: edgeproof.demo(
             budget=flags.budget, out=flags.out, anonymous=flags.anonymous, progress=progress
         ),
-        flags.json,
+        flags,
     )
 
 
@@ -98,15 +97,19 @@ def doctor(flags: Namespace) -> int:
     return 0 if any(route.status == "ok" for route in health.routes) else 1
 
 
-def measure(work: Callable[[Progress], Result], json: bool, strict: bool = False) -> int:
+def _show_result(result: Result, flags: Namespace) -> None:
+    output.show(result, partial(terminal.result_lines, verbose=getattr(flags, "verbose", False)), flags.json)
+
+
+def measure(work: Callable[[Progress], Result], flags: Namespace) -> int:
     """Run the work with a progress display, print its result, and return the exit code."""
     try:
         with output.progress() as progress:
             result = work(progress)
     except edgeproof.Interrupted as interrupted:
-        output.show(interrupted.result, terminal.result_lines, json)
+        _show_result(interrupted.result, flags)
         return 130
-    output.show(result, terminal.result_lines, json)
+    _show_result(result, flags)
     # In a run, a crash costs one row. In a search, it may have cost the winner.
     if result.cut_short or (result.tuning and not result.complete):
         return 1
@@ -114,7 +117,7 @@ def measure(work: Callable[[Progress], Result], json: bool, strict: bool = False
         return 1
     if result.converted is not None:
         return int(not all(result.converted.values()))
-    if strict:
+    if getattr(flags, "strict", False):
         return int(any(row.status != "ok" or row.verdict != "pass" for row in result.rows))
     return int(all(row.status != "ok" or row.verdict == "fail" for row in result.rows))
 
@@ -128,7 +131,7 @@ def inspect(flags: Namespace) -> int:
         return 0
     choices = {key: getattr(flags, key) for key in ("shapes", "signature", "target", "device")}
     model = edgeproof.inspect(flags.model, **choices)
-    output.show(model, inspection.model_lines, flags.json)
+    output.show(model, lambda found: inspection.model_lines(found, flags.model), flags.json)
     return 0
 
 
@@ -138,7 +141,7 @@ def report(flags: Namespace) -> int:
     if exported:
         output.show_document(edgeproof.export(result, flags.format))
     else:
-        output.show(result, terminal.result_lines, flags.json)
+        _show_result(result, flags)
     return 0
 
 

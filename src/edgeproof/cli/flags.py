@@ -52,13 +52,19 @@ def strict(parser: ArgumentParser) -> None:
     parser.add_argument("--strict", action="store_true", help="exit with 1 unless every candidate passes")
 
 
+def verbose(parser: ArgumentParser) -> None:
+    parser.add_argument("-v", "--verbose", action="store_true", help="also print every check and note")
+
+
 def out(parser: ArgumentParser) -> None:
-    parser.add_argument("--out", metavar="DIR", help="the run's folder (default: a new one in edgeproof-runs)")
+    parser.add_argument(
+        "--out", metavar="DIR", help="the run's folder, new or empty (default: a new one in edgeproof-runs)"
+    )
     anonymous(parser)
 
 
 def anonymous(parser: ArgumentParser) -> None:
-    text = "leave out host names, paths, device identity, input names and pictures"
+    text = "leave out host names, paths, device identity, input names and images"
     parser.add_argument("--anonymous", action="store_true", help=text)
 
 
@@ -67,19 +73,21 @@ def anonymous(parser: ArgumentParser) -> None:
 
 def demo(parser: ArgumentParser) -> None:
     settings(parser, "budget")
+    verbose(parser)
     out(parser)
 
 
 def run(parser: ArgumentParser) -> None:
     parser.usage = "edgeproof run MODEL... | PLAN.toml [--on ROUTE]... [--inputs PATH]... [flags]"
     add = parser.add_argument
-    files = ".tflite, .onnx, .ort, .xml, .param, a URL or hf:OWNER/REPO/PATH"
+    files = ".tflite, .onnx, .ort, .xml, .param, .gguf, a URL or hf:OWNER/REPO/PATH"
     text = f"variants of one model, of which the first is the baseline: {files}; {PYTORCH}"
     add("models", nargs="*", metavar="MODEL", help=text)
     section(parser, "routes")
     add("--each", action="store_true", help="the files, or those in a folder, are unrelated models")
     add("--catalog", action="append", metavar="FILE", help="take each MODEL as an id in this catalog")
     strict(parser)
+    verbose(parser)
     out(parser)
     add("--resume", metavar="RUN", help="finish a run that was cut short, and retry its crashed rows")
     hosts = section(parser, "hosts")
@@ -95,12 +103,17 @@ def tune(parser: ArgumentParser) -> None:
         "models",
         nargs="*",
         metavar="MODEL",
-        help=f"a .tflite, .onnx or .xml file, a URL or hf:OWNER/REPO/PATH; {PYTORCH}",
+        help=f"a .tflite, .onnx, .xml or .gguf file, a URL or hf:OWNER/REPO/PATH; {PYTORCH}",
     )
     add("--goal", metavar="GOAL", help="latency (default), throughput or size")
     section(parser, "routes")
-    add("--out", metavar="DIR", help="the folder for the winner and its report (default: a new one in edgeproof-runs)")
+    add(
+        "--out",
+        metavar="DIR",
+        help="a new or empty folder for the winner and its report (default: a new one in edgeproof-runs)",
+    )
     add("--resume", metavar="RUN", help="finish a search that was cut short, crashed or ran out of time")
+    verbose(parser)
     add("--fix-shapes", action="store_true", help="allow a winner that takes only the samples' shape")
     own_help = {
         "budget": "for the search and the confirmation (default: chosen from the model's cost)",
@@ -116,7 +129,12 @@ def convert(parser: ArgumentParser) -> None:
     parser.usage = "edgeproof convert SOURCE --to FORMATS [--inputs PATH...] [--out DIR] [flags]"
     add = parser.add_argument
     add("models", nargs="*", metavar="SOURCE", help=f"an .onnx file, a URL or hf:OWNER/REPO/PATH; {PYTORCH}")
-    add("--out", metavar="DIR", help="the folder for the files and their report (default: a new one in edgeproof-runs)")
+    add(
+        "--out",
+        metavar="DIR",
+        help="a new or empty folder for the files and their report (default: a new one in edgeproof-runs)",
+    )
+    verbose(parser)
     settings(parser, on="a route to prove the files on; may be repeated (default: each format's own runtime)")
     settings(parser, threads="for the checks (default: 1)")
     settings(parser, "timeout")
@@ -125,7 +143,9 @@ def convert(parser: ArgumentParser) -> None:
 
 
 def doctor(parser: ArgumentParser) -> None:
-    settings(parser, on="a route, such as litert:cpu or ort:cpu,threads=2; may be repeated (default: all)")
+    settings(
+        parser, on="a route, such as litert:cpu or ort:cpu,threads=2; may be repeated (default: all that need no setup)"
+    )
     one_host(parser)
     parser.add_argument("--report", metavar="FILE", help="also write an anonymous file for a bug report (JSON)")
 
@@ -161,8 +181,8 @@ def micro(parser: ArgumentParser) -> None:
     add = timing.add_argument
     add("--thorough", action="store_true", help="the full method of `run` in place of a survey; far slower")
     settings(timing, "threads")
-    add("--rounds", metavar="N", help="load each network afresh this many times, and write each call to CSV files")
-    add("--runs", metavar="N", help="the calls of a round, with its first (default: 64); 0 only checks")
+    add("--rounds", metavar="N", help="load each network afresh this many times, and write each inference to CSV files")
+    add("--runs", metavar="N", help="the inferences of a round, with its first (default: 64); 0 only checks")
     settings(timing, "timeout")
 
 
@@ -171,7 +191,7 @@ def micro(parser: ArgumentParser) -> None:
 
 def inspect(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="a .tflite, .onnx, .ort, .xml or .xmodel file, or an Edge TPU log"
+        "model", metavar="MODEL", help="a file or source that `run` takes, or an Edge TPU compiler's log"
     )
     parser.add_argument(
         "--for", dest="target", metavar="TARGET", help="predict what this device would take: edgetpu, accel or dpu"
@@ -185,17 +205,18 @@ def inspect(parser: ArgumentParser) -> None:
 def report(parser: ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="the run's folder")
     text = (
-        "text (default), json, html, markdown, csv (a line a row), calls (CSV, a line a call), "
+        "text (default), json, html, markdown, csv (a line per row), calls (CSV, a line per inference), "
         "single or avg (CSV in seconds, by round) or trace (for Perfetto)"
     )
     parser.add_argument("--format", default="text", metavar="FORMAT", help=text)
     parser.add_argument("--power-log", metavar="FILE.csv", help="add an outside meter's log to a run with --energy")
+    verbose(parser)
     anonymous(parser)
 
 
 def compare(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("old", metavar="OLD", help="the folder of the run to hold the other against, or its result as JSON")
+    add("old", metavar="OLD", help="the folder of the earlier run, or its result as JSON")
     add("new", metavar="NEW", help="the same, of the run in question")
     add("--max-slowdown", metavar="PERCENT", help="exit with 1 if a row is shown to be slower by more (default: 5%%)")
     add("--drift", metavar="PERCENT", help="the least drift between two runs to allow for (default: 5%%)")

@@ -40,7 +40,7 @@ def micro(flags: Namespace) -> int:
         output.show(api.micro_fit(flags.measured, out=flags.out), profile_lines, flags.json)
         return 0
     if not flags.list and flags.export is None:
-        return measure(lambda progress: api.micro(**filters, **settings, progress=progress), flags.json, flags.strict)
+        return measure(lambda progress: api.micro(**filters, **settings, progress=progress), flags)
     if flags.list:
         _refuse_beside("list", settings | {"export": flags.export is not None})
         networks = list(map(_facts, select(flags.only, flags.skip, flags.depth)))

@@ -63,11 +63,32 @@ def parser_of(command: str) -> Parser:
     return parser
 
 
+# The first page of help. The hardware designers' commands have a page each.
+PAGE = {
+    "Start here": ("demo", "run", "tune", "convert", "serve"),
+    "Look into a run, a model or this machine": ("report", "compare", "inspect", "doctor"),
+    "For hardware designers": ("micro", "accel ...", "dpu ..."),
+}
+FAMILIES = {
+    "accel ...": "try your own int8 accelerator on real models, in lockstep with a reference",
+    "dpu ...": "choose, configure, package and load an AMD DPU",
+}
+EXAMPLES = """Examples:
+  edgeproof run model.onnx model_int8.onnx --inputs photos/
+  edgeproof tune hf:microsoft/resnet-50 --inputs photos/"""
+
+
 def overview(family: str = "") -> str:
-    commands = "\n".join(f"  {name:<17}{text}" for name, (_, text) in COMMANDS.items() if name.startswith(family))
-    return (
-        f"usage: edgeproof COMMAND ...\n\n{PURPOSE}\n\ncommands:\n{commands}\n\n"
-        "`edgeproof COMMAND --help` lists a command's flags; --version prints the version."
+    texts = {name: text for name, (_, text) in COMMANDS.items()} | FAMILIES
+    groups = {"Commands": tuple(name for name in COMMANDS if name.startswith(f"{family} "))} if family else PAGE
+    width = 2 + max(len(name) for names in groups.values() for name in names)
+    lists = [
+        "\n".join([f"{title}:", *(f"  {name:<{width}}{texts[name]}" for name in names)])
+        for title, names in groups.items()
+    ]
+    more = "`edgeproof COMMAND --help` lists a command's flags; --version prints the version."
+    return "\n\n".join(
+        ["usage: edgeproof COMMAND ...", *([] if family else [PURPOSE]), *lists, *([] if family else [EXAMPLES]), more]
     )
 
 

@@ -14,12 +14,14 @@ from edgeproof.formats.read import copy_side_files
 from edgeproof.inputs.slots import Port
 from edgeproof.inputs.tokenizing import tokenizer_files
 from edgeproof.schema import store
+from edgeproof.schema.files import REVISION_PREFIX
 from edgeproof.schema.plan import Route
 from edgeproof.schema.record import HandedOver, Record
 from edgeproof.schema.values import Recipe
 from edgeproof.tuning import script
 from edgeproof.tuning.handover import write_script
 from edgeproof.variants.conversion import Match
+from edgeproof.worker import scratch
 
 SCHEMA, INTERFACE = "edgeproof.interface/1", "interface.json"
 # The notes that whoever ships a file must read.
@@ -71,7 +73,7 @@ def hand_over(folder: Path, group: PreparedGroup) -> None:
         route = script.pinned(header.candidates[first].route, rows[first].placement.kernels)
         home = folder / "-".join([each.asked, *[replace(each.recipe, to="").label] * each.recipe.lossy])
         with store.writing(folder):
-            file = _write(home, group, variant, each, route)
+            file = _write_whole(home, group, variant, each, route)
         if each.compiled:
             remarks.append(
                 f"{each.compiled.name} was compiled from {file.name}, but has not run. To prove it, give it to "
@@ -84,10 +86,21 @@ def hand_over(folder: Path, group: PreparedGroup) -> None:
         store.write_record(Record(str(folder), header, [*record.events, HandedOver(kept, remarks)]), draft)
 
 
-def _write(home: Path, group: PreparedGroup, variant: int, made: MadeVariant, route: Route) -> Path:
+def _write_whole(home: Path, group: PreparedGroup, variant: int, made: MadeVariant, route: Route) -> Path:
+    """Return the model's file. It arrives last, so that a kill or a full disk leaves no half of a model."""
+    name = Path(group.models[variant].path).name
+    with scratch.folder(home.parent, REVISION_PREFIX) as temporary:
+        _write(draft := Path(temporary, "files"), group, variant, made, route)
+        home.mkdir(exist_ok=True)
+        for each in sorted(draft.iterdir(), key=lambda path: path.name == name):
+            each.replace(home / each.name)
+    return home / name
+
+
+def _write(home: Path, group: PreparedGroup, variant: int, made: MadeVariant, route: Route) -> None:
     model, feed = group.models[variant], group.feed
     file = Path(model.path)
-    home.mkdir(parents=True, exist_ok=True)
+    home.mkdir()
     shutil.copyfile(file, home / file.name)
     copy_side_files(file, model.format, home)
     # With its configs and tokenizer beside it, a later run prepares its inputs as this one did.
@@ -95,7 +108,6 @@ def _write(home: Path, group: PreparedGroup, variant: int, made: MadeVariant, ro
         shutil.copyfile(other, home / other.name)
     (home / INTERFACE).write_bytes(msgspec.json.format(msgspec.json.encode(_interface(group, variant, made))) + b"\n")
     write_script(home, model, route, feed, variant, 0, "SOURCE FILE --inputs PATH")
-    return home / file.name
 
 
 def _tokenizer(group: PreparedGroup) -> list[Path]:

@@ -14,6 +14,7 @@ TFLITE = Path(__file__).with_name("shapes_fp32.tflite")
 TFLITE_INT8 = Path(__file__).with_name("shapes_int8.tflite")
 ONNX = Path(__file__).with_name("shapes_fp32.onnx")
 NCNN = Path(__file__).with_name("shapes_fp32.ncnn.param")
+CLASS_NAMES = Path(__file__).with_name("classes.txt")
 # Prose of several kinds, for a language model that is given no text.
 TEXT = Path(__file__).with_name("text.txt")
 

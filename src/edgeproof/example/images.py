@@ -1,10 +1,12 @@
 """Draws labelled images of shapes, so that the demo needs no data set."""
 
+from pathlib import Path
+
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
-CLASSES: tuple[str, ...] = ("circle", "square", "triangle", "cross", "ring", "star")
+CLASSES = tuple(Path(__file__).with_name("classes.txt").read_text("utf-8").split())
 SIZE = 48
 
 # Pillow draws hard edges; drawing large and shrinking smooths them.

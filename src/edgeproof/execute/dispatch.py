@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from edgeproof.analysis.completion import unfinished
+from edgeproof.analysis.completion import awaits_handover, unfinished
 from edgeproof.errors import Refusal, in_one_line
 from edgeproof.execute import parts
 from edgeproof.execute.lab.cluster import require_cluster, run_on_cluster
@@ -51,6 +51,11 @@ class Dispatch:
         with store.holding(folder := Path(store.read_record(run).folder)):
             record = parts.absorb(folder)
             header, left = record.header, unfinished(record)
+            if header.plan.groups[0].converting and (left or awaits_handover(record)):
+                raise Refusal(
+                    f"{run} is an unfinished conversion, which is not resumed.",
+                    "Repeat `edgeproof convert` with another --out. What it has already converted is in the cache.",
+                )
             if left:
                 self._require_resumable(run, header)
             else:

@@ -271,9 +271,8 @@ def _notes(named: Sequence[str], machine: Machine) -> list[Note]:
         message = "This CPU has no VNNI, so ONNX Runtime and OpenVINO can give wrong int8 answers. `run` checks for it."
         notes.append(Note("int8-saturation", message))
     if not named:
-        notes.append(
-            Note("not-tried", "These are tried only when named with --on: web:wasm, web:webgpu, accel:rtl, accel:fpga.")
-        )
+        others = "ggml:cpu, ggml:gpu, web:wasm, web:webgpu, accel:rtl, accel:fpga"
+        notes.append(Note("not-tried", f"These are tried only when named with --on: {others}."))
     return notes
 
 
@@ -294,7 +293,10 @@ def _without_probe(host: Host, key: str, route: Route) -> RouteHealth:
         return RouteHealth(_name(route), reply["status"], None, reply["message"])
     found = reply["result"]
     if route.runtime == "ggml":
-        message = f"It is built with {found['device'] or 'no CPU features'}. Try `edgeproof run {example}`."
+        message = (
+            f"It is installed and loads, but doctor has no GGUF model to compute with: try `edgeproof run {example}`. "
+            f"It is built with {found['device'] or 'no CPU features'}."
+        )
         return RouteHealth(_name(route), "unsupported", found["runtime"], message)
     message = (
         f"{route.runtime.upper()} is here, for an {found['device']}. "

@@ -79,7 +79,7 @@ def _overlap(context: Context, timed: TimedSamples, row: int) -> None:
     assert not isinstance(job, str)
     for reply in context.host.agent.apply_load(job=job, pattern="overlap", seconds=0, rate=None):
         if reply["event"] == "failed":
-            context.fail(row, reply["status"], f"With several calls at once: {reply['message']}")
+            context.fail(row, reply["status"], f"With several inferences at once: {reply['message']}")
         elif reply["event"] == "verified":
             context.writer.add(timed.verified(row, reply, "overlap"))
 
@@ -108,7 +108,7 @@ def _job(context: Context, timed: TimedSamples, row: int, pattern: During, setti
     if pattern == "streams":
         kind = routes.device_of(route).streams
         if setting > 1 and kind is Streams.NONE:
-            return f"{route.runtime}:{route.device} takes one call at a time, so --streams {setting} was left out."
+            return f"{route.runtime}:{route.device} takes one inference at a time, so --streams {setting} was left out."
         route = replace(route, streams=setting, threads=1 if kind is Streams.THREADS else route.threads)
     job = group.job(str(row), candidate.variant, route)
     job["cores"] = context.cores[: job["threads"]] if job["pinned"] else []

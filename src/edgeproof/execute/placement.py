@@ -10,7 +10,7 @@ from edgeproof.checks.placement import Step, summarize, with_merged
 from edgeproof.execute.group import PreparedGroup
 from edgeproof.formats.compiled import target_on
 from edgeproof.planning import routes
-from edgeproof.schema.performance import EngineLayer, Placement
+from edgeproof.schema.performance import EngineLayer, HostWork, Placement
 from edgeproof.schema.plan import Route
 from edgeproof.schema.record import Counted
 from edgeproof.worker.messages import Counters, OutputsEvent
@@ -76,4 +76,5 @@ def counted(row: int, route: Route, calls: Sequence[Counters]) -> Counted:
     """Return the event that sums an engine's counters over these inferences."""
     layers = summed(msgspec.convert([layer for call in calls for layer in call["layers"]], list[EngineLayer]))
     clock = float(route.options.get("clock", DEFAULT_CLOCK_MHZ)) if routes.device_of(route).simulated else None
-    return Counted(row, len(calls), calls[0]["macs"], clock, layers, declined_in(calls[0]))
+    host = HostWork(*(sum(call["host"][name] for call in calls) for name in HostWork.__struct_fields__))
+    return Counted(row, len(calls), calls[0]["macs"], clock, layers, declined_in(calls[0]), host)

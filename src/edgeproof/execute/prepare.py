@@ -99,7 +99,7 @@ class Assembly:
         axes = (axis for k, model in enumerate(models) for axis in batch_axes(model.inputs, feed.shapes(k)))
         if self.plan.loads.batch and not self.among_others and all(axis is None for axis in axes):
             raise Refusal(
-                f"--batch sweeps an open batch size, and that of {baseline} is fixed.",
+                f"--batch sweeps a dynamic batch size, and that of {baseline} is fixed.",
                 "Export the model with a dynamic first axis, or measure throughput with --streams.",
             )
 

@@ -2,15 +2,14 @@
 
 import hashlib
 import io
+import shutil
 import sqlite3
 import time
-import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from edgeproof.schema.plan import Route
 from edgeproof.worker import machine
 
 FILE = "references.sqlite"
+SEAL_BYTES = 32
 MOST_BYTES, LARGEST_ENTRY = 2**30, 4 * 2**20
 # Below this many MACs or parameters, an inference is about as quick as a lookup.
 LEAST_WORK = 10**7
@@ -60,6 +60,8 @@ def keys_of(model: Model, route: Route, calls: Sequence[Sequence[Array]]) -> lis
 def _database() -> Iterator[sqlite3.Connection]:
     path = folder() / FILE
     path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_dir():
+        shutil.rmtree(path)
     try:
         with closing(sqlite3.connect(path, timeout=2)) as database, database:
             database.execute("PRAGMA synchronous = OFF")
@@ -71,15 +73,20 @@ def _database() -> Iterator[sqlite3.Connection]:
         raise
 
 
+def _sealed(key: bytes, archive: bytes) -> bytes:
+    """Put a hash first. An archive's own checksums miss damage to its list of files, or to an array's shape."""
+    return hashlib.sha256(key + archive).digest() + archive
+
+
 def recall(keys: Sequence[bytes]) -> dict[bytes, list[Array]]:
     """Return the outputs that are kept, by key. What cannot be read is left out, and so is computed again."""
     found = {}
     with suppress(sqlite3.Error, OSError), _database() as database:
         for key in keys:
             for (packed,) in database.execute("SELECT outputs FROM kept WHERE key = ?", [key]):
-                # The archive has checksums, and names its own key.
-                with suppress(zipfile.BadZipFile, ValueError, KeyError, EOFError), np.load(io.BytesIO(packed)) as kept:
-                    found[key] = [kept[f"{key.hex()}-{k}"] for k in range(len(kept.files))]
+                if isinstance(packed, bytes) and packed == _sealed(key, archive := packed[SEAL_BYTES:]):
+                    with np.load(io.BytesIO(archive)) as kept:
+                        found[key] = list(kept.values())
         database.executemany("UPDATE kept SET used = ? WHERE key = ?", [(time.time(), key) for key in found])
     return found
 
@@ -89,10 +96,9 @@ def keep(outputs: Iterable[tuple[bytes, list[Array]]]) -> None:
     with suppress(sqlite3.Error, OSError), _database() as database:
         for key, values in outputs:
             if sum(each.nbytes for each in values) <= LARGEST_ENTRY and not any(v.dtype.hasobject for v in values):
-                packed = io.BytesIO()
-                named: dict[str, Any] = {f"{key.hex()}-{k}": each for k, each in enumerate(values)}
-                np.savez(packed, **named)
-                database.execute("REPLACE INTO kept VALUES (?, ?, ?)", [key, time.time(), packed.getvalue()])
+                np.savez(archive := io.BytesIO(), *values)
+                entry = [key, time.time(), _sealed(key, archive.getvalue())]
+                database.execute("REPLACE INTO kept VALUES (?, ?, ?)", entry)
         if (folder() / FILE).stat().st_size > MOST_BYTES:
             database.execute(
                 "DELETE FROM kept WHERE key IN (SELECT key FROM"

@@ -88,7 +88,7 @@ def first_task(context: Context, variant: int, evidence: Evidence) -> Task:
             raise
         context.note(None, Note("limits-unused", refusal.problem))
     how = f"from {task.stated.source}" if task is stated else "by the labels" if named else "guessed"
-    return _recorded(context, variant, task, "as given" if _named_task(context) else how)
+    return _recorded(context, variant, task, _naming_flag(context) or how)
 
 
 def _stated_task(evidence: Evidence, stated: Stated) -> Task | None:
@@ -156,6 +156,14 @@ def _named_task(context: Context) -> str | None:
     if checking.joints or checking.columns:
         return "keypoints"
     return "tensor" if checking.metric and not context.group.labels.tasks else None
+
+
+def _naming_flag(context: Context) -> str:
+    """Return how the user chose the task, or "" if they did not."""
+    checking = context.group.plan.checking
+    if checking.task or not _named_task(context):
+        return "as given" if checking.task else ""
+    return "by --joints" if checking.joints else "by --columns" if checking.columns else "judged by --metric"
 
 
 def require_limits_of(task: str, limits: Mapping[str, float]) -> None:

@@ -76,11 +76,18 @@ class _Header:
                 raise ValueError(f"its version is {version}, where 2 and 3 in little-endian are known")
             self.values = {self._text(): self._value(*self._numbers("I")) for _ in range(keys)}
             placed = [self._weight() for _ in range(tensors)]
-            alignment = self.values.get("general.alignment") or 32
+            alignment = self.count("general.alignment") or 32
             start = -(-self._at // alignment) * alignment
             if any(start + offset + each.bytes > len(self._data) for each, offset in placed):
                 raise ValueError("it ends before its last tensor")
         self.weights = [each for each, _ in placed]
+
+    def count(self, key: str) -> int | None:
+        """Return a value that must be a count, or None if the file has none."""
+        value = self.values.get(key)
+        if value is not None and (type(value) is not int or value < 0):
+            raise ValueError(f"its {key} is {value!r:.40}, which is no count")
+        return value
 
     def _numbers(self, codes: str) -> tuple[Any, ...]:
         found = struct.unpack_from("<" + codes, self._data, self._at)
@@ -135,14 +142,14 @@ class GgufFormat(Format):
             sizes[each.type] += each.bytes
         details = Gguf(
             architecture=architecture,
-            generates=values.get(f"{architecture}.attention.causal", True) and "tokenizer.ggml.tokens" in values,
-            layers=values.get(f"{architecture}.block_count"),
-            context_length=values.get(f"{architecture}.context_length"),
+            generates=bool(values.get(f"{architecture}.attention.causal", True)) and "tokenizer.ggml.tokens" in values,
+            layers=header.count(f"{architecture}.block_count"),
+            context_length=header.count(f"{architecture}.context_length"),
             tokenizer="/".join(str(values[k]) for k in ("tokenizer.ggml.model", "tokenizer.ggml.pre") if k in values),
             tensor_types=[TensorType(t, sum(w.type == t for w in weights), size) for t, size in sizes.most_common()],
         )
-        classes = values.get("tokenizer.ggml.tokens")
-        tokens = Tensor("tokens", "tokens", "int32", (1, None), valid_range=classes and (0, classes - 1))
+        classes = header.count("tokenizer.ggml.tokens")
+        tokens = Tensor("tokens", "tokens", "int32", (1, None), valid_range=(0, classes - 1) if classes else None)
         logits = Tensor("logits", "logits", "float32", (1, None, classes))
         return Graph([tokens], [logits], _products(weights), sum(math.prod(w.shape) for w in weights), gguf=details)
 

@@ -118,7 +118,7 @@ def _read_head(path: Path) -> bytes:
     try:
         if path.is_dir():
             inside = sorted(p.name for p in path.iterdir() if p.suffix.lower() in suffixes())
-            fix = f"Name the file, such as {path / inside[0]}." if inside else "Pictures go after --inputs."
+            fix = f"Name the file, such as {path / inside[0]}." if inside else "Images go after --inputs."
             raise Refusal(f"{path} is a folder, not a model file.", fix)
         if not path.exists():
             beside = sorted(p.name for p in path.parent.glob("*") if p.suffix.lower() in suffixes())

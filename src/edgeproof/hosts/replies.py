@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from edgeproof.schema.performance import EngineLayer, Placement
+from edgeproof.schema.performance import EngineLayer, HostWork, Placement
 from edgeproof.schema.ranges import Count
 from edgeproof.schema.record import Block, Conditions, Driven, Loaded, Memory, SetEnded
 from edgeproof.schema.result import Machine
@@ -35,6 +35,7 @@ class _Failure(Struct):
 
 class _Counters(Struct):
     macs: Annotated[int, Meta(ge=1)]
+    host: HostWork
     layers: list[EngineLayer]
     declined: list[tuple[int, str, str]]
 
@@ -200,12 +201,12 @@ class Expected:
     def _check_large(self, reply: Message) -> None:
         job, found = self._jobs[self._key(reply)], _read(reply, _LargeOutputs)
         if found.number >= job.calls or len(found.outputs) != job.outputs:
-            raise Malformed(f"it does not hold the {job.outputs} outputs of a call that was asked for")
+            raise Malformed(f"it does not hold the {job.outputs} outputs of an inference that was asked for")
         self._ahead[reply["key"]].add(found.number)
 
     def _check_outputs(self, reply: Message, job: _Job) -> None:
         if "call" in reply and (type(reply["call"]) is not int or not 0 <= reply["call"] < job.calls):
-            raise Malformed("it names a call that was not asked for")
+            raise Malformed("it names an inference that was not asked for")
         if reply.get("event") == "failed" or "call" in reply:
             _read(reply, _Failure)
             if "outputs" in reply:
@@ -214,7 +215,7 @@ class Expected:
         calls, ahead = _read(reply, _Outputs).outputs, self._ahead[reply["key"]]
         counts = [job.outputs if call is None and k in ahead else len(call or ()) for k, call in enumerate(calls)]
         if counts != [job.outputs] * job.calls:
-            raise Malformed(f"it does not hold {job.outputs} outputs for each of {job.calls} calls")
+            raise Malformed(f"it does not hold {job.outputs} outputs for each of {job.calls} inferences")
         if job.placement:
             opened = _read(reply, _Opened)
             fields = opened.device | opened.placement
@@ -239,7 +240,7 @@ class Expected:
                 known = max(found.samples, default=0) < self._jobs[event["key"]].samples
                 named = found.depths if self._jobs[event["key"]].decodes else found.samples
                 if not known or len(named) != len(found.times_ns):
-                    raise Malformed("a block does not name the sample of each call")
+                    raise Malformed("a block does not name the sample of each inference")
             if isinstance(found, SetEnded):
                 _read(fields, _NEXT)
         else:

@@ -156,6 +156,6 @@ def _ssh_command() -> list[str]:
     except ValueError:
         raise Refusal(f"{SSH_SETTING} has an open quote.", "Set it to a command, such as: ssh -i KEY") from None
     if not shutil.which(words[0]):
-        fix = missing.programs("ssh") if words[0] == "ssh" else f"Mend {SSH_SETTING}, which names it."
+        fix = missing.programs("ssh") if words[0] == "ssh" else f"Fix {SSH_SETTING}, which names it."
         raise Refusal(f"There is no program {words[0]}, and a board is reached through it.", fix)
     return words

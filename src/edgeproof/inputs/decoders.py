@@ -22,6 +22,8 @@ ROLES = {
 }
 PAST = re.compile(r"past(_key_values)?(?=[._])")
 CONTEXT_KEYS = ("context_length", "max_position_embeddings", "n_positions")
+GENAI, CONFIG = "genai_config.json", "config.json"
+LARGEST_SIZE = 2**31 - 1
 
 
 def is_decoder(model: Model) -> bool:
@@ -54,16 +56,34 @@ def vocabulary_size(model: Model) -> int | None:
     return tokens.valid_range[1] + 1 if tokens.valid_range else (logits and logits.shape and logits.shape[-1]) or None
 
 
-def _settings(shipped: Shipped) -> dict[str, Any]:
-    genai = shipped.config("genai_config.json").get("model", {})
-    return {**shipped.config("config.json"), **genai, **genai.get("decoder", {})}
+def _stated_size(shipped: Shipped, *keys: str) -> int | None:
+    """Return the first of these sizes that the side files give. That of genai_config.json overrules config.json's."""
+    genai = _section(shipped.config(GENAI), "model")
+    places = ((GENAI, _section(genai, "decoder")), (GENAI, genai), (CONFIG, shipped.config(CONFIG)))
+    for key in keys:
+        for name, settings in places:
+            size = settings.get(key)
+            # Models without a limit write 0 or -1.
+            if size in (None, 0, -1):
+                continue
+            if type(size) is not int or not 0 < size <= LARGEST_SIZE:
+                raise Refusal(
+                    f"{shipped.file(name)} gives {key} as {size!r:.40}, which is no size.",
+                    "Correct it, or download the file again.",
+                )
+            return size
+    return None
+
+
+def _section(settings: dict[str, Any], key: str) -> dict[str, Any]:
+    found = settings.get(key)
+    return found if isinstance(found, dict) else {}
 
 
 def context_length(model: Model, shipped: Shipped) -> int | None:
     if model.gguf:
         return model.gguf.context_length
-    settings = _settings(shipped)
-    return next((settings[key] for key in CONTEXT_KEYS if isinstance(settings.get(key), int)), None)
+    return _stated_size(shipped, *CONTEXT_KEYS)
 
 
 def decoder_spec(model: Model, shipped: Shipped) -> DecoderSpec:
@@ -101,9 +121,10 @@ def _cache(past: Tensor, model: Model, shipped: Shipped) -> Cache:
 
 
 def _head_size(past: Tensor, model: Model, shipped: Shipped) -> int:
-    settings = _settings(shipped)
-    derived = settings.get("hidden_size", 0) // settings.get("num_attention_heads", 1)
-    if not (size := settings.get("head_size") or settings.get("head_dim") or derived):
+    size = _stated_size(shipped, "head_size", "head_dim")
+    if not size and (heads := _stated_size(shipped, "num_attention_heads")):
+        size = (_stated_size(shipped, "hidden_size") or 0) // heads
+    if not size:
         problem = f"{Path(model.path).name} does not say how large a head of {past.name} is."
         raise Refusal(problem, "Put its genai_config.json or config.json beside it.")
-    return int(size)
+    return size

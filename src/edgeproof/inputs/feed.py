@@ -113,7 +113,7 @@ class Feed:
         adapters = [adapter for each in self._adapters for _, adapter in each]
         if flagged and not any(a.normalization or a.swaps_channels for a in adapters):
             raise Refusal(
-                "--normalize, --mean, --std and --bgr are for pictures, and the model takes none.", "Leave them out."
+                "--normalize, --mean, --std and --bgr are for images, and the model takes none.", "Leave them out."
             )
         self.notes += [note for each in self._images.values() for note in each.notes]
         self.notes += self._caveats(adapters) + _without_effect(inputs, gatherer.kinds, preprocess is not None)
@@ -355,13 +355,13 @@ def _is_mask(slot: Slot) -> bool:
 def _may_take_images(slot: Slot) -> bool:
     """Return whether the slot has images, or has no samples and the layout for generated ones."""
     if slot.column.count:
-        return any(source.kind in ("picture", "frame") for source in slot.column.sources)
+        return any(source.kind in ("image", "frame") for source in slot.column.sources)
     named_otherwise = MASK.search(slot.name) or STATE.search(slot.name)
     return not named_otherwise and all(port.layout and "C" in port.layout.axes for port in slot.ports)
 
 
 def _without_effect(inputs: Inputs, kinds: set[str], preprocessed: bool) -> list[Note]:
-    framed = bool(kinds & {"picture", "video"}) and not preprocessed
+    framed = bool(kinds & {"image", "video"}) and not preprocessed
     unused = {
         "--frames": inputs.frames is not None and "video" not in kinds,
         "--roi": inputs.roi and not framed,

@@ -19,7 +19,7 @@ from edgeproof.plugins import UserFunction
 from edgeproof.schema.plan import Inputs
 
 SUFFIXES = {
-    **dict.fromkeys(images.SUFFIXES | video.SUFFIXES, "picture"),
+    **dict.fromkeys(images.SUFFIXES | video.SUFFIXES, "image"),
     **dict.fromkeys([".npy", ".npz", ".pb"], "array"),
     **dict.fromkeys(arrays.RAW_SUFFIXES, "raw"),
     **dict.fromkeys(audio.SUFFIXES, "sound"),
@@ -50,7 +50,7 @@ class Gatherer:
             raise Refusal("--preprocess has nothing to work on.", "Give --inputs too.")
         raw = Column()
         adders = {
-            "picture": self._add_image,
+            "image": self._add_image,
             "array": self._add_array,
             "raw": self._add_raw,
             "sound": self._add_audio,
@@ -67,7 +67,7 @@ class Gatherer:
             elif preprocess is None:
                 adders[kind](file, [named] if named else self.slots)
             else:
-                raw.add(self._image(file) if kind == "picture" else AnyFile(file))
+                raw.add(self._image(file) if kind == "image" else AnyFile(file))
         if preprocess:
             self._note(*Preprocessor(preprocess, raw, self.slots).attach())
         if self._texts:
@@ -135,13 +135,13 @@ class Gatherer:
         A folder counts as holding one kind of input, so label files and the like beside images are skipped.
         """
         kinds = {file: SUFFIXES.get(os.path.splitext(file)[1].lower(), "other") for file in files_in(place)}
-        first = ["picture"] if anything or self._image_slots(self.slots) else []
+        first = ["image"] if anything or self._image_slots(self.slots) else []
         texts = ["text"] if text.takes_text(self.slots) else []
         # Beside other inputs, a table holds their labels, and a JSON file describes them.
         has_lines = any(file.lower().endswith(".txt") for file in kinds)
-        likeliest = [*first, "array", *(texts if has_lines else []), "sound", "raw", *texts, "picture"]
+        likeliest = [*first, "array", *(texts if has_lines else []), "sound", "raw", *texts, "image"]
         present = set(kinds.values())
-        if anything and "picture" not in present:
+        if anything and "image" not in present:
             wanted = present
         elif place.is_dir():
             wanted = {next((kind for kind in likeliest if kind in present), "")}
@@ -167,7 +167,7 @@ class Gatherer:
 
     def _image(self, file: str) -> images.ImageFile | video.VideoFile:
         is_video = os.path.splitext(file)[1].lower() in video.SUFFIXES
-        self.kinds.add("video" if is_video else "picture")
+        self.kinds.add("video" if is_video else "image")
         return video.VideoFile(file, self.inputs.frames) if is_video else images.ImageFile(file)
 
     def _is_soundtrack(self, file: str, choices: list[Slot]) -> bool:
@@ -191,7 +191,7 @@ class Gatherer:
     def _add_image(self, file: str, choices: list[Slot]) -> None:
         takers = self._image_slots(choices)
         if not takers:
-            raise self._takes_none(file, "a picture", choices)
+            raise self._takes_none(file, "an image", choices)
         slot, source = max(takers, key=lambda slot: len(slot.baseline.shape or ())), self._image(file)
         slot.column.add(source)
 

@@ -28,7 +28,7 @@ TURNED = (5, 6, 7, 8)
 class ImageFile:
     path: str
     count = 1
-    kind = "picture"
+    kind = "image"
 
     def name(self, index: int) -> str:
         return self.path
@@ -87,10 +87,10 @@ def opened(path: str) -> Iterator[Image.Image]:
         if isinstance(error, UnidentifiedImageError):
             with Path(path).open("rb") as file:
                 head = file.read(30)
-            cause = "it is a Git LFS pointer" if b"git-lfs" in head else "it is no picture" if head else "it is empty"
+            cause = "it is a Git LFS pointer" if b"git-lfs" in head else "it is no image" if head else "it is empty"
         else:
             cause = getattr(error, "strerror", None) or str(error)
-        raise NotAnImage(f"Cannot read the picture {path}: {cause}.", "Replace or remove it.") from None
+        raise NotAnImage(f"Cannot read the image {path}: {cause}.", "Replace or remove it.") from None
 
 
 def _open(path: str) -> Image.Image:

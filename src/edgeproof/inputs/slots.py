@@ -253,7 +253,7 @@ class Slot:
             if self.baseline.order_to(port) is None:
                 raise Refusal(
                     f"{source} fits {self.baseline.model.path}, but {port.model.path} takes {port.tensor.shape_text}.",
-                    "Only pictures can be resized for each variant.",
+                    "Only images can be resized for each variant.",
                 )
         self._sampled = True
 
@@ -354,7 +354,7 @@ def _apply_shape(slots: list[Slot], name: str, shape: tuple[int, ...]) -> None:
         raise Refusal(
             f"--shape {shape_text(shape)} does not fit the input {slot.name}, "
             f"which is {slot.baseline.tensor.shape_text} in {slot.baseline.model.path}.",
-            "Only open sizes can be chosen; repeat the fixed ones.",
+            "Only dynamic dimensions can be chosen; repeat the fixed ones.",
         )
     for port in slot.ports:
         port.shape = port.tensor.shape

@@ -3,10 +3,11 @@
 import json
 import os
 import re
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,12 +18,12 @@ from edgeproof.inputs.shipped import Shipped
 from edgeproof.inputs.slots import Array
 from edgeproof.plugins import require_extra
 from edgeproof.textfile import read_text
-from edgeproof.worker import missing
 
 MOST_MIB = 256
 DESCRIPTIONS = ("tokenizer.json", "vocab.txt")
 SETTINGS, MODEL_SETTINGS, ADDED = "tokenizer_config.json", "config.json", "added_tokens.json"
 USUAL_LIMIT = 512
+LARGEST_ID = 2**23
 # transformers writes 1e30 for a limit that it does not know.
 NO_LIMIT = 10**9
 # These number their positions from the one after the padding token's id.
@@ -82,14 +83,48 @@ def _is_word_list(file: Path) -> bool:
     return file.suffix.lower() == ".txt"
 
 
+class _Fit(NamedTuple):
+    length: int
+    pad_id: int
+    # The end at which a longer text is cut.
+    direction: str
+
+
+class _Encoder:
+    def __init__(self, library: Any, description: str) -> None:
+        self._library, self.tokenizer = library, library.Tokenizer.from_str(description).compile()
+
+    def encode(self, texts: Sequence[str], special: bool, fit: _Fit | None) -> Any:
+        return self.tokenizer.encode(
+            texts[0] if len(texts) == 1 else tuple(texts),
+            add_special_tokens=special,
+            padding=fit and self._library.Padding(length=fit.length, pad_id=fit.pad_id),
+            truncation=fit and self._library.Truncation(fit.length, direction=fit.direction),
+        )
+
+
+class _EncoderBeforeVersion1:
+    """For the versions of tokenizers that transformers requires. They keep padding and truncation as state."""
+
+    def __init__(self, library: Any, description: str) -> None:
+        self.tokenizer, self._lock = library.Tokenizer.from_str(description), threading.Lock()
+
+    def encode(self, texts: Sequence[str], special: bool, fit: _Fit | None) -> Any:
+        with self._lock:
+            self.tokenizer.no_padding()
+            self.tokenizer.no_truncation()
+            if fit and fit.length >= self.tokenizer.num_special_tokens_to_add(len(texts) > 1):
+                self.tokenizer.enable_padding(length=fit.length, pad_id=fit.pad_id)
+                self.tokenizer.enable_truncation(fit.length, direction=fit.direction)
+            return self.tokenizer.encode(*texts, add_special_tokens=special)
+
+
 class Tokenizer:
     """Turns a text, or a pair of texts, into what the model takes. It pads and truncates only when asked to."""
 
     def __init__(self, named: str | None, shipped: Shipped) -> None:
         source, self.file = _locate(named, shipped)
-        self._library = require_extra("tokenizers", "text", "Reading text")
-        if not hasattr(self._library, "CompiledTokenizer"):
-            raise Refusal("Reading text needs tokenizers 1.0 or newer.", missing.packages("tokenizers", upgrade=True))
+        library = require_extra("tokenizers", "text", "Reading text")
         own = Shipped(source, shipped.progress)
         settings, model = own.config(SETTINGS), shipped.config(MODEL_SETTINGS) or own.config(MODEL_SETTINGS)
         self.first_position = _first_position(model)
@@ -102,37 +137,37 @@ class Tokenizer:
                 description = _word_piece(self.file, text, settings, model, added)
             else:
                 description = json.loads(text)
+            _require_small_ids(description)
             _apply(settings, description)
-            described = self._library.Tokenizer.from_str(json.dumps(description))
-            self._compiled = described.compile()
+            kind = _Encoder if hasattr(library, "CompiledTokenizer") else _EncoderBeforeVersion1
+            self._encoder = kind(library, json.dumps(description))
         except Refusal:
             raise
         except Exception as error:  # The library raises nothing narrower.
             raise self._refusal(error) from None
         fillers = (_token(settings.get("pad_token")), "<pad>", "[PAD]", _token(settings.get("eos_token")))
-        known = (self._compiled.token_to_id(each) for each in fillers if each)
-        self._pad = described.padding.pad_id if described.padding else next((k for k in known if k is not None), 0)
+        known = (self._encoder.tokenizer.token_to_id(each) for each in fillers if each)
+        stated = (description.get("padding") or {}).get("pad_id")
+        self._pad = next((k for k in (stated, *known) if k is not None), 0)
 
     def _refusal(self, error: Exception) -> Refusal:
         return Refusal(f"{self.file} is not a tokenizer for this text: {error}.", "Give the model's tokenizer.json.")
 
-    def _encode(self, texts: Sequence[str], **options: object) -> Any:
+    def _encode(self, texts: Sequence[str], special: bool, fit: _Fit | None) -> Any:
         try:
-            return self._compiled.encode(texts[0] if len(texts) == 1 else tuple(texts), **options)
+            return self._encoder.encode(texts, special, fit)
         except Exception as error:
             raise self._refusal(error) from None
 
     def ids(self, *texts: str, special: bool = True) -> list[int]:
-        return list(self._encode(texts, add_special_tokens=special, padding=None, truncation=None).ids)
+        return list(self._encode(texts, special, None).ids)
 
     def text(self, ids: Sequence[int]) -> str:
-        return str(self._compiled.decode(list(ids), skip_special_tokens=False))
+        return str(self._encoder.tokenizer.decode(list(ids), skip_special_tokens=False))
 
     def fitted(self, texts: Sequence[str], length: int) -> dict[str, Array]:
         """Return each part of the encoding, padded or truncated to this length."""
-        padding = self._library.Padding(length=length, pad_id=self._pad)
-        truncation = self._library.Truncation(length, direction="left" if self.cuts_start else "right")
-        encoding = self._encode(texts, padding=padding, truncation=truncation)
+        encoding = self._encode(texts, True, _Fit(length, self._pad, "left" if self.cuts_start else "right"))
         parts = {part: np.array(getattr(encoding, part)) for part in ("ids", "attention_mask", "type_ids")}
         if len(parts["ids"]) != length:
             raise Refusal(f"{length} tokens leave no room for text beside the special ones.", "Check --shape.")
@@ -174,6 +209,16 @@ def _limit(settings: Settings, model: Settings) -> tuple[int, str]:
         if isinstance(size, int | float) and offset < size < NO_LIMIT
     ]
     return min(limits, key=lambda each: each[0], default=(USUAL_LIMIT, "the usual limit, as the model states none"))
+
+
+def _require_small_ids(description: Settings) -> None:
+    """The library makes a table as long as the largest id, and ends the whole process if that does not fit."""
+    vocabulary = description["model"].get("vocab") if isinstance(description.get("model"), dict) else None
+    ids = list(vocabulary.values()) if isinstance(vocabulary, dict) else []
+    ids += [token.get("id") for token in description.get("added_tokens") or ()]
+    largest = max((each for each in ids if isinstance(each, int)), default=0)
+    if largest > LARGEST_ID:
+        raise ValueError(f"it gives a token the id {largest}, which is beyond any vocabulary")
 
 
 def _apply(settings: Settings, description: Settings) -> None:

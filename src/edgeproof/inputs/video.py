@@ -27,7 +27,7 @@ def _reading(path: str) -> Iterator[None]:
     try:
         yield
     except (av.FFmpegError, OSError, IndexError) as error:
-        cause = "it has no picture track" if isinstance(error, IndexError) else getattr(error, "strerror", error)
+        cause = "it has no video track" if isinstance(error, IndexError) else getattr(error, "strerror", error)
         raise Refusal(f"Cannot read the video {path}: {cause}.", "Check that it plays, or convert it to MP4.") from None
 
 

@@ -53,7 +53,7 @@ def timing_of(runs: int | None, rounds: object, timing: Timing) -> Timing:
         raise Refusal(f"--rounds cannot be {str(rounds)[:80]!r}.", str(error)) from None
     runs = DEFAULT_RUNS if runs is None else runs
     if runs < 2 or runs * count > MOST_CALLS:
-        fix = f"A round has a first call and a tail: give at least 2, and at most {MOST_CALLS:,} over all rounds."
+        fix = f"A round has a first inference and a tail: give at least 2, and at most {MOST_CALLS:,} over all rounds."
         raise Refusal(f"--runs cannot be {runs}.", fix)
     return replace(timing, rounds=count, runs=runs, warmup=0)
 

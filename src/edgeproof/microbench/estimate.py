@@ -52,7 +52,9 @@ def _require_layers(model: Model) -> None:
     if model.format not in ("tflite", "onnx"):
         raise Refusal(f"There is no estimate for {format_of(model).title}.", "Give the TFLite or ONNX file.")
     if model.format == "tflite" and any(None in (tensor.shape or ())[1:] for tensor in model.inputs):
-        raise Refusal(f"{model.path} has open sizes, and an estimate needs fixed ones.", "Convert it with fixed sizes.")
+        raise Refusal(
+            f"{model.path} has dynamic dimensions, and an estimate needs fixed ones.", "Convert it with fixed sizes."
+        )
 
 
 def _unmeasured(model: Model, device: Device) -> list[str]:

@@ -30,7 +30,7 @@ def kinds(devices: Sequence[Device]) -> list[str]:
 
 def overheads(devices: Sequence[Device]) -> list[list[str]]:
     metrics = {
-        "call, ms": [each.call_ms for each in devices],
+        "inference, ms": [each.call_ms for each in devices],
         "transfer, MB/s": [each.transfer_mb_s for each in devices],
         "layer, µs": [each.layer_us for each in devices],
         "memory, GB/s": [each.memory_gb_s for each in devices],

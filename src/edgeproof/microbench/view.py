@@ -35,7 +35,7 @@ TEMPLATES, TITLE = Path(__file__).with_name("templates"), "Micro-benchmarks"
 
 def headline(result: Result) -> str:
     count = len(result.groups)
-    return f"{count} {plural('micro-network', count)} on {cells.machine(result.machine)}: median ms a call"
+    return f"{count} {plural('micro-network', count)} on {cells.machine(result.machine)}: median ms per inference"
 
 
 def _columns(result: Result) -> dict[tuple[str, str, int], dict[int, Row]]:
@@ -126,7 +126,7 @@ def method(result: Result) -> str:
         else "Timed by the full method, in sets of fresh processes; the CSV and JSON exports have the intervals."
     )
     if micro.rounds:
-        text += f" The calls of the {micro.rounds} {plural('round', micro.rounds)} are in {FOLDER}/."
+        text += f" The inferences of the {micro.rounds} {plural('round', micro.rounds)} are in {FOLDER}/."
     text += f" Each row is checked against the same file on other kernels, on {samples[0]} generated "
     return text + plural("sample", samples[0]) + (f" ({samples[-1]} above 1 GMAC)" if len(samples) > 1 else "") + "."
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from edgeproof.errors import Refusal, suggest
+from edgeproof.errors import Refusal, require_version, suggest
 from edgeproof.hosts.ssh import read_address
 from edgeproof.planning import routes
 from edgeproof.planning.plan_file import parse_toml
@@ -34,8 +34,7 @@ class Entry(NamedTuple):
 
 def read_hosts(path: str) -> list[Entry]:
     written = parse_toml(path)
-    if str(written.get("version", VERSION)) != str(VERSION):
-        raise Refusal(f"{path} is not of version {VERSION}, which is what this edgeproof reads.", "Upgrade edgeproof.")
+    require_version(path, written.get("version", VERSION), VERSION)
     tables = _keys(written, ["version", "host"], path).get("host")
     tables = [tables] if isinstance(tables, dict) else tables
     if not isinstance(tables, list) or not tables or not all(isinstance(table, dict) for table in tables):

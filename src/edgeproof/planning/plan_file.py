@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgeproof.errors import Refusal, suggest
+from edgeproof.errors import Refusal, require_version, suggest
 from edgeproof.formats.downloads.cache import is_remote
 from edgeproof.inputs import normalization
 from edgeproof.planning import routes
@@ -65,8 +65,7 @@ class PlannedModel:
 
 def read_plan(path: str) -> list[PlannedModel]:
     top = _keys(parse_toml(path), ("version", "model", "catalog"), path)
-    if top.pop("version", VERSION) != VERSION:
-        raise Refusal(f"{path} is not of version {VERSION}, which is what this edgeproof reads.", "Upgrade edgeproof.")
+    require_version(path, top.pop("version", VERSION), VERSION)
     given = top.pop("model", [])
     tables = [given] if isinstance(given, dict) else given
     if not isinstance(tables, list) or not tables or not all(isinstance(table, dict) for table in tables):

@@ -9,6 +9,7 @@ from pathlib import PurePath
 from rich.cells import cell_len, chop_cells
 from rich.text import Text
 
+from edgeproof.analysis.naming import brief_routes
 from edgeproof.checks import cost
 from edgeproof.errors import plural
 from edgeproof.schema.performance import Placement, Speedup
@@ -86,7 +87,9 @@ def placement(value: Placement) -> str:
 def outcome(row: Row) -> str:
     if row.variant is None:
         return "FAIL" if row.verdict == "fail" else "skipped"
-    return row.status if row.status != "ok" else "FAIL" if row.verdict == "fail" else row.verdict
+    if row.verdict == "fail" and row.status in ("ok", "interrupted"):  # Stopping a run undoes no failed check.
+        return "FAIL"
+    return row.verdict if row.status == "ok" else row.status
 
 
 def machine(value: Machine) -> str:
@@ -124,7 +127,7 @@ def headline(result: Result, group: Group) -> str:
     threads = shared_threads(rows_of(result, group))
     words = [
         group.data,
-        group.task and f"task {group.task}",
+        group.task and f"task {group.task}" + (" (guessed)" if group.task_note.startswith("guessed") else ""),
         threads and f"{threads} thread{'s' if threads != '1' else ''}",
     ]
     return f"{group.name}: {', '.join(filter(None, words))}, on {host(group)}"
@@ -142,6 +145,7 @@ def numbers(rows: Sequence[int]) -> str:
 
 HEADINGS = ("#", "variant", "route", "p50", "p95", "FPS", "speed-up", "load", "first", "memory", "placement", "verdict")
 UNITS = ("", "", "", "ms", "ms", "", "95% interval", "ms", "ms", "MB", "", "")
+UNTIMED = ("#", "variant", "route", "placement", "verdict")
 NUMERIC = tuple(map(HEADINGS.index, ("#", "p50", "p95", "FPS", "load", "first", "memory")))
 
 # A language model's, which has its numbers in the same columns.
@@ -180,14 +184,28 @@ def headings(result: Result, group: Group) -> tuple[tuple[str, ...], tuple[str, 
     return (*HEADINGS, f"{cost.METRIC_NAMES.get(metric, metric)} lost"), (*UNITS, "pts (max)")
 
 
+def untimed_columns(names: Sequence[str]) -> list[int]:
+    """Return the places of the main table's columns that hold no time."""
+    return [k for k, name in enumerate(names) if name in UNTIMED or k >= len(HEADINGS)]
+
+
+def untimed_table(result: Result, group: Group) -> list[list[str]]:
+    """Return the main table, with its headings, less the columns of times."""
+    names, units = headings(result, group)
+    kept = untimed_columns(names)
+    top = [f"{name}, {unit}" if unit else name for name, unit in zip(names, units, strict=True)]
+    return [[line[k] for k in kept] for line in (top, *table(result, group))]
+
+
 def table(result: Result, group: Group) -> list[list[str]]:
     rows = rows_of(result, group)
     threads, width = shared_threads(rows), len(headings(result, group)[0])
+    routes = dict(zip(rows, brief_routes([row.route for row in rows.values()]), strict=True))
     return [
         [
             str(number),
             PurePath(row.model).name if row.variant is None else group.variants[row.variant].label,
-            row.route.replace(f",threads={threads}", "", 1) if threads else row.route,
+            routes[number].replace(f",threads={threads}", "", 1) if threads else routes[number],
             *_speeds(row),
             speedup(row.speedup),
             figure(row.load_ms, 2),

@@ -21,8 +21,9 @@ PARTS = {
 }
 
 
-def model_lines(model: Model) -> Iterator[Text]:
-    yield from paragraph(model.path, "bold")
+def model_lines(model: Model, source: str = "") -> Iterator[Text]:
+    """Describe a model. `source` is what the user typed, which says more than the path of a download in the cache."""
+    yield from paragraph(source or model.path, "bold")
     facts = [
         ("format", f"{format_of(model).title}, {cells.file_size(model.bytes)}"),
         ("precision", model.precision),
@@ -41,7 +42,7 @@ def model_lines(model: Model) -> Iterator[Text]:
             ("tensors", ", ".join(f"{t.count} {t.type} ({cells.file_size(t.bytes)})" for t in gguf.tensor_types)),
         ]
     if model.stateful:
-        facts.append(("state", "kept between calls"))
+        facts.append(("state", "kept between inferences"))
     if model.compiled_for:
         facts.append(("compiled for", f"an {model.compiled_for}"))
     elif model.xmodel:
@@ -84,7 +85,9 @@ def _why_no_macs(model: Model) -> str:
         return ": the format hides its operators"
     still_open = any(tensor.shape is None or None in tensor.shape[1:] for tensor in model.inputs)
     hint = "; give them with --shape" if model.format == "onnx" else ""
-    return f": input sizes are open{hint}" if still_open else ": some depend on branches, loops or unknown sizes"
+    return (
+        f": input dimensions are dynamic{hint}" if still_open else ": some depend on branches, loops or unknown sizes"
+    )
 
 
 def _details(tensor: Tensor) -> str:
@@ -154,7 +157,10 @@ def _logged_operators(log: CompilerLog) -> Iterator[Text]:
 def log_lines(log: CompilerLog) -> Iterator[Text]:
     yield from paragraph(log.path + (f": Edge TPU compiler {log.compiler}" if log.compiler else ""), "bold")
     yield from columns([(describe(log.placement, "takes", most_types=100),)], indent=2)
-    sizes = (("parameters cached on the chip", log.cached_bytes), ("parameters streamed each call", log.streamed_bytes))
+    sizes = (
+        ("parameters cached on the chip", log.cached_bytes),
+        ("parameters streamed per inference", log.streamed_bytes),
+    )
     yield from columns([(name, cells.file_size(size)) for name, size in sizes if size is not None], indent=2)
     yield from _logged_operators(log)
 

@@ -69,6 +69,7 @@ def _group(result: Result, group: Group) -> Iterator[str]:
         yield from ("", f"### {sections.REAL_TIME}", "", *(f"- Row {number}: {text}" for number, text in factors))
     if engines := tables.engines(result, group):
         yield from ("", f"### {tables.TITLE}", *markdown_table(tables.engine_table(result, group)))
+        yield from ("", f"{tables.HOST_TITLE}:", *markdown_table(tables.host_table(result, group)))
     for number, each in engines.items():
         yield from ("", f"Where row {number}'s cycles go:", *markdown_table(tables.layer_table(each)))
     for title, table in tables.load_tables(cells.rows_of(result, group)).items():

@@ -1,11 +1,14 @@
 """What is said around a result's table: checks, changed answers, layers, files and notes, for every format."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import PurePath
+from typing import Literal, NamedTuple
 
+from edgeproof.analysis.naming import brief_route
 from edgeproof.checks.cost_check import ESTIMATED
-from edgeproof.notes import Note
+from edgeproof.errors import plural
+from edgeproof.notes import BY_SUBJECT, CODES, Note
 from edgeproof.render.cells import (
     BARS,
     NOTHING,
@@ -18,7 +21,7 @@ from edgeproof.render.cells import (
     title,
     variant_summary,
 )
-from edgeproof.schema.result import ChangedAnswer, Check, Checks, Divergence, Group, Result
+from edgeproof.schema.result import ChangedAnswer, Check, Checks, Divergence, Group, Result, Row
 
 BAR_LEVELS_DB = (60, 40, 30, 20, 15, 10, 5)
 REAL_TIME = "Real-time factor: the time taken over the audio's length; below 1 keeps up"
@@ -55,11 +58,11 @@ def _check_heading(name: str, check: Check) -> str:
         return "Accuracy: estimated without labels"
     return {
         "runtime": f"Runtime: against {check.against}",
-        "precision": f"Precision: the file against {check.against}",
+        "precision": f"File: against {check.against}",
         "overall": f"Overall: the candidate against {check.against}, by the limits",
         "accuracy": f"Accuracy: on {check.samples:,} labelled samples",
         "offload": "Offload: by --require-offload",
-        "timed": f"Timed calls: against {check.against}",
+        "timed": f"Timed inferences: against {check.against}",
         "tokenizer": f"Tokenizer: against {check.against}",
         "drift": f"Drift: along the recording, against {check.against}",
     }[name]
@@ -176,7 +179,7 @@ def summary(result: Result) -> list[list[str]]:
         else:
             row, word = result.rows[group.best], "tie" if group.tied and result.rows[group.best].speedup.low else "pass"
             label = group.variants[row.variant or 0].label
-            best = [label, short_route(row.route), figure(row.latency_ms.p50), speedup(row.speedup)]
+            best = [label, short_route(brief_route(row.route)), figure(row.latency_ms.p50), speedup(row.speedup)]
         lines.append([title(group), *best, f"{passed}/{len(rows)}", str(failed), word])
     return lines
 
@@ -190,3 +193,118 @@ def note_lines(result: Result, group: Group) -> list[tuple[str, Note]]:
             if note not in group.notes and note.message not in said:
                 about[note].append(number)
     return [(numbers(tuple(rows)), note) for note, rows in about.items()] + [("all", note) for note in group.notes]
+
+
+# What a reader must not miss: why a row does not pass, and the notes that change what to do.
+
+DIAGNOSES = BY_SUBJECT["The cause of a wrong answer"]
+# Of a CPU's own delegate, this much of the MACs is no reason to act.
+ENOUGH_OFFLOADED = 0.9
+VARYING_TIME = "time-depends-on-input"
+
+
+class Finding(NamedTuple):
+    """`rows` count from 1, and are empty for the whole group. A cause's `code` is a status, or a check's name."""
+
+    rows: tuple[int, ...]
+    kind: Literal["cause", "note"]
+    text: str
+    code: str
+
+
+def findings(result: Result, group: Group) -> list[Finding]:
+    """Return the cause and fix of each row that does not pass, and then the notes to act on. Each is said once."""
+    about: dict[Finding, list[int]] = defaultdict(list)
+    rows = rows_of(result, group)
+    for number, row in rows.items():
+        if cause := _cause(row, group):
+            about[cause].append(number)
+    causes = " ".join(each.text for each in about)
+    # That the time depends on the input is the model's doing, so one row's range will do: the best's, or the first.
+    varying = [number for number, row in rows.items() if any(note.code == VARYING_TIME for note in row.notes)]
+    telling = min(varying, key=lambda number: number - 1 != group.best, default=None)
+    for number, row in rows.items():
+        for note in (note for note in row.notes if note.code != VARYING_TIME or number == telling):
+            if note not in group.notes and note.message not in causes and _matters(note, row):
+                about[Finding((), "note", note.message, note.code)].append(number)
+    everywhere = [Finding((), "note", note.message, note.code) for note in group.notes if _matters(note, None)]
+    return [each._replace(rows=tuple(numbers)) for each, numbers in about.items()] + everywhere
+
+
+def beyond_the_advice(result: Result, group: Group) -> list[Finding]:
+    """Return the findings without what the group's advice has just said."""
+    return [each for each in findings(result, group) if each.text not in group.advice]
+
+
+def finding_line(result: Result, finding: Finding) -> tuple[str, str, str]:
+    """Return a finding's rows, their outcome or "note", and its text."""
+    word = outcome(result.rows[finding.rows[0] - 1]) if finding.kind == "cause" else "note"
+    return numbers(finding.rows) or "all", word, finding.text
+
+
+def accuracy_line(rows: Mapping[int, Row]) -> str:
+    """Return each row's main metric on the labels, or "" without labels."""
+    about: dict[str, list[int]] = defaultdict(list)
+    scored = {number: row.accuracy for number, row in rows.items() if row.accuracy}
+    for number, each in scored.items():
+        about[each.as_text(each.main)].append(number)
+    if not scored:
+        return ""
+    first = next(iter(scored.values()))
+    values = "; ".join(f"{text} in {plural('row', len(alike))} {numbers(alike)}" for text, alike in about.items())
+    return f"{first.title} on {first.samples:,} labelled samples: {values}."
+
+
+def _matters(note: Note, row: Row | None) -> bool:
+    if note.code == "partial-offload" and row:
+        placement, share = row.placement, row.placement.mac_share
+        if placement.accelerator:
+            return share != 1 or (placement.partitions or 0) > 1
+        return share is not None and share < ENOUGH_OFFLOADED
+    return note.code not in CODES or CODES[note.code].weight == "act"
+
+
+def _cause(row: Row, group: Group) -> Finding | None:
+    if row.status not in ("ok", "interrupted"):
+        return Finding((), "cause", row.notes[0].message if row.notes else row.status, row.status)
+    deciding = [(name, check) for name, check in row.checks.made.items() if check.verdict == row.verdict != "pass"]
+    if not deciding:
+        return None
+    if row.verdict == "unchecked":  # The last check says best how much data it takes.
+        name, check = next((each for each in reversed(deciding) if each[1].reason), deciding[0])
+        return Finding((), "cause", check.reason or f"It could not be checked: {check.summary}.", name)
+    name, check = deciding[0]
+    diagnoses = [note for note in row.notes if note.code in DIAGNOSES and note.code != "not-located"]
+    sentences = [_what_is_wrong(name, check), *(note.message for note in diagnoses)]
+    has_fix = any(DIAGNOSES[note.code].weight == "act" for note in diagnoses)
+    return Finding((), "cause", " ".join(filter(None, [*sentences, "" if has_fix else _fix(name, row, group)])), name)
+
+
+def _what_is_wrong(name: str, check: Check) -> str:
+    lead = {
+        "runtime": f"On this route it differs from {check.against}",
+        "precision": f"The file differs from {check.against}",
+        "overall": f"It differs from {check.against}",
+        "accuracy": "It loses too much",
+        "tokenizer": f"Its tokenizer differs from {check.against}",
+    }.get(name)
+    if lead is None:
+        return check.reason or f"{check.summary[:1].upper()}{check.summary[1:]}."
+    # These rules only repeat what the lead and the metrics say.
+    reason = "" if check.rule in ("answers-differ", "values-far-off") else check.reason
+    return f"{lead}: {check.summary}. {reason}".strip() if check.summary else f"{lead}. {reason}".strip()
+
+
+def _fix(name: str, row: Row, group: Group) -> str:
+    if name in ("runtime", "timed"):
+        locatable = name == "runtime" and not row.divergence and not row.generation
+        return "Use the file on another route." + (" --locate names the first layer at fault." if locatable else "")
+    if name == "offload":
+        return "`edgeproof inspect` lists the operators; replace those that the device lacks."
+    if name == "tokenizer" or row.generation:
+        return "Convert it again from the same source" + ("." if name == "tokenizer" else ", with more bits.")
+    if not row.variant:
+        return ""
+    if group.variants[row.variant].precision == "fp32":
+        return "If it should be the same model, convert it again: `edgeproof convert` proves its files."
+    return "`edgeproof tune` on the float model looks for a file that loses less."

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from edgeproof.analysis.completion import RETRIED
 from edgeproof.checks import cost
-from edgeproof.checks.placement import share
+from edgeproof.checks.placement import counted, share
 from edgeproof.errors import plural
 from edgeproof.render import cells
 from edgeproof.render.cells import NOTHING, figure, file_size, frames_per_second, numbers, rows_of, speedup
@@ -74,7 +74,7 @@ def _device(row: Row) -> str:
     return f"{text}; {whose} in use {placement.memory_before_mb:,.0f} -> {placement.memory_after_mb:,.0f} MB"
 
 
-GENERATION = "Tokens a second, with 95 % intervals, and decoding by the tokens in the cache"
+GENERATION = "Tokens per second, with 95 % intervals, and decoding by the tokens in the cache"
 
 
 def generation_table(result: Result, group: Group) -> list[list[str]]:
@@ -142,7 +142,14 @@ def profile_caveat(shown: dict[int, Profile]) -> str:
 
 TITLE = "Engine, for one inference of the delegated layers"
 LAYER_FIGURES = (0, 3, 4, 5, 6, 7, 8)
-LAYER_KINDS = {"CONV_2D": "conv", "DEPTHWISE_CONV_2D": "depthwise", "FULLY_CONNECTED": "dense"}
+LAYER_KINDS = {
+    "CONV_2D": "conv",
+    "DEPTHWISE_CONV_2D": "depthwise",
+    "FULLY_CONNECTED": "dense",
+    "AVERAGE_POOL_2D": "average pool",
+    "MAX_POOL_2D": "max pool",
+}
+HOST_TITLE = "The host's share, which the cycles leave out"
 
 
 def engines(result: Result, group: Group) -> dict[int, Engine]:
@@ -168,14 +175,27 @@ def _summary(number: int, row: Row, engine: Engine) -> list[str]:
     ]
 
 
+def host_table(result: Result, group: Group) -> list[list[str]]:
+    lines = [["#", "partitions", "jobs", "flushed", "invalidated", "operators on the CPU"]]
+    for number, engine in engines(result, group).items():
+        placement, host = result.rows[number - 1].placement, engine.host
+        work = (
+            [str(host.jobs), file_size(host.bytes_flushed), file_size(host.bytes_invalidated)]
+            if host
+            else [NOTHING] * 3
+        )
+        lines.append([str(number), str(placement.partitions), *work, counted(placement.left_over) or "none"])
+    return lines
+
+
 def layer_table(engine: Engine, most: int | None = None) -> list[list[str]]:
     """Return the engine's layers in the order of running. Of more than `most`, only the slowest are kept."""
     total = sum(layer.cycles for layer in engine.layers)
-    kept = sorted(sorted(engine.layers, key=lambda layer: -layer.cycles)[:most], key=lambda layer: layer.layer)
+    kept = sorted(sorted(engine.layers, key=lambda layer: -layer.cycles)[:most], key=lambda layer: layer.operator)
     lines = [
         [
-            *(str(each.layer), LAYER_KINDS.get(each.type, each.type), each.shape, f"{each.cycles:,}"),
-            *(f"{each.cycles / total:.1%}", f"{each.utilization:.0%}"),
+            *(str(each.layer), LAYER_KINDS.get(each.type, each.type.lower()), each.shape, f"{each.cycles:,}"),
+            *(f"{each.cycles / total:.1%}", f"{each.utilization:.0%}" if each.macs else NOTHING),
             *(f"{part / max(each.cycles, 1):.0%}" for part in (each.computing, each.load_wait, each.store_wait)),
         ]
         for each in kept
@@ -226,11 +246,11 @@ def _energy(load: Load) -> Iterator[tuple[str, ...]]:
 
 
 KINDS: dict[str, tuple[tuple[str, ...], Callable[[Load], Iterator[tuple[str, ...]]]]] = {
-    "Streams: several calls under way at once": (("streams", "FPS", "each", *TIMES), _streams),
+    "Streams: several inferences under way at once": (("streams", "FPS", "each", *TIMES), _streams),
     "Batches: the times are those of a whole batch": (("batch", "samples/s", *TIMES, "answers"), _batches),
     "At a camera's pace: the times count from when a frame was due": (("rate", "FPS", "missed", *TIMES), _paced),
     "Sustained load": (("seconds", "FPS", *TIMES, "p50 at the end"), _sustained),
-    "Energy of a call, net of idle": (("mJ", "idle W", "busy W", "meter"), _energy),
+    "Energy of an inference, net of idle": (("mJ", "idle W", "busy W", "meter"), _energy),
 }
 
 
@@ -300,6 +320,14 @@ def search_table(tuning: Tuning) -> list[tuple[str, ...]]:
     ]
 
 
+KEPT = "The files to use, each beside its run_model.py and interface.json"
+
+
+def kept_files(result: Result) -> list[str]:
+    """Return the files that `convert` handed over."""
+    return list(dict.fromkeys(file for files in (result.converted or {}).values() for file in files))
+
+
 def search_files(tuning: Tuning) -> list[tuple[str, str]]:
     named = (
         (tuning.file, "the file to use"),
@@ -323,6 +351,8 @@ def how_to_finish(result: Result) -> str:
     """Return the sentence with the command that finishes a run, or "" if it cannot be resumed."""
     if result.anonymous or result.micro:
         return ""
+    if result.converted is not None:
+        return "To finish it, repeat `edgeproof convert` with another --out. What it has converted is in the cache."
     command = f"edgeproof {'tune' if result.tuning else 'run'} --resume {shlex.quote(shown_folder(result))}"
     outcomes: list[str] = [row.status for row in result.rows]
     outcomes += [each.outcome for each in result.tuning.search.tried] if result.tuning else []

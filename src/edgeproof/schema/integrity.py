@@ -236,14 +236,14 @@ class _EventChecker:
         _require(block.round == self.rounds[block.row, block.set], "a round is missing, or is there twice")
         self.rounds[block.row, block.set] += 1
         split, sampled = self.split.setdefault(block.row, (bool(block.submit_ns), bool(block.samples)))
-        _require(sampled == bool(block.samples), "some calls have no sample")
+        _require(sampled == bool(block.samples), "some inferences have no sample")
         _require(block.times_ns and len(block.submit_ns) == split * len(block.times_ns), "some times are missing")
 
     def _set_ended(self, event: events.SetEnded) -> None:
         self.sets[event.group] += 1
         timed = [row for row in self._alive(event.group) if self._has(events.Loaded, event.group, row, 0)]
         if self._has(events.Sampled, event.group):
-            _require(all(self.verified[row] > event.set for row in timed), "some timed calls were not verified")
+            _require(all(self.verified[row] > event.set for row in timed), "some timed inferences were not verified")
         if event.together:
             _require(len({self.rounds[row, event.set] for row in timed}) <= 1, "a round is missing")
 
@@ -258,7 +258,7 @@ def _check_alone(event: Event, samples: int) -> None:
                 whole = sizes == {len(seen.samples)} and len(each.variation) in (0, len(seen.samples))
                 _require(whole and seen.samples, "some of an output's differences are missing")
         case events.Block():
-            _require(len(event.samples) in (0, len(event.times_ns)), "some calls have no sample")
+            _require(len(event.samples) in (0, len(event.times_ns)), "some inferences have no sample")
             _require(max(event.samples, default=0) < max(samples, 1), "a sample is missing")
         case events.Stepped():
             _require(len(event.places) == samples, "some steps of a recording are missing")
@@ -283,8 +283,8 @@ def _check_alone(event: Event, samples: int) -> None:
 
 
 def _check_driven(event: events.Driven) -> None:
-    _require(event.calls and event.seconds >= SHORTEST_SECONDS, "a load has no calls or no length")
-    _require(all(number <= LAST_BIN for number, _ in event.bins), "a call took longer than any can")
+    _require(event.calls and event.seconds >= SHORTEST_SECONDS, "a load has no inferences or no length")
+    _require(all(number <= LAST_BIN for number, _ in event.bins), "an inference took longer than any can")
     if event.watts:
         _require(len(event.phases) == 3 and {len(each) for each in event.watts.values()} == {3}, "a phase is missing")
         _require(event.phases[1][1] > event.phases[1][0] and sum(event.calls), "the busy phase is empty")

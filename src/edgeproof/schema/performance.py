@@ -274,12 +274,21 @@ class EngineLayer(Struct, frozen=True):
     utilization: Amount | None = None
 
 
+class HostWork(Struct, frozen=True):
+    """What the host does for an engine, which the cycles leave out. Each job ends with an interrupt."""
+
+    jobs: Count
+    bytes_flushed: Count
+    bytes_invalidated: Count
+
+
 class Engine(Struct, frozen=True):
     """The engine's size and its counters by layer. `clock_mhz` is the clock assumed for a simulated time."""
 
     macs: Count
     clock_mhz: Amount | None
     layers: list[EngineLayer]
+    host: HostWork | None = None
 
 
 # Device profiles fitted to micro-benchmarks, and the estimates made from them.

@@ -91,7 +91,7 @@ class Inputs(Struct, frozen=True):
         Setting(
             values.texts,
             "PATH",
-            "pictures, videos, arrays, sound, text, or folders; NAME=PATH feeds one input",
+            "images, videos, arrays, audio, text, or folders; NAME=PATH feeds one input",
             count="several",
             path="samples",
             name="inputs",
@@ -99,7 +99,9 @@ class Inputs(Struct, frozen=True):
     ] = ()
     shapes: Annotated[
         dict[str, tuple[Count, ...]],
-        Setting(values.shapes, "NAME=SIZES", "open sizes, such as x=1x3x224x224", count="repeated", flag="--shape"),
+        Setting(
+            values.shapes, "NAME=SIZES", "dynamic dimensions, such as x=1x3x224x224", count="repeated", flag="--shape"
+        ),
     ] = {}
     normalize: Annotated[
         str | None,
@@ -107,7 +109,6 @@ class Inputs(Struct, frozen=True):
             values.text,
             "KIND",
             "pixel values: unit (0..1), signed (-1..1), raw (0..255) or imagenet",
-            app=True,
             signed=True,
         ),
     ] = None
@@ -116,7 +117,7 @@ class Inputs(Struct, frozen=True):
         Setting(
             values.numbers,
             "X",
-            "subtracted from each pixel: one number, or one a channel",
+            "subtracted from each pixel: one number, or one per channel",
             count="several",
             signed=True,
         ),
@@ -131,14 +132,11 @@ class Inputs(Struct, frozen=True):
             values.choice(("stretch", "crop", "letterbox")),
             "MODE",
             "stretch, crop or letterbox (default: as the model's config says, or else stretch)",
-            app=True,
         ),
     ] = None
     roi: Annotated[
         tuple[Amount, ...],
-        Setting(
-            values.region, "X,Y,W,H", "a region in percent, widened to the model's proportions", app=True, signed=True
-        ),
+        Setting(values.region, "X,Y,W,H", "a region in percent, widened to the model's proportions", signed=True),
     ] = ()
     frames: Annotated[
         Count | tuple[Position, ...] | None,
@@ -146,10 +144,9 @@ class Inputs(Struct, frozen=True):
             values.frames,
             "N|POSITIONS",
             "of each video: a count (default: 16), or such as 20%,50% or 1.5s,3s",
-            app=True,
         ),
     ] = None
-    sample_rate: Annotated[Count | None, Setting(values.whole(1000, 10**6), "HZ", "resample sound to this rate")] = None
+    sample_rate: Annotated[Count | None, Setting(values.whole(1000, 10**6), "HZ", "resample audio to this rate")] = None
     window: Annotated[
         str | None,
         Setting(values.audio_length, "LENGTH", "of the audio for one inference: samples, such as 512, or 32ms or 2s"),
@@ -188,7 +185,7 @@ class Inputs(Struct, frozen=True):
     ] = None
     preprocess: Annotated[
         str | None,
-        Setting(values.text, "FILE.py:NAME", "your function from a picture or a file to the input", path="function"),
+        Setting(values.text, "FILE.py:NAME", "your function from an image or a file to the input", path="function"),
     ] = None
     function_python: Annotated[
         str | None,
@@ -247,9 +244,7 @@ class Making(Struct, frozen=True):
 class Checking(Struct, frozen=True):
     task: Annotated[
         str | None,
-        Setting(
-            values.choice(TASK_NAMES), "KIND", f"{', '.join(TASK_NAMES)} (default: guessed)", app=True, public=True
-        ),
+        Setting(values.choice(TASK_NAMES), "KIND", f"{', '.join(TASK_NAMES)} (default: guessed)", public=True),
     ] = None
     limits: Annotated[
         dict[str, Real],
@@ -299,7 +294,7 @@ class Checking(Struct, frozen=True):
     ] = None
     label_names: Annotated[
         str | None,
-        Setting(values.text, "FILE", "the classes' names or the vocabulary: one a line, or JSON", path="file"),
+        Setting(values.text, "FILE", "the classes' names or the vocabulary: one per line, or JSON", path="file"),
     ] = None
     expected: Annotated[
         tuple[str, ...],
@@ -313,9 +308,7 @@ class Checking(Struct, frozen=True):
     ] = ()
     locate: Annotated[
         bool,
-        Setting(
-            values.flag, None, "find the layer at which a failing candidate diverges", tune=False, app=True, public=True
-        ),
+        Setting(values.flag, None, "find the layer at which a failing candidate diverges", tune=False, public=True),
     ] = False
     require_offload: Annotated[
         bool, Setting(values.flag, None, "fail a candidate that leaves work to the CPU", public=True)
@@ -327,14 +320,14 @@ class Checking(Struct, frozen=True):
 class Timing(Struct, frozen=True):
     budget: Annotated[
         Unbounded | None,
-        Setting(values.above_zero, "SECONDS", "the time for timing; checks are never cut short", app=True, public=True),
+        Setting(values.above_zero, "SECONDS", "the time for timing; checks are never cut short", public=True),
     ] = None
     runs: Annotated[
         Count | None,
         Setting(
             values.whole(0, MOST_CALLS),
             "N",
-            "time exactly this many calls a candidate; 0 only checks",
+            "time exactly this many inferences of each candidate; 0 only checks",
             tune=False,
             public=True,
         ),
@@ -344,17 +337,17 @@ class Timing(Struct, frozen=True):
         Setting(
             values.whole(0, MOST_CALLS),
             "N",
-            "warm up each process with exactly this many calls",
+            "warm up each process with exactly this many inferences",
             tune=False,
             public=True,
         ),
     ] = None
     timeout: Annotated[
-        Unbounded, Setting(values.above_zero, "SECONDS", "for a load or a call (default: 120)", public=True)
+        Unbounded, Setting(values.above_zero, "SECONDS", "for a load or an inference (default: 120)", public=True)
     ] = 120.0
     profile: Annotated[
         bool,
-        Setting(values.flag, None, "also time each operator, in a pass of its own", app=True, tune=False, public=True),
+        Setting(values.flag, None, "also time each operator, in a pass of its own", tune=False, public=True),
     ] = False
     # The quick method: one worker per route for all groups, and no confidence interval.
     survey: bool = False
@@ -370,7 +363,7 @@ class Loads(Struct, frozen=True):
         Setting(
             values.list_of(values.whole(1, values.MAX_STREAMS)),
             "N",
-            "calls under way at once, such as 1,2,4",
+            "inferences under way at once, such as 1,2,4",
             count="repeated",
             tune=False,
         ),
@@ -380,7 +373,7 @@ class Loads(Struct, frozen=True):
         Setting(
             values.list_of(values.whole(1, 4096)),
             "N",
-            "sizes for an open batch, such as 1,4,16",
+            "sizes for a dynamic batch, such as 1,4,16",
             count="repeated",
             tune=False,
         ),
@@ -405,7 +398,7 @@ class Loads(Struct, frozen=True):
         ),
     ] = None
     energy: Annotated[
-        bool, Setting(values.flag, None, "energy a call, net of idle, by the host's own meter", tune=False)
+        bool, Setting(values.flag, None, "energy per inference, net of idle, by the host's own meter", tune=False)
     ] = False
     power_log: Annotated[
         str | None,
@@ -456,7 +449,6 @@ class GroupPlan(Struct, frozen=True):
             "N",
             "thread counts to sweep, such as 1,2 (default: 1)",
             count="several",
-            app=True,
             section="timing",
             public=True,
         ),
@@ -471,7 +463,11 @@ class GroupPlan(Struct, frozen=True):
     seed: Annotated[
         Count,
         Setting(
-            values.whole(0, 2**32 - 1), "N", "for generated data and the order of rounds", section="inputs", public=True
+            values.whole(0, 2**32 - 1),
+            "N",
+            "for generated data and the order of rounds (default: 0)",
+            section="inputs",
+            public=True,
         ),
     ] = 0
     save_inputs: Annotated[

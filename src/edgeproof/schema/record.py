@@ -5,7 +5,7 @@ from typing import Final, Literal
 from msgspec import Struct
 
 from edgeproof.notes import Note
-from edgeproof.schema.performance import EngineLayer, Placement
+from edgeproof.schema.performance import EngineLayer, HostWork, Placement
 from edgeproof.schema.plan import Plan, Route
 from edgeproof.schema.ranges import Amount, Concurrency, Count, Level, Magnitude, Real, Signed, SignedCount
 from edgeproof.schema.result import ChangedAnswer, Divergence, Machine, Metric, Search, Status
@@ -285,6 +285,7 @@ class Counted(Tagged, frozen=True, tag="counted"):
     clock_mhz: Amount | None
     layers: list[EngineLayer]
     declined: list[str]
+    host: HostWork | None = None
 
 
 class Checked(Tagged, frozen=True, tag="checked"):

@@ -25,9 +25,8 @@ class Setting:
     count: Literal["one", "repeated", "several"] = "one"
     # Set where the value names files.
     path: PathKind | None = None
-    # Whether `tune` takes it, and whether the app's form offers it.
+    # Whether `tune` takes it.
     tune: bool = True
-    app: bool = False
     # Whether an anonymous record keeps it.
     public: bool = False
     # Whether its value may start with a minus sign.

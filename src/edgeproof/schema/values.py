@@ -304,10 +304,10 @@ def joints(value: object) -> tuple[int, ...]:
     for word in words([re.sub(r"\s*(-|\u2013|\.\.)\s*", "-", str(each)) for each in _several(value)]):
         match = re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", word)
         if match is None or int(match[2] or match[1]) < int(match[1]) or len(found) > MOST_KEYPOINTS:
-            raise Unreadable("Give joints' numbers, or ranges with both ends.")
+            raise Unreadable("Give keypoints' numbers, or ranges with both ends.")
         found += range(int(match[1]), int(match[2] or match[1]) + 1)
     if not found:
-        raise Unreadable("Give at least one joint.")
+        raise Unreadable("Give at least one keypoint.")
     return tuple(dict.fromkeys(found))
 
 
@@ -326,7 +326,7 @@ def region(value: object) -> tuple[float, ...]:
         or min(found[2:]) < 0.1
         or max(found[0] + found[2], found[1] + found[3]) > 100.001
     ):
-        raise Unreadable("Give x,y,width,height in percent of the picture, and inside it, such as 25,10,50,80.")
+        raise Unreadable("Give x,y,width,height in percent of the image, and inside it, such as 25,10,50,80.")
     if max(found) <= 1:
         raise Unreadable("Give percent, not fractions: 25,10,50,80.")
     return found

@@ -93,7 +93,8 @@ class Job:
             raise Refusal("A language model is tuned for one sequence at a time.", "Leave out --goal throughput.")
         if goal != "throughput" and (streamed := [route for route in self._routes if route.streams > 1]):
             raise Refusal(
-                f"{streamed[0]} has streams, which make no call quicker.", "Add --goal throughput, or leave them out."
+                f"{streamed[0]} has streams, which make no inference quicker.",
+                "Add --goal throughput, or leave them out.",
             )
         self.plan, self._feed, self._functions, self._progress = plan, feed, functions, progress
         self._bare = replace(plan, making=Making(), routes=(), name=group_name(plan.variants))

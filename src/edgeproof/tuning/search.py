@@ -140,13 +140,13 @@ class Search:
 
     # Making, timing and checking, while there is time.
 
-    def file(self, recipe: Recipe | None) -> File | None:
-        """Return the file for a recipe, making it if there is time, or None if it cannot be made."""
+    def file(self, recipe: Recipe | None, needed: bool = False) -> File | None:
+        """Return the file for a recipe, making it if there is time or it is needed, or None if it cannot be made."""
         if recipe is None:
             return self.trials.default.file
-        if recipe not in self.files and self._affordable([recipe.label]):
+        if recipe not in self.files and (needed or self._affordable([recipe.label])):
             try:
-                made = self.maker.make(recipe, self.left if self.left < math.inf else None)
+                made = self.maker.make(recipe, None if needed or self.left == math.inf else self.left)
                 self.files[recipe] = File(made.path, size_of(made.path), recipe, made.words)
             except ConverterCrashed as reason:
                 self.files[recipe] = None

@@ -144,8 +144,8 @@ class Session:
         search.retry()
         own = [None, *[Recipe("repaired")] * (self.maker.may_repair and self.priors.repair_may_gain)]
         lossless = [*own * (not search.converting), *self._converted]
-        # Before the first trial, since a later refusal only ends the search.
-        if search.converting and not any(map(search.file, self._converted)):
+        # Before the first trial, since a later refusal only ends the search. No budget is too small for one file.
+        if search.converting and not any(search.file(each, needed=True) for each in self._converted):
             reasons = " ".join(search.refused.values()) or "The converter did not finish."
             raise NoRoute(f"The model cannot be converted. {reasons}", "")
         for recipe in self.recipes:

@@ -17,7 +17,7 @@ from edgeproof.progress import Progress
 from edgeproof.schema.plan import Route
 from edgeproof.schema.values import Recipe
 from edgeproof.variants.conversion import FIXED, Conversion, Converted, Run, Sample, adapted
-from edgeproof.variants.converter import NotMade
+from edgeproof.variants.converter import NoTime, NotMade
 from edgeproof.variants.llama import quantize
 from edgeproof.variants.maker import Made, Maker
 from edgeproof.variants.sources import export_onnx
@@ -114,6 +114,8 @@ class Workshop:
             self.onnx(limit)
             try:
                 self._converted[to] = self._conversion(to).proven(to, self.name(Recipe("repaired", to=to)), limit)
+            except NoTime:
+                raise  # A later call may have more.
             except NotMade as reason:
                 self._converted[to] = reason
         if isinstance(found := self._converted[to], NotMade):

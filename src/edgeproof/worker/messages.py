@@ -222,9 +222,10 @@ class Kernel(TypedDict):
 
 
 class Counters(TypedDict):
-    """An engine's counters for one inference. Each layer has the fields of `EngineLayer`."""
+    """An engine's counters for one inference. They have the fields of `HostWork` and `EngineLayer`."""
 
     macs: int
+    host: dict[str, int]
     layers: list[dict[str, int | str]]
     declined: list[tuple[int, str, str]]
 

@@ -93,16 +93,19 @@ class WorkerProcess:
         if forker:
             with contextlib.suppress(OSError):
                 return Forked(forker, self.log, environment)
-        own_group = None
-        if sys.platform != "win32":  # So that signals also reach what a wrapper script starts.
-            own_group = os.setpgrp
+        # A group of its own, so that signals also reach what a wrapper script starts.
+        own_group: dict[str, Any] = {}
+        if sys.platform != "win32":
+            # With a preexec_fn, the child frees what other threads hold, and hangs on a video decoder's threads.
+            # An older Python is a board's, which decodes nothing.
+            own_group = {"process_group": 0} if sys.version_info >= (3, 11) else {"preexec_fn": os.setpgrp}
         return subprocess.Popen(
             [self.python, *self.flags, BOOT, "serve"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
             env={**os.environ, **environment},
-            preexec_fn=own_group,
+            **own_group,
         )
 
     @property

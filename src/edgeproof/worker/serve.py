@@ -319,7 +319,7 @@ def _failure(request: str, error: Exception) -> Message:
         }
     if request == "profile":
         return {"failure": "failed", "message": _summary(error)}
-    return {"failure": "failed", "message": "The call failed: " + _summary(error)}
+    return {"failure": "failed", "message": "The inference failed: " + _summary(error)}
 
 
 def answer(worker: Worker, request: str, arguments: Message) -> Message:

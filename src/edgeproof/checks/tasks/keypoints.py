@@ -120,7 +120,7 @@ def _table_reader(evidence: Evidence, tensor: Tensor) -> KeypointReader | None:
     ends = np.concatenate([[rows.min(0, initial=0), rows.max(0, initial=0)] for rows in map(np.asfortranarray, pieces)])
     seen = dict(zip(columns, ends.T, strict=True))
     fractions = np.abs([seen["x"], seen["y"]]).max(initial=0) <= 2
-    reading = f"{', '.join(columns)} for each joint"
+    reading = f"{', '.join(columns)} for each keypoint"
     # The limit on the depth is in metres, and an input spans about as much as a body.
     in_pixels = "z" in seen and not fractions and np.abs(seen["z"]).max(initial=0) > DEEPEST_METRES
     relative_depth = bool(in_pixels and evidence.image and evidence.checking.depth_scale == 1)
@@ -166,7 +166,7 @@ def _heatmaps(evidence: Evidence) -> KeypointReader | None:
         scores = sigmoid(flat.max(1)) if logits else flat.max(1)
         return {"x": columns * width / maps.shape[3], "y": rows * height / maps.shape[2], "score": scores}
 
-    return KeypointReader([tensor], "a heatmap for each joint", read, False, named)
+    return KeypointReader([tensor], "a heatmap for each keypoint", read, False, named)
 
 
 # A keypoint is far off when it moves by more than this share of the input's longer side.
@@ -186,7 +186,7 @@ SMALLEST_OBJECT = 0.1
 
 class Keypoints(Task):
     name = "keypoints"
-    needs = "joints: as rows of coordinates (see --columns), as heatmaps, or as SimCC's rows of scores"
+    needs = "keypoints: as rows of coordinates (see --columns), as heatmaps, or as SimCC's rows of scores"
     counts = "joints"
     # The default for the median is a share of the input's longer side.
     limits: ClassVar = {
@@ -210,10 +210,10 @@ class Keypoints(Task):
         for group, keypoints in evidence.checking.joints.items():
             if max(keypoints) >= count:
                 raise Refusal(
-                    f"The joint group {group} has the joint {max(keypoints)}, but the model has {count} joints.",
+                    f"The group {group} has the keypoint {max(keypoints)}, but the model has {count} keypoints.",
                     f"Number them from 0 to {count - 1}.",
                 )
-        task = cls(evidence, reader.tensors, f"{count} joints; {reader.reading}")
+        task = cls(evidence, reader.tensors, f"{count} keypoints; {reader.reading}")
         task.reader, task.jumps = reader, reader.listed
         return task
 
@@ -286,7 +286,7 @@ def _group_metrics(group: str, columns: dict[str, Array]) -> list[TaskMetric]:
 
     label = f"{group}: " if group else ""
     if not count:
-        return [figure("lost", 0, f"{label}no sure joints")]
+        return [figure("lost", 0, f"{label}no sure keypoints")]
     median, tail = map(float, np.percentile(columns["distance"], [50, 95]))
     sides = columns["side"]
     astray = int((columns["distance"] > ASTRAY * sides).sum())
@@ -294,7 +294,7 @@ def _group_metrics(group: str, columns: dict[str, Array]) -> list[TaskMetric]:
     share = float(np.median(columns["distance"] / sides))
     side = median / share if share and np.ptp(sides) else float(np.median(sides))
     found = [
-        figure("lost", lost / count, f"{label}{lost}/{count} joints lost"),
+        figure("lost", lost / count, f"{label}{lost}/{count} keypoints lost"),
         figure("median_px", median, f"median {median:.2g} px", side),
         figure("distance_px", tail, f"p95 {tail:.3g} px"),
         figure("astray", astray / count, f"{astray} astray" if astray else ""),

@@ -346,7 +346,7 @@ class CheckPass:
             self.context.note(row, Note("not-repeatable", "The same input gave different outputs, even after a reset."))
         elif model.stateful or not same(without_reset):
             message = (
-                "The model keeps state between calls. It was reset before each check, but not while timed. "
+                "The model keeps state between inferences. It was reset before each check, but not while timed. "
                 "Reset it between unrelated inputs in your program too."
             )
             self.context.note(row, Note("hidden-state", message))

@@ -296,7 +296,7 @@ class Comparer:
             self._context.note_variant(variant, Note("outputs-paired", message))
         for pair in pairing.pairs:
             if pair.units:
-                units = ["pixels", "shares of the input (0..1)"]
+                units = ["pixels", "fractions of the input (0..1)"]
                 own, other = units if pair.units.to_shares else reversed(units)
                 message = (
                     f"Its output {pair.variant.name} has coordinates in {own}, and the baseline's in {other}. They "

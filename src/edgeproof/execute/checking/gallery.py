@@ -3,10 +3,12 @@
 import heapq
 from collections import defaultdict
 
+from edgeproof.checks.tasks.detection import Detection
 from edgeproof.checks.values import Outputs
 from edgeproof.execute.batch import Batch
 from edgeproof.execute.checking.comparing import Comparer
 from edgeproof.execute.context import Context
+from edgeproof.execute.scoring.base import adopt_names
 from edgeproof.schema.record import Labelled, Shown
 
 MOST_A_ROW = 4
@@ -35,8 +37,10 @@ class Gallery:
         """Write the kept images. Every row's worst comes before any row's second."""
         group, writer = self._context.group, self._context.writer
         ranked = [kept[rank][1] for rank in range(MOST_A_ROW) for kept in self._kept.values() if rank < len(kept)]
-        if ranked and self._task.name == "detection" and (names := group.labels.names):
-            writer.add(Labelled(group.number, len(names), [], names))
+        if ranked and isinstance(self._task, Detection):
+            adopt_names(self._context, self._task.layout.classes, detects=True)
+            if names := group.labels.names:
+                writer.add(Labelled(group.number, len(names), [], names))
         for sample in list(dict.fromkeys(shown.sample for shown in ranked))[:MOST_IMAGES]:
             if image := group.feed.as_framed(sample, LONGER_SIDE):
                 writer.add_image(group.number, sample, image)

@@ -135,7 +135,7 @@ class TimedSamples:
         if (count := len(set(ranked))) > 1:
             covered = f"{count} shapes, from {ranked[0]} to {ranked[-1]}, with a median of {ranked[len(ranked) // 2]}"
         message = (
-            f"Each sample was checked at its own shape. The times are those of {len(ranked)} samples with {covered}. "
+            f"Each sample was checked at its own shape. The timing draws on {len(ranked)} samples with {covered}. "
             "--shape fixes one shape, and sweeps several if it is repeated."
         )
         return Note("timed-shapes", message)
@@ -242,7 +242,7 @@ class TimedSamples:
 
     def _drift(self, variant: int, first: Outputs, later: Outputs) -> list[Note]:
         return [
-            Note("not-repeatable", f"The output {name} changed from one call on a batch to another.")
+            Note("not-repeatable", f"The output {name} changed from one inference on a batch to another.")
             for name in first
             if not self._comparer.jumps(variant, name)
             and verifying.distance(first[name], later[name]) > 10 ** (-AGREEING_DB / 10)

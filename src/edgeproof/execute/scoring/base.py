@@ -133,7 +133,7 @@ def batch_size(group: PreparedGroup, variant: int = 0) -> int:
 
 def _takes_images(group: PreparedGroup) -> bool:
     sources = (source for slot in group.feed.slots for source in slot.column.sources[:1])
-    return any(source.kind in ("picture", "frame") for source in sources)
+    return any(source.kind in ("image", "frame") for source in sources)
 
 
 def first_sequence(outputs: Outputs, batch: int) -> Outputs:

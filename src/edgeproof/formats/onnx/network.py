@@ -183,7 +183,7 @@ def _input_shapes(
         found[name] = given.get(name) or (given.get("") if len(declared) == 1 else None) or shape
         if 0 in found[name] or (axes and len(found[name]) != len(axes)):
             example = "x".join(str(size or 224) for size in shape)
-            problem = "has open sizes" if 0 in found[name] else f"has {len(axes)} axes"
+            problem = "has dynamic dimensions" if 0 in found[name] else f"has {len(axes)} axes"
             raise Refusal(f"The input {name} of {path} {problem}.", f"Give its shape, as in --shape {name}={example}")
     return found
 

@@ -30,7 +30,9 @@ def lower(path: Path, signature: str | None) -> Network:
     if graph.compiled_for:
         raise already_compiled(str(path), graph.compiled_for)
     if any(None in (tensor.shape or ())[1:] for tensor in graph.inputs):
-        raise Refusal(f"{path} has open sizes, and the DPU needs fixed ones.", "Convert it with a fixed input shape.")
+        raise Refusal(
+            f"{path} has dynamic dimensions, and the DPU needs fixed ones.", "Convert it with a fixed input shape."
+        )
     derived: set[str] = set()
     layers = []
     for index, op in enumerate(reader.operators_of(path, graph.subgraph)):

@@ -118,6 +118,6 @@ class Labels:
             return ["background", *names]
         if names and len(names) != classes:
             raise Refusal(
-                f"There are {len(names)} class names, but the model has {classes} classes.", "List one a line."
+                f"There are {len(names)} class names, but the model has {classes} classes.", "List one per line."
             )
         return names

@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from edgeproof.analysis.advice import NEGLIGIBLE
+from edgeproof.analysis.advice import NEGLIGIBLE, pareto_front
+from edgeproof.checks.cost import METRIC_NAMES
 from edgeproof.schema.performance import Placement, Profile
 from edgeproof.schema.record import Block
 from edgeproof.schema.result import Divergence, Row
@@ -52,6 +54,30 @@ class LogAxis:
         else:
             values = values[:: math.ceil(len(values) / (MOST_TICKS - 1))]
         return [(self(value), short(value)) for value in values]
+
+
+@dataclass(frozen=True)
+class LinearAxis:
+    low: float
+    high: float
+
+    @classmethod
+    def around(cls, values: Iterable[float], least_span: float) -> "LinearAxis":
+        low, high = min(known := [0, *values]), max(known)
+        margin = 0.08 * max(high - low, least_span)
+        return cls(low - margin, max(high, low + least_span) + margin)
+
+    def __call__(self, value: float) -> float:
+        return round(100 * (value - self.low) / (self.high - self.low), 2)
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        rough = (self.high - self.low) / (MOST_TICKS - 1)
+        step = next(each for m in (1, 2, 5, 10) if (each := m * 10.0 ** math.floor(math.log10(rough))) >= rough)
+        return [
+            (self(k * step), short(k * step))
+            for k in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
+        ]
 
 
 def short(value: float) -> str:
@@ -100,7 +126,15 @@ def _spread(times: np.ndarray, blocks: Sequence[Block], axis: LogAxis) -> Spread
     sizes = [sum(len(block.times_ns) for block in each) for _, each in groupby(blocks, lambda block: block.set)]
     starts = [round(100 * done / len(times), 1) for done in accumulate(sizes[:-1])]
     band = " ".join(points(2) + points(0)[::-1])
-    return Spread(histogram, band, " ".join(points(1)), starts, short(own.low), short(own.high))
+    return Spread(histogram, band, " ".join(points(1)), starts, short(parts.min()), short(parts.max()))
+
+
+class Loss(NamedTuple):
+    """What a row's answers lose, with the ends of its interval."""
+
+    value: float
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)
@@ -108,34 +142,67 @@ class Point:
     number: int
     x: float
     y: float
+    loss: Loss
     # Where its label goes, in lines from the point.
     shift: int
+    on_front: bool
 
 
 @dataclass(frozen=True)
 class Scatter:
-    across: LogAxis
-    up: LogAxis
+    title: str
     measure: str
+    lead: str
+    across: LogAxis
+    up: LogAxis | LinearAxis
     points: list[Point]
 
 
-def scatter(rows: Mapping[int, Row]) -> Scatter | None:
-    placed = {
-        k: (r.speedup.value, max(r.error.value, NEGLIGIBLE)) for k, r in rows.items() if r.error and r.speedup.value
-    }
-    if len(placed) < 2:
+def _costs(rows: Mapping[int, Row]) -> dict[int, Loss]:
+    """Return the accuracy costs in points. A row without one that passes matches the baseline, and loses nothing."""
+    found = {}
+    for number, row in rows.items():
+        if cost := row.accuracy_cost:
+            found[number] = Loss(100 * cost.value, 100 * cost.low, 100 * cost.high)
+        elif row.verdict == "pass":
+            found[number] = Loss(0, 0, 0)
+    return found
+
+
+def scatter(all_rows: Mapping[int, Row]) -> Scatter | None:
+    """Return speed against the accuracy cost. Where the task has none, it is against the KL, or else the error."""
+    rows = {number: row for number, row in all_rows.items() if row.speedup.value}
+    up: LogAxis | LinearAxis
+    if costs := [row.accuracy_cost for row in rows.values() if row.accuracy_cost]:
+        losses, title = _costs(rows), "Speed against accuracy"
+        measure = f"points of {METRIC_NAMES.get(costs[0].metric, costs[0].metric)} lost"
+        lead = (
+            "The loss is measured on the labels."
+            if costs[0].source == "labels"
+            else "The loss is an estimate, without labels."
+        )
+        up = LinearAxis.around((each for loss in losses.values() for each in loss), least_span=1)
+    else:
+        errors = {k: (row.language.kl, "KL, nats") for k, row in rows.items() if row.language}
+        errors = errors or {k: (row.error.value, row.error.measure) for k, row in rows.items() if row.error}
+        losses = {k: Loss(*[max(value, NEGLIGIBLE)] * 3) for k, (value, _) in errors.items()}
+        title, measure = "Speed against error", next((measure for _, measure in errors.values()), "")
+        lead = "An error below 1e-5 counts as none."
+        up = LogAxis.around((loss.value for loss in losses.values()), least_ratio=100)
+    if len(losses) < 2:
         return None
-    across = LogAxis.around(speed for speed, _ in placed.values())
-    up = LogAxis.around((error for _, error in placed.values()), least_ratio=100)
+    across = LogAxis.around(
+        end for k in losses for end in (rows[k].speedup.value, rows[k].speedup.low, rows[k].speedup.high)
+    )
     crowd: dict[tuple[int, int], int] = defaultdict(int)
-    points = []
-    for number, (speed, error) in placed.items():
-        x, y = across(speed), 100 - up(error)
+    points, front = [], pareto_front(rows, {number: loss.value for number, loss in losses.items()})
+    for number in sorted(losses, key=lambda k: -(rows[k].speedup.value or 0)):
+        row, loss = rows[number], losses[number]
+        x, y = across(row.speedup.value or 1), round(100 - up(loss.value), 2)
         cell = round(x / 5), round(y / 8)
-        points.append(Point(number, x, y, crowd[cell]))
+        points.append(Point(number, x, y, loss, crowd[cell], number in front))
         crowd[cell] += 1
-    return Scatter(across, up, next(row.error.measure for row in rows.values() if row.error), points)
+    return Scatter(title, measure, lead, across, up, points)
 
 
 def strip(placement: Placement) -> list[tuple[bool, int, str]]:

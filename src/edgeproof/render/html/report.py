@@ -2,12 +2,14 @@
 
 import base64
 import io
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path, PurePath
 
 import jinja2
+from markupsafe import Markup, escape
 from PIL import Image
 
 from edgeproof.checks import placement
@@ -58,7 +60,13 @@ def template(name: str, *other_folders: Path) -> jinja2.Template:
         short=short,
         limbs=_limbs,
     )
+    environment.filters["with_code"] = _with_code
     return environment.get_template(name)
+
+
+def _with_code(text: str) -> Markup:
+    """Escape a message, and set what it has in backticks as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(cells.printable(text)))))
 
 
 def report_html(result: Result, record: Record) -> str:

@@ -139,7 +139,7 @@ def repair(model: dict[str, Any], out: str, fix_shapes: bool) -> list[str]:
         changes.append(f"took {listed} weight{'s' if listed != 1 else ''} off the input list")
     fixed = fix_shapes and _fix_inputs(network, model["inputs"])
     if fixed:
-        changes.append("fixed the open input sizes")
+        changes.append("fixed the dynamic input dimensions")
     lift_constants(network)
     matrices = _set_aside_matrices(network)
     network = copy_of(network)

@@ -31,7 +31,14 @@ def calibrate(content: bytes, subgraph: int, calibration: str, stamp: object) ->
         runner.run(network.graph.inputs, sample)
         for index, collector in collectors.items():
             collector.add(runner.read(index))
-    return {index: seen for index, each in collectors.items() if (seen := each.result()) and seen.finite}
+    found = {index: seen for index, each in collectors.items() if (seen := each.result()) and seen.finite}
+    # Before a max pooling, converters pad with the lowest float32. The lowest int8 of the input's range does as well.
+    for op in network.graph.operators:
+        if network.kind(op) == "PADV2" and len(op.inputs) == 3 and op.inputs[0] in found:
+            readers = {network.kind(each) for each in readers_of(network.graph.operators, op.outputs[0])}
+            if readers == {"MAX_POOL_2D"} and runner.read(op.inputs[2]).max() <= found[op.inputs[0]].low.min():
+                found[op.outputs[0]] = found[op.inputs[0]]
+    return found
 
 
 # Which operators it pays to convert.

@@ -23,7 +23,7 @@ def repair(model: dict[str, Any], out: str, fix_shapes: bool) -> list[str]:
     is_dynamic = any(-1 in (tensor.shapeSignature or []) for tensor in inputs)
     if is_dynamic and not fix_shapes:
         return []
-    changes = ["fixed the open input sizes"] if is_dynamic else []
+    changes = ["fixed the dynamic input dimensions"] if is_dynamic else []
     for tensor, given in zip(inputs, model["inputs"], strict=True):
         if -1 in (tensor.shapeSignature or []):
             sizes = given.get("shape") or tensor.shape

@@ -88,7 +88,7 @@ class PageSession(SelfTimedSession):
         reply = self._timed("block", samples, verifier, calls=calls, rewarm=rewarm, first=first, mostMs=most_ms)
         made = len(reply["times"])
         if not (0 < made <= calls if most_ns else made == calls) or len(reply["submits"]) not in (0, made):
-            raise RuntimeError("The page timed another number of calls than it was asked to.")
+            raise RuntimeError("The page timed another number of inferences than it was asked to.")
         return {
             "times_ns": list(map(_nanoseconds, reply["times"])),
             "submit_ns": list(map(_nanoseconds, reply["submits"])),
