@@ -22,7 +22,7 @@ from edgeproof.worker.runtimes.web import browser
 from edgeproof.worker.runtimes.web.hub import HEADERS, TYPES
 from edgeproof.worker.timing import TimedCandidate, plan_blocks
 
-SETS = int(sys.argv[1]) if len(sys.argv) > 1 else 20
+SETS, WARMING_MS = 20, 5000
 MODELS = ("onnx/mnist-8.onnx", "onnx/ultraface_slim320.onnx")
 PAGE = """<script type="module">
   import * as ort from "./ort.wasm.min.mjs";
@@ -89,15 +89,23 @@ def one_set(job: dict, bare: BareLoop) -> tuple[float, float]:
     return tuple(map(statistics.median, zip(*pairs, strict=True)))
 
 
-for name in MODELS:
-    with Browsers(print) as browsers:
-        plan = Plan((GroupPlan((str(CORPUS / name),)),))
-        (group,) = Preparation(plan, {}, lambda *_: None, HostInventory(None), browsers).groups
-        job = group.job("0", 0, Route("web", "wasm")) | {"inputs": group.feed.sample(0)[0]}
-        job |= {"samples": [job["inputs"]], "digests": [None]}
-    bare = BareLoop(job)
-    bare.median_ms(5000)
-    ratios, times = zip(*(one_set(job, bare) for _ in range(SETS)), strict=True)
-    os.kill(bare.process.pid, signal.SIGTERM)
-    low, middle, high = (100 * (value - 1) for value in statistics.quantiles(ratios))
-    print(f"{name}: bare {statistics.median(times):.3f} ms; ours {middle:+.1f} % (quartiles {low:+.1f}, {high:+.1f})")
+def main() -> None:
+    sets = int(sys.argv[1]) if len(sys.argv) > 1 else SETS
+    for name in MODELS:
+        with Browsers(print) as browsers:
+            plan = Plan((GroupPlan((str(CORPUS / name),)),))
+            (group,) = Preparation(plan, {}, lambda *_: None, HostInventory(None), browsers).groups
+            job = group.job("0", 0, Route("web", "wasm")) | {"inputs": group.feed.sample(0)[0]}
+            job |= {"samples": [job["inputs"]], "digests": [None]}
+        bare = BareLoop(job)
+        bare.median_ms(WARMING_MS)
+        ratios, times = zip(*(one_set(job, bare) for _ in range(sets)), strict=True)
+        os.kill(bare.process.pid, signal.SIGTERM)
+        low, middle, high = (100 * (value - 1) for value in statistics.quantiles(ratios))
+        print(
+            f"{name}: bare {statistics.median(times):.3f} ms; ours {middle:+.1f} % (quartiles {low:+.1f}, {high:+.1f})"
+        )
+
+
+if __name__ == "__main__":
+    main()

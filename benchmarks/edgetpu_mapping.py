@@ -16,7 +16,11 @@ def score(twin: Path) -> tuple[int, int, int]:
     return len(truth), sum(truth), sum(on_cpu == (index in refused) for index, on_cpu in enumerate(truth))
 
 
-if __name__ == "__main__":
+def main() -> None:
     folder = Path(sys.argv[1] if len(sys.argv) > 1 else "../shared/corpus/tflite")
     for file in sorted(folder.glob("*_edgetpu.tflite")):
         print("{}: {} operators, {} on the CPU, {} predicted rightly".format(file.name, *score(file)))
+
+
+if __name__ == "__main__":
+    main()

@@ -115,7 +115,7 @@ def measured(
     return np.array([built[0][1] / 1e6, *peaks]), seconds, ", ".join(row["verdict"] or row["status"] for row in rows)
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=float, default=100)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
@@ -135,3 +135,7 @@ if __name__ == "__main__":
                     f"{large[1]:.0f} MB ({own:.1f} x), with its workers {large[2]:.0f} MB ({together:.1f} x); {found}",
                     flush=True,
                 )
+
+
+if __name__ == "__main__":
+    main()

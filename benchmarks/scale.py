@@ -18,7 +18,7 @@ from edgeproof.inputs.video import VideoFile
 from edgeproof.schema.values import Position
 
 MODELS = [CORPUS / "tflite/vww_fp32.tflite", CORPUS / "tflite/vww_int8.tflite"]
-VIDEO_MINUTES = 60
+IMAGE_COUNTS, VIDEO_MINUTES = (1_000, 10_000), 60
 
 
 def watched(*words: object) -> tuple[int, float, float, float]:
@@ -40,7 +40,7 @@ def watched(*words: object) -> tuple[int, float, float, float]:
 def pictures(scratch: Path) -> None:
     photos = [Image.open(file).convert("RGB") for file in sorted((CORPUS / "images").iterdir())]
     rng, figures = np.random.default_rng(0), []
-    for count in (1_000, 10_000):
+    for count in IMAGE_COUNTS:
         folder = scratch / str(count)
         folder.mkdir()
         for number in range(count):
@@ -89,7 +89,11 @@ def oversized(scratch: Path) -> None:
         print(f"{name}: exit code {code} after {seconds:.1f} s, with {memory:.0f} MB")
 
 
-if __name__ == "__main__":
+def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         for part in (oversized, video, pictures):
             part(Path(temporary))
+
+
+if __name__ == "__main__":
+    main()

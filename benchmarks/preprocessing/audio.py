@@ -26,6 +26,7 @@ sources.COMMITS[SPEECH] = "511126b492dcb267cf30d49d631946d7b61a9530"
 sources.REVISIONS[WHISPER] = "169d4a4341b33bc18d8881c4b69c2e104e1cc0af"
 sources.REVISIONS[WAV2VEC2] = "22aad52d435eb6dbaf354bdad9b0da84ce7d6156"
 RATE = 16000
+MINUTES = (1, 60)
 # Each extractor's class and arguments, and the shape of an export's input.
 EXTRACTORS = {
     "whisper-80": ("Whisper", {}, ["batch", "bins", "frames"]),
@@ -158,12 +159,12 @@ def memory(folder: Path) -> None:
     import av
 
     second = np.random.default_rng(0).integers(-3000, 3000, (1, 2 * 44100), np.int16)
-    for minutes in (1, 60):
+    for minutes in MINUTES:
         plain, lossy = folder / f"{minutes}min.wav", folder / f"{minutes}min.mp3"
         with wave.open(str(plain), "wb") as file, av.open(lossy, "w") as container:
             file.setparams((2, 2, 44100, 0, "NONE", ""))
             stream = container.add_stream("libmp3lame", 44100, options={"compression_level": "9"})
-            for _ in range(60 * minutes):
+            for _ in range(round(60 * minutes)):
                 file.writeframesraw(second.tobytes())
                 frame = av.AudioFrame.from_ndarray(second, layout="stereo")
                 frame.sample_rate = 44100
@@ -174,7 +175,7 @@ def memory(folder: Path) -> None:
             audio.unlink()
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("step", choices=("build", "compare", "memory", "windows"))
     parser.add_argument("folder", type=Path)
@@ -187,3 +188,7 @@ if __name__ == "__main__":
         read_windows(given.folder / "wav2vec2-features/model.onnx", given.audio)
     else:
         {"compare": compare, "memory": memory}[given.step](given.folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -17,7 +17,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from common import CORPUS, program, run_edgeproof
 
-IMAGES = 200
+IMAGES, MINUTES = 200, (2, 10, 60)
 
 
 def bare_seconds(model, level):
@@ -49,7 +49,7 @@ def streaming(minutes):
         with wave.open(f"{folder}/long.wav", "wb") as recording:
             recording.setparams(word.getparams())
             frames = word.readframes(word.getnframes())
-            for _ in range(60 * minutes):
+            for _ in range(round(60 * minutes)):
                 recording.writeframes(frames)
         words = ["run", CORPUS / "onnx/silero_vad.onnx", "--inputs", f"{folder}/long.wav", "--on", "ort:cpu"]
         line = [program("edgeproof"), *words, "--runs", "0", "--out", f"{folder}/run"]
@@ -69,9 +69,13 @@ def streaming(minutes):
     )
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     checking(parser.parse_args().folder)
-    for length in (2, 10, 60):
+    for length in MINUTES:
         streaming(length)
+
+
+if __name__ == "__main__":
+    main()

@@ -226,7 +226,7 @@ def accuracy(folder):
         print(f"{name}: {metric} {getattr(result.rows[0].accuracy, metric):.3f}, by its publisher {theirs[name]:.3f}")
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("step", choices=["build", "compare", "accuracy"])
     parser.add_argument("folder", type=Path)
@@ -236,3 +236,7 @@ if __name__ == "__main__":
         build(arguments.folder, arguments.mirrors)
     else:
         {"compare": compare, "accuracy": accuracy}[arguments.step](arguments.folder)
+
+
+if __name__ == "__main__":
+    main()

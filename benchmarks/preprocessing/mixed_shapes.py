@@ -288,7 +288,7 @@ def compare(folder: Path) -> None:
         print(f"  {name}: {row.verdict}; {case['metric']} {ours:.4f}, and in truth {truth:.4f}; {check.summary}")
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("step", choices=("build", "compare"))
     parser.add_argument("folder", type=lambda text: Path(text).absolute())
@@ -302,3 +302,7 @@ if __name__ == "__main__":
     else:
         for file in sorted(given.folder.glob(f"{given.only}*/case.json")):
             compare(file.parent)
+
+
+if __name__ == "__main__":
+    main()

@@ -147,7 +147,7 @@ def compare(folder: Path) -> None:
         )
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("step", choices=("build", "compare"))
     parser.add_argument("folder", type=Path)
@@ -157,3 +157,7 @@ if __name__ == "__main__":
         build(arguments.folder, arguments.mirrors)
     else:
         compare(arguments.folder)
+
+
+if __name__ == "__main__":
+    main()

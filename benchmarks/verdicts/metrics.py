@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import cv2
 import jiwer
 import numpy as np
 from scipy.stats import rankdata
@@ -129,6 +128,7 @@ def _worst_r2(records) -> float:
 
 def _ssim(image: np.ndarray, truth: np.ndarray) -> float:
     """Return the SSIM of two gray images in 0..1, as Wang, Bovik, Sheikh and Simoncelli define it."""
+    import cv2  # Here, so that the other metrics need no OpenCV.
 
     def local_mean(values):
         return cv2.GaussianBlur(values, (11, 11), 1.5)[5:-5, 5:-5]
