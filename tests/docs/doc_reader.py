@@ -28,6 +28,7 @@ ONLY_PARSED = {"accel synth": "yosys takes minutes at 256 MACs; test_engine.py s
 # Other programs that pages name. Only the first kind is started; an `edgeproof` among the words of either always runs.
 HARMLESS = ("cat", "cc", "cp", "echo", "jq", "ls", "mkdir", "mv", "printf", "python", "sed", "sh", "test")
 IDLE = (
+    ".",
     "adb",
     "apt",
     "dask",
@@ -39,6 +40,7 @@ IDLE = (
     "pipx",
     "scp",
     "ssh",
+    "ssh-copy-id",
     "sudo",
     "uv",
     "vai_c_xir",

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import doc_files as files
 import firmware
+import language_models
 import xmodels
 from dask_cluster import dask_cluster
 from doc_pages import PAGES, ROOT, blocks
@@ -161,7 +162,7 @@ class HubHandler(SimpleHTTPRequestHandler):
 
 def hub(stage):
     site = stage.folder / "hub"
-    (shown,) = (block.text for block in blocks(PAGES["plans"]) if block.language == "json")
+    (shown,) = (block.text for block in blocks(PAGES["reference/plans"]) if block.language == "json")
     files.catalog(shown, files.hub(site))
     server = stage.enter(ThreadingHTTPServer(("127.0.0.1", 0), partial(HubHandler, directory=site)))
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
@@ -169,6 +170,25 @@ def hub(stage):
     stage.patch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
     for name in ("HF_HUB_OFFLINE", "HF_TOKEN"):
         stage.patch.delenv(name, raising=False)
+
+
+def hub_model_as(source):
+    """The models that the pages take from the hub are large, and need the network."""
+    names = "hf:timm/resnet34.a1_in1k", "hf:timm/mobilenetv3_large_100.ra_in1k"
+    return lambda stage: stage.reader.places.update(dict.fromkeys(names, source))
+
+
+def pytorch(stage):
+    stage.fixture("pytorch")
+    stage.fixture("converters")
+
+
+def language_model(stage):
+    stage.fixture("llama")
+    stage.reader.files["smol-f16.gguf"] = lambda path, _: language_models.gguf_file(str(path), half=True)
+    stage.reader.files["text.txt"] = files.text("The quick brown fox jumps over the lazy dog. " * 8)
+    few = ["--prompt-tokens", "8", "--new-tokens", "8", "--check-tokens", "32"]
+    stage.reader.added |= {"run": few, "tune": few}
 
 
 def enough_for_a_fit(stage):
@@ -182,23 +202,29 @@ def short_loads(stage):
 
 
 DPU_TIMES = files.text("model,arch,cores,mhz,latency_ms\nresnet50.onnx,B4096,1,300,0.4\n")
+WALK = files.shared("corpus/video/one-by-one-person-detection.mp4")
 SCENES = {
-    "accelerators": [vulkan, timed],
-    "boards": [board],
-    "browser": [browser],
-    "compare": [timed, blocks_apart],
-    "delegate": [delegate],
-    "device-profile": [enough_for_a_fit],
-    "dpu-deploy": [kria],
-    "dpu-plan": [using(times_csv=DPU_TIMES)],
-    "dpu-run": [vart],
-    "edgetpu": [edge_tpu],
-    "engine": [delegate, fpga],
-    "guide-dpu": [kria],
-    "guide-pose": [browser, blocks_apart, using(walk_mp4=files.shared("corpus/video/one-by-one-person-detection.mp4"))],
-    "lab": [edge_tpu, board, cluster],
-    "load": [timed, short_loads, using(model_onnx=files.open_batch)],
-    "micro": [edge_tpu],
-    "plans": [hub],
-    "text": [hub],
+    "README": [hub_model_as("model.onnx")],
+    "guides/board": [board],
+    "guides/browser": [browser, blocks_apart, using(walk_mp4=WALK)],
+    "guides/ci": [timed],
+    "guides/dpu": [kria],
+    "guides/language-model": [language_model],
+    "guides/pytorch": [pytorch, hub_model_as("net.py:build")],
+    "hardware/accelerators": [vulkan, timed],
+    "hardware/boards": [board],
+    "hardware/browser": [browser],
+    "hardware/delegate": [delegate],
+    "hardware/device-profile": [enough_for_a_fit],
+    "hardware/dpu-deploy": [kria],
+    "hardware/dpu-plan": [using(times_csv=DPU_TIMES)],
+    "hardware/dpu-run": [vart],
+    "hardware/edgetpu": [edge_tpu],
+    "hardware/engine": [delegate, fpga],
+    "hardware/lab": [edge_tpu, board, cluster],
+    "hardware/micro": [edge_tpu],
+    "reference/compare": [timed],
+    "reference/load": [timed, short_loads, using(model_onnx=files.open_batch)],
+    "reference/plans": [hub],
+    "reference/text": [hub],
 }

@@ -7,7 +7,7 @@ from doc_pages import PAGES, Block, examples
 from doc_reader import Reader
 from doc_scenes import SCENES, Stage
 
-RUN_ELSEWHERE = {"own-accelerator": "tests/accel/test_accel_routes.py", "install": "scripts/check_install.py"}
+RUN_ELSEWHERE = {"guides/accelerator": "tests/accel/test_accel_routes.py", "install": "scripts/check_install.py"}
 
 
 @pytest.fixture
