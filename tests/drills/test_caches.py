@@ -2,8 +2,10 @@
 
 import itertools
 import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import builders
@@ -15,6 +17,7 @@ from helpers import checked, outputs, verdicts
 
 from edgeproof import example
 from edgeproof.devices.accel.runtime import build
+from edgeproof.execute import reference_cache
 from edgeproof.formats.downloads import cache, web_runtimes
 from edgeproof.formats.downloads.download import fetch_model
 from edgeproof.progress import no_progress
@@ -76,6 +79,41 @@ def test_the_shelf_of_variants(rng, seed):
         file, changes = shelf.obtain({"from": 1}, "v.onnx", make)
         assert (file.read_bytes(), file.with_suffix(".data").read_bytes()) == (b"the variant", b"its weights"), case
         assert len(changes) == 1
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_references_outputs(rng, seed):
+    """Wrong outputs would fail a sound file. Most damage to the database misses them, so each byte gets its turn."""
+    kept = {b"key": [np.arange(2000, dtype=np.float32), np.int8([1, 2])]}
+
+    def assert_right_or_absent(case):
+        if found := reference_cache.recall(list(kept)):
+            np.testing.assert_equal(found, kept, case)
+
+    reference_cache.keep(kept.items())
+    with closing(sqlite3.connect(cache.folder() / reference_cache.FILE, isolation_level=None)) as database:
+        database.execute("PRAGMA synchronous = OFF")
+        ((whole,),) = database.execute("SELECT outputs FROM kept")
+        for k in (*range(200), *range(len(whole) - 200, len(whole))):
+            flipped = whole[:k] + bytes([whole[k] ^ 1 << rng.randrange(3)]) + whole[k + 1 :]
+            database.execute("UPDATE kept SET outputs = ?", [{0: None, 1: "text"}.get(k, flipped)])
+            assert_right_or_absent(f"byte {k}")
+    for case in every_damage(rng):
+        assert_right_or_absent(case)
+        for _ in range(2):  # The first may only clear the damage away.
+            reference_cache.keep(kept.items())
+        assert reference_cache.recall(list(kept)), case
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_converted_file_with_its_weights(rng, seed):
+    model = builders.three_products()
+    before = checked(model, to="openvino", on="openvino:cpu,precision=f32")
+    (weights,) = cache.folder().glob("variants/*/*.bin")
+    damage(weights, "one bit", rng)
+    after = checked(model, to="openvino", on="openvino:cpu,precision=f32")
+    assert verdicts(after) == verdicts(before) and verdicts(after)[-1] == "pass"
+    np.testing.assert_equal(outputs(after, -1), outputs(before, -1))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

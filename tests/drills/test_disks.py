@@ -85,11 +85,26 @@ def test_the_caches_disk_fills_up(rig, rng, disk_at, site, making, seed):
     assert verdicts(checked(f"{site}/m.onnx", **asked)) == ["pass"] * (1 + making)
 
 
-@pytest.mark.parametrize("name", ["run", *["tune", "micro"] * WIDE])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_conversion_whose_disk_fills_up_leaves_no_part_of_a_model(rig, rng, disk_at, seed):
+    weights = np.random.default_rng(0).normal(size=(2, 500, 500)).astype(np.float32)
+    text = "(float[1,500] x) => (float[1,500] y) { h = MatMul(x, v) y = MatMul(h, w) }"
+    builders.onnx_model("m.onnx", text, v=weights[0], w=weights[1])
+    disk = disk_at(rig.out.parent)
+    disk.leave(rng.randrange(500_000, 1_500_000))  # The record fits, and the 2 MB of weights do not.
+    code, _, stderr = rig.finish(rig.start("convert", "m.onnx", "--to", "openvino", "--out", rig.out))
+    disk.fix()
+    assert code == 2 and FULL in stderr and not edgeproof.report(rig.out).complete
+    assert not list(rig.out.rglob("*.xml"))
+    rig.assert_tidy()
+
+
+@pytest.mark.parametrize("name", ["run", "convert", *["tune", "micro"] * WIDE])
 @pytest.mark.parametrize("place", ["--out", "working folder"])
 def test_a_read_only_place_for_the_run_is_refused_before_any_work(rig, disk_at, place, name):
     (disk := disk_at(rig.out.parent)).freeze()
     words = [name, *[example.ONNX] * (name != "micro"), *["--out", rig.out] * (place == "--out")]
+    words += ["--to", "openvino"] * (name == "convert")
     quiet = {"EDGEPROOF_PROGRESS_SECONDS": "0.001"}
     command = rig.start(*words, cwd=rig.home if place == "--out" else disk.folder, environment=quiet)
     code, _, stderr = rig.finish(command)

@@ -11,10 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import builders
+import language_models
 import psutil
 import pytest
+import scenes
 from drilling import PHASES, SEEDS, WIDE, costly, measured, wait_for
-from helpers import checked, notes
+from helpers import checked, notes, refusal, verdicts
 
 import edgeproof
 from edgeproof import example
@@ -99,10 +101,55 @@ def test_a_kill_with_a_browser(rig, rng, web, victim, seed):
     drill(rig, rng, victim, rng.choice(["check", "timing"]), on="web:wasm")
 
 
+def language_model():
+    return [language_models.onnx_file(), "--inputs", scenes.token_ids(), *scenes.TOKENS, "--on", "ort:cpu"]
+
+
+def stream():
+    return [scenes.with_state(), "--inputs", scenes.tone("a.wav"), "--state", "g=h", "--on", "ort:cpu"]
+
+
+def conversion():
+    return [builders.three_products(), "--to", "openvino", "--on", "openvino:cpu,precision=f32"]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    ("workload", "victim"),
+    [(language_model, "parent"), (stream, "agent")]
+    + [(language_model, "agent"), (language_model, "worker"), (stream, "parent"), (conversion, "parent")] * WIDE,
+)
+def test_a_kill_in_another_workload_is_made_up_for(rig, rng, workload, victim, seed):
+    command = rig.start("run", *workload(), "--runs", 8, "--warmup", 0, "--out", rig.out)
+    rig.await_moment(command, rng.choice(["check", "timing"]), rng, models=1)
+    kill_one(command, victim, rng)
+    rig.finish(command)
+    rig.assert_no_process()
+    assert {row.verdict for row in edgeproof.report(rig.out).rows} <= {"pass", "unchecked"}
+    result = edgeproof.run(resume=rig.out)
+    assert result.complete and set(verdicts(result)) == {"pass"} and result.rows[-1].calls >= 8
+    rig.assert_tidy()
+
+
+def test_a_conversion_that_was_killed_is_not_taken_for_finished(rig):
+    words = builders.three_products(), "--to", "openvino"
+    command = rig.start("convert", *words, "--out", rig.out)
+    wait_for(lambda: (rig.out / store.HEADER).exists(), "the checks begin")
+    command.kill()
+    rig.finish(command)
+    rig.assert_no_process()
+    if not edgeproof.report(rig.out).complete:  # On a busy machine, it can end before this process gets its turn.
+        assert "edgeproof convert" in refusal(edgeproof.run, resume=rig.out)
+    assert verdicts(edgeproof.convert(words[0], to="openvino", out="again"))[-1] == "pass"
+    rig.assert_tidy()
+
+
 OTHERS = {
     "precision": ["run", example.ONNX, "--on", "ort:cpu", "--precision", "fp16", "--runs", 10],
     "demo": ["demo"],
     "tune": ["tune", example.ONNX, "--on", "ort:cpu", "--budget", 30],
+    "convert": ["convert", example.ONNX, "--to", "openvino"],
+    "tune --to": ["tune", example.ONNX, "--to", "openvino", "--budget", 30],
     "micro": ["micro", "--on", "litert:cpu"],
     "doctor": ["doctor"],
 }
@@ -117,7 +164,7 @@ def test_the_next_run_clears_up_after_any_command(rig, rng, name, victim, seed):
     wait_for(lambda: command.poll() is not None or any(rig.temp.iterdir()), "it has a temporary folder")
     time.sleep(rng.uniform(0, 4))
     kill_one(command, victim, rng)
-    if victim == "agent" and name in ("tune", "micro"):  # They would go on for long.
+    if victim == "agent" and name.startswith(("tune", "micro")):  # They would go on for long.
         with suppress(psutil.Error):
             time.sleep(3)
             command.terminate()

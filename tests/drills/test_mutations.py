@@ -9,9 +9,12 @@ from pathlib import Path
 
 import builders
 import flatbuffers
+import gguf
 import mutants
 import pytest
+import scenes
 from ai_edge_litert import schema_py_generated as schema
+from drilling import SEEDS, costly
 from helpers import refusal
 from msgspec.structs import replace
 from originals import STORED
@@ -34,6 +37,49 @@ def test_a_thousand_mutants():
         assert count < 10 or 0.25 * count < accepted < count, kind
 
 
+SCENE_COUNTS = {
+    "ort": 40,
+    "ncnn": 60,
+    "gguf": 12,
+    "pytorch": 30,
+    "runs": 60,
+    "conversions": 2,
+    "search": 8,
+    "layers": 4,
+}
+SCENE_COUNTS |= {"image_configs": 20, "audio_configs": 8, "decoder_configs": 8, "tokenizers": 20}
+SCENE_COUNTS |= {"audio": 12, "texts": 12, "boxes": 12, "masks": 20, "tables": 16}
+
+
+def test_mutants_of_side_files_inputs_labels_and_the_newer_formats(llama):
+    found = mutants.outcomes(
+        "mutants", [f"{kind}:{seed}" for kind, n in SCENE_COUNTS.items() for seed in range(1, n + 1)]
+    )
+    assert not "\n".join(f"{name}: {outcome}" for name, outcome in found.items() if isinstance(outcome, str))
+    for kind in (kind for kind, count in SCENE_COUNTS.items() if count > 5):
+        assert any(2 not in codes for name, codes in found.items() if name.startswith(f"{kind}:")), kind
+
+
+@costly
+@pytest.mark.parametrize("kind", mutants.SCENES)
+def test_more_mutants_also_with_real_workers_and_converters(kind, llama, converters):
+    found = mutants.outcomes("mutants", [f"{kind}:{100 + seed}" for seed in range(5 * len(SEEDS))])
+    assert not "\n".join(f"{name}: {outcome}" for name, outcome in found.items() if isinstance(outcome, str))
+
+
+@pytest.mark.parametrize("value", ["x", 1.5, -3])
+@pytest.mark.parametrize(
+    "key", ["llama.block_count", "llama.context_length", "tokenizer.ggml.tokens", "general.alignment"]
+)
+def test_a_count_in_a_gguf_file_that_is_none_is_named(key, value):
+    """Chance seldom changes a value's type and leaves the rest readable."""
+    writer = gguf.GGUFWriter("m.gguf", "llama")
+    writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for write in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.close):
+        write()
+    assert f"its {key} is {value!r}" in refusal(edgeproof.inspect, "m.gguf")
+
+
 def test_a_record_that_ends_at_any_line_opens_as_cut_short():
     lines = Path(shutil.copytree(STORED / "run", "run"), "events.jsonl").read_text().splitlines(keepends=True)
     for end, line in enumerate(lines):
@@ -51,6 +97,34 @@ def test_a_lost_or_doubled_line_of_the_times_or_the_checks_is_noticed(copies):
             assert "is damaged" in refusal(edgeproof.report, "run"), event
             tried += 1
     assert tried > 40
+
+
+@pytest.mark.parametrize("copies", [0, 2])
+@pytest.mark.parametrize("run", scenes.RUNS[:4])
+def test_a_lost_or_doubled_line_of_another_workload_changes_no_verdict_to_a_pass(run, copies):
+    lines = Path(shutil.copytree(STORED / run, "run"), "events.jsonl").read_text().splitlines(keepends=True)
+    before, refused = edgeproof.report("run").rows, 0
+    for k, line in enumerate(lines):
+        Path("run/events.jsonl").write_text("".join([*lines[:k], *[line] * copies, *lines[k + 1 :]]))
+        try:
+            after = edgeproof.report("run").rows
+        except edgeproof.Refusal:
+            refused += 1
+        else:
+            assert all(a.verdict == "pass" or b.verdict != "pass" for a, b in zip(before, after, strict=True)), line
+    assert refused > 3
+
+
+@pytest.mark.parametrize("kind", ["ort", "ncnn", "gguf"])
+def test_a_model_that_is_cut_short_is_refused(kind, rng):
+    files, _ = getattr(scenes, kind)()
+    for file in map(Path, set(files)):
+        whole = file.read_bytes()
+        # The last bytes may be padding, or a default's value.
+        for size in rng.sample(range(len(whole) - 12), 30):
+            file.write_bytes(whole[:size])
+            assert file.stem in refusal(edgeproof.inspect, files[0]), size
+        file.write_bytes(whole)
 
 
 @pytest.mark.parametrize(

@@ -16,13 +16,16 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import builders
+import gguf
 import numpy as np
 import onnx
 import pytest
+import scenes
 import xmodels
 from helpers import COMMAND
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
+from ncnn_models import ncnn_model
 from originals import STORED
 
 import edgeproof
@@ -46,6 +49,7 @@ NAME = (
 TEXT = NAME + ' </script></title></svg>]]> [/bold] [link=x]g[/link] """ https://example.invalid \uffff'
 # These are words of ours, which a file cannot choose.
 FIXED = {"event", "schema", "created", "status", "kind", "pattern", "evidence", "task", "unit", "format", "resize"}
+FIXED |= {"during", "metric", "goal", "purpose"}
 
 
 def assert_plain(text):
@@ -105,10 +109,14 @@ def renamed(value, key=""):
 
 @pytest.fixture
 def record():
+    return renamed_run(STORED / "run")
+
+
+def renamed_run(run):
     Path(NAME).mkdir()
-    header = json.loads((STORED / "run/record.json").read_text())
+    header = json.loads((run / "record.json").read_text())
     Path(NAME, "record.json").write_text(json.dumps(renamed(header) | {"plan": header["plan"]}))
-    lines = (json.dumps(renamed(json.loads(line))) for line in (STORED / "run/events.jsonl").read_text().splitlines())
+    lines = (json.dumps(renamed(json.loads(line))) for line in (run / "events.jsonl").read_text().splitlines())
     Path(NAME, "events.jsonl").write_text("\n".join(lines) + "\n")
     return NAME
 
@@ -122,6 +130,17 @@ def test_every_text_of_a_record_in_every_format(record, capsys):
     assert_only_our_markdown(edgeproof.export(result, "markdown"))
     for kind in ("json", "trace"):
         assert "=cmd()" in str(json.loads(printed(capsys, "report", record, "--format", kind)[1]))
+
+
+@pytest.mark.parametrize("run", scenes.RUNS)
+def test_the_records_of_the_other_workloads_and_commands(run, browser, capsys):
+    result = edgeproof.report(record := renamed_run(STORED / run))
+    assert "[bold]b" in printed(capsys, "report", record, "--verbose")[1]
+    assert printed(capsys, "report", record)[0] == 0
+    for kind in ("csv", "calls", "single", "avg"):
+        assert_no_formula(edgeproof.export(result, kind))
+    assert_only_our_markdown(edgeproof.export(result, "markdown"))
+    assert_only_our_page(browser, edgeproof.export(result, "html"))
 
 
 def test_a_comparison_in_every_format(record, capsys):
@@ -207,6 +226,52 @@ def test_inspect_and_the_dpu_commands(capsys):
     assert_plain(chart.read_text())
 
 
+def test_inspect_of_ort_ncnn_and_gguf_files(capsys):
+    word, writer = "".join(TEXT.split()), gguf.GGUFWriter(f"{NAME}.gguf", TEXT)
+    writer.add_tokenizer_model(TEXT)
+    writer.add_tensor(NAME[:60], np.ones((2, 2), "f"))
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        write()
+    files = [
+        f"{NAME}.gguf",
+        shutil.copy(scenes.as_ort(onnx_with_names("m.onnx"), "m.ort"), f"{NAME}.ort"),
+        ncnn_model(f"{NAME}.param", f"Input x 0 1 {word} 0=4", f"ReLU {word} 1 1 {word} y{word}"),
+        ncnn_model(f"{NAME}2.param", "Input x 0 1 x 0=4", f"{word} a 1 1 x y"),
+    ]
+    for file in files:
+        for more in ([], ["--json"], ["--for", "dpu"]):
+            assert "[bold]b" in printed(capsys, "inspect", file, *more)[1]
+
+
+def test_texts_and_the_names_in_side_files(browser, capsys):
+    """They are shown where the second file changes an answer."""
+    files = [scenes.sentiment(), scenes.text_model("b.onnx", "logits = Gather(table, first)", "1,2", 2, first=[5])]
+    scenes.tokenizer(), scenes.written("config.json", {"id2label": {0: f"{TEXT}a", 1: f"{TEXT}b"}})
+    texts = scenes.json_lines("s.jsonl", *({"text": f"{TEXT} {word}", "label": 0} for word in scenes.PIECES[4:]))
+    words = ["run", *files, "--inputs", texts, "--labels", texts, *scenes.CHECK, "--out", "run", "--verbose"]
+    code, text = printed(capsys, *words)
+    result = edgeproof.report("run")
+    assert code != 2 and result.rows[1].changed and "=cmd()" in text
+    assert_only_our_page(browser, edgeproof.export(result, "html"))
+    assert_plain(edgeproof.export(result, "markdown"))
+    assert_no_formula(edgeproof.export(result, "csv"))
+
+
+def test_a_conversion_and_its_script(capsys):
+    code, text = printed(capsys, "convert", onnx_with_names(f"{NAME}.onnx"), "--to", "onnx,openvino", "--out", "out")
+    assert code != 2 and "[bold]b" in text
+    for interface in (found := list(Path("out").glob("*/interface.json"))):
+        assert json.loads(interface.read_bytes())["inputs"][0]["source_name"] == f"{TEXT}x"
+        assert_plain(script := interface.with_name("run_model.py").read_text())
+        assert not {node.id for node in ast.walk(ast.parse(script)) if isinstance(node, ast.Name)} & {"cmd", "alert"}
+    assert found
+
+
 @pytest.mark.parametrize(
     "words",
     [
@@ -215,6 +280,10 @@ def test_inspect_and_the_dpu_commands(capsys):
         ["run", "m.onnx", f"--{TEXT}"],
         *(["run", "m.onnx", flag, TEXT] for flag in ("--on", "--task", "--limit", "--hosts", "--runs")),
         *([command, NAME] for command in ("report", "tune", "inspect")),
+        *(["run", example.ONNX, flag, TEXT] for flag in ("--to", "--state", "--window", "--prompt-tokens")),
+        *(["inspect", source] for source in (f"{NAME}.py:build", f"{NAME}.pt2")),
+        ["convert", NAME, "--to", "onnx"],
+        ["convert", example.ONNX, "--to", TEXT],
         ["compare", NAME, NAME],
         ["micro", "--only", TEXT],
         ["dpu", "check", NAME, NAME],

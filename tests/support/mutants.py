@@ -4,6 +4,7 @@ A mutant is a kind and a seed. `python tests/support/mutants.py FOLDER onnx:17 p
 """
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -17,15 +18,19 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
+import in_process
 import mutating
 import onnx
 import originals
+import pytest
+import scenes
 
 from edgeproof import Refusal
 from edgeproof.cli.main import dispatch
 from edgeproof.devices.dpu import xmodel
 from edgeproof.execute import run as executing
 from edgeproof.hosts.base import LocalHost
+from edgeproof.variants import pytorch
 
 MOST_BYTES = 2 * 2**30
 MOST_CPU_SECONDS, MOST_SECONDS = 30, 300
@@ -39,6 +44,11 @@ STRUCTURES = {
     ".json": mutating.in_json,
     ".jsonl": mutating.in_json_lines,
     ".log": mutating.in_lines,
+    ".gguf": mutating.in_gguf,
+    ".npz": mutating.in_arrays,
+    **dict.fromkeys((".yaml", ".yml"), mutating.in_yaml),
+    **dict.fromkeys((".param", ".csv", ".txt", ".conll"), mutating.in_words),
+    **dict.fromkeys((".ort", ".wav", ".flac", ".mp3", ".png", ".tif", ".npy", ".safetensors"), mutating.in_header),
 }
 ROUTES = {".tflite": "litert:cpu", ".onnx": "ort:cpu", ".xml": "openvino:cpu", ".xmodel": "vart:dpu"}
 
@@ -83,6 +93,15 @@ KINDS = {
     "profile": (["device.json"], lambda _, file: [["inspect", "float.tflite", "--device", file]]),
     "log": (["coral_edgetpu.log"], lambda _, file: [["inspect", file], ["inspect", "coral_edgetpu.tflite"]]),
 }
+# Kinds with a folder of their own: its builder, and where the workers run. A damaged model can crash its runtime,
+# and so gets none or real ones. Other runs go on to their end in this process, since labels are read only there.
+SCENES = {
+    **{name: (getattr(scenes, name), "none") for name in ("ort", "ncnn", "gguf", "pytorch", "runs", "search")},
+    **{f"{name}_workers": (getattr(scenes, name), "real") for name in ("ort", "ncnn", "gguf")},
+    **{name: (getattr(scenes, name), "here") for name in ("image_configs", "audio_configs", "decoder_configs")},
+    **{name: (getattr(scenes, name), "here") for name in ("tokenizers", "audio", "texts", "boxes", "masks", "tables")},
+    **{name: (getattr(scenes, name), "real") for name in ("layers", "conversions")},
+}
 
 
 def outcomes(folder, mutants, program=__file__):
@@ -126,28 +145,69 @@ def _without_workers(host):
     with (
         mock.patch.object(executing, "open_host", open_host),
         mock.patch.object(executing, "CheckPass", side_effect=KeyboardInterrupt),
+        mock.patch.object(executing, "measure_generation", side_effect=KeyboardInterrupt),
+        mock.patch.object(pytorch, "_choose_interpreter", side_effect=KeyboardInterrupt),
     ):
         yield
 
 
-def _try(name, host):
-    kind, rng = name.partition(":")[0], random.Random(name)
-    files, commands = KINDS[kind]
-    file = Path(rng.choice(files))
+@contextlib.contextmanager
+def _workers(where, host):
+    with pytest.MonkeyPatch.context() as patch, _without_workers(host) if where == "none" else contextlib.nullcontext():
+        if where == "here":
+            in_process.install(patch)
+        yield
+
+
+@functools.cache
+def _scene(builder, home):
+    """Builds where the mutants will be, since a search knows its folder."""
+    shutil.rmtree(home / "scene", ignore_errors=True)
+    (home / "scene").mkdir()
+    with contextlib.chdir(home / "scene"), _workers("here", None):
+        built = builder()
+    shutil.rmtree(kept := home / "scenes" / builder.__name__, ignore_errors=True)
+    return shutil.copytree(home / "scene", kept), *built
+
+
+def _try_scene(name, host, home):
+    """The seed 0 leaves the files as they are, which shows that the commands take them."""
+    builder, where = SCENES[name.partition(":")[0]]
+    (kept, files, commands), rng = _scene(builder, home), random.Random(name)
+    shutil.rmtree(home / "scene")
+    with contextlib.chdir(shutil.copytree(kept, home / "scene")):
+        chosen = sorted(set(files)) if name.endswith(":0") else [_mutate(rng, Path(rng.choice(files)))]
+        every = [words for file in chosen for words in (commands(rng, str(file)) if callable(commands) else commands)]
+        return _codes(every, where, host)
+
+
+def _mutate(rng, file):
     mutate = STRUCTURES.get(file.suffix, mutating.in_bytes)
     if rng.random() < 0.25:
-        lines = file.suffix in (".toml", ".jsonl") and rng.random() < 0.5
+        lines = file.suffix in (".toml", ".jsonl", ".param", ".csv", ".txt", ".conll") and rng.random() < 0.5
         mutate = mutating.in_lines if lines else mutating.in_bytes
     file.write_bytes(mutate(rng, file.read_bytes()))
+    return file
+
+
+def _codes(commands, where, host):
     codes = []
-    for words in commands(rng, str(file)):
+    for words in commands:
         try:
-            with contextlib.nullcontext() if kind == "workers" else _without_workers(host):
+            with _workers(where, host):
                 codes.append(_command(words))
         except Exception:
             return f"{' '.join(words)}\n{traceback.format_exc(-6)}"
         if codes == [2] and "trace" not in words:  # The others read it in the same way.
             break
+    return codes
+
+
+def _try(name, host):
+    kind, rng = name.partition(":")[0], random.Random(name)
+    files, commands = KINDS[kind]
+    file = _mutate(rng, Path(rng.choice(files)))
+    codes = _codes(commands(rng, str(file)), "real" if kind == "workers" else "none", host)
     if file.parent.name == "cut":
         shutil.rmtree("cut")
         shutil.copytree("../originals/cut", "cut")
@@ -181,7 +241,8 @@ def main(folder, *words):
                 # Neither signal is handled, so they also end a loop in native code.
                 signal.setitimer(signal.ITIMER_PROF, MOST_CPU_SECONDS)
                 signal.alarm(MOST_SECONDS)
-                print(json.dumps([name, outcome := _try(name, host)]), file=log)
+                outcome = _try_scene(name, host, home) if kind in SCENES else _try(name, host)
+                print(json.dumps([name, outcome]), file=log)
                 if isinstance(outcome, str):
                     print(name, outcome)
                     _fresh_copy(home)

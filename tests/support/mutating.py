@@ -1,15 +1,20 @@
 """Seeded damage to a file: to its bytes, or to its structure, which gets past the parser. Each maps bytes to bytes."""
 
 import copy
+import io
 import json
 import math
+import re
 import struct
+import tempfile
 import tomllib
 from collections import defaultdict
 from xml.etree import ElementTree
 
 import flatbuffers
+import gguf
 import numpy as np
+import yaml
 from ai_edge_litert import schema_py_generated as schema
 
 INTEGERS = (0, 1, -1, -2, 2, 3, 7, 99, 255, 2**15, 2**31 - 1, -(2**31), 2**40, 2**63 - 1)
@@ -189,3 +194,53 @@ def in_xml(rng, data):
     else:
         element.set(key, other)
     return ElementTree.tostring(root)
+
+
+def in_yaml(rng, data):
+    return yaml.safe_dump(_change_tree(rng, yaml.safe_load(data))).encode()
+
+
+def in_words(rng, data):
+    """For tables, and for ncnn's lines of KEY=VALUE."""
+    parts = re.split(r"([\s,=]+)", data.decode())
+    words = range(0, len(parts), 2)
+    other = rng.choice(rng.choice((INTEGERS, FLOATS, TEXTS, [parts[k] for k in words])))
+    parts[rng.choice(words)] = str(other)
+    return "".join(parts).encode()
+
+
+def in_header(rng, data):
+    """For a binary file whose structure is at its start, where damage anywhere would mostly hit the payload."""
+    end = min(len(data), rng.choice((48, 128, 700, 7000)))
+    if rng.random() < 0.5:
+        return in_bytes(rng, data[:end]) + data[end:]
+    at, size = rng.randrange(end), rng.choice((1, 2, 4, 8))
+    return data[:at] + (rng.choice(INTEGERS) % 256**size).to_bytes(size, "little") + data[at + size :]
+
+
+def in_gguf(rng, data):
+    """Gives a key's value, or a tensor's shape, type or offset, another number or another type of the same size."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(data)
+        file.flush()
+        reader = gguf.GGUFReader(file.name, "r+")
+        field = rng.choice([*reader.fields.values(), *(each.field for each in reader.tensors[:4])])
+        part = rng.choice([each for each in field.parts[:6] if each.itemsize > 1][-3:])
+        number = rng.choice(rng.choice((INTEGERS, range(13))))
+        part.view(f"u{part.itemsize}")[rng.randrange(part.size)] = number % 256**part.itemsize
+        return reader.data.tobytes()
+
+
+def in_arrays(rng, data):
+    """For .npz: drops an array, or changes its type, its shape or a value."""
+    arrays = dict(np.load(io.BytesIO(data)))
+    value = arrays.pop(name := rng.choice(list(arrays)))
+    if value.dtype.kind == "U":
+        arrays[name] = np.array(rng.choice(ODDITIES[:30]))
+    elif (chance := rng.random()) < 0.6 and value.size:
+        arrays[name] = value
+        value.flat[rng.randrange(value.size)] = np.array(_like(rng, value.flat[0], ())).astype(value.dtype)
+    elif chance < 0.9:
+        arrays[name] = rng.choice((value[None], value.ravel()[1:], value.T, value.astype("f"), value.astype(str)))
+    np.savez(out := io.BytesIO(), **arrays)
+    return out.getvalue()
