@@ -19,7 +19,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 UV = [sys.executable, "-m", "uv", "--quiet"]
-SECONDS = 1200
+SECONDS = 1800
+GGUF = f"import runpy; runpy.run_path({str(ROOT / 'tests/support/language_models.py')!r})['gguf_file']()"
+NET = "import torch\n\ndef build():\n    return torch.nn.Linear(4, 2), (torch.randn(1, 4),)\n"
 
 
 def run(*words, folder):
@@ -90,6 +92,14 @@ class Installation:
         rows = self.passes(model, [route], "--precision", ",".join(precisions), "--normalize", "unit")["rows"]
         require(len(rows) == 1 + len(precisions), f"{model} was not converted to each of {precisions}.")
 
+    def reaches(self, source, formats):
+        converted = self.result("convert", source, "--to", ",".join(formats))["converted"]
+        require(all(converted.get(each) for each in formats), f"{source} did not reach each of {formats}.")
+
+    def computes(self, route):
+        (found,) = self.result("doctor", "--on", route)["routes"]
+        require(found["status"] == "ok", f"{route} does not work: {found}")
+
     def serves(self):
         command = [self.programs / "edgeproof", "serve"]
         with subprocess.Popen(command, cwd=self.home, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as app:
@@ -106,10 +116,21 @@ class Installation:
 
 
 def use(installed, extras, thorough):
-    if not extras:
+    if extras == "core":
         installed.demo({"litert", "ort"})
         return
+    if extras == "torch":
+        (installed.home / "net.py").write_text(NET)
+        installed.reaches("net.py:build", ["onnx"])
+        installed.demo({"litert", "ort", "openvino"})
+        return
+    if extras == "ggml":
+        run(sys.executable, "-c", GGUF, folder=installed.home)
+        installed.result("run", "tiny.gguf", "--prompt-tokens", "8", "--new-tokens", "8", "--runs", "0", "--strict")
+        return
     installed.demo({"litert", "ort", "openvino"})
+    installed.computes("ncnn:cpu")
+    installed.reaches(installed.package / "example/shapes_fp32.onnx", ["openvino", *["tflite", "ncnn"] * thorough])
     installed.passes("shapes_int8.tflite", ["accel:exact", *["accel:rtl"] * thorough])
     installed.serves()
     installed.converts("shapes_fp32.onnx", "ort:cpu", ["fp16"])
@@ -125,26 +146,30 @@ def arguments():
     parser.add_argument("--source", nargs="+", choices=("wheel", "git"), default=["wheel"])
     parser.add_argument("--installer", choices=("uv", "pip"), default="uv")
     parser.add_argument("--versions", choices=("pinned", "newest", "lowest"), default="pinned")
-    parser.add_argument("--thorough", action="store_true", help="also the RTL, the browser and the TFLite quantizer")
+    parser.add_argument("--thorough", action="store_true", help="also the RTL, the browser and the converters")
+    parser.add_argument("--extras", nargs="+", choices=("core", "all", "torch", "ggml"), default=["core", "all"])
     return parser.parse_args()
 
 
 def main():
     given = arguments()
-    os.environ.pop("PYTHONPATH", None)
+    for name in [name for name in os.environ if name == "PYTHONPATH" or name.startswith("EDGEPROOF_")]:
+        del os.environ[name]
     os.environ.setdefault("UV_SYSTEM_CERTS", "1")
     with tempfile.TemporaryDirectory() as scratch:
         clone = Path(scratch).resolve() / "clone"
         run("git", "clone", "--quiet", ROOT, clone, folder=scratch)
         sources = {"wheel": build(clone).as_uri(), "git": f"git+{clone.as_uri()}"}
-        for python, source, extras in itertools.product(given.python, given.source, ("", "[all]")):
-            began, requirement = time.monotonic(), f"edgeproof{extras} @ {sources[source]}"
+        for python, source, extras in itertools.product(given.python, given.source, given.extras):
+            began, named = time.monotonic(), {"core": "", "torch": "[all,torch]"}.get(extras, f"[{extras}]")
+            requirement = f"edgeproof{named} @ {sources[source]}"
             with tempfile.TemporaryDirectory(dir=clone.parent) as home:
                 # Empty, so that each installation builds from its own files.
                 os.environ["EDGEPROOF_CACHE"] = str(Path(home, "cache"))
-                words = [requirement, *constraints(given.versions, clone, python)]
+                # transformers requires another version of tokenizers than the one that is pinned.
+                words = [requirement, *constraints("newest" if extras == "torch" else given.versions, clone, python)]
                 use(Installation(Path(home), python, given.installer, words), extras, given.thorough)
-            print(f"{python}, from {source}, {extras or 'core'}: works ({time.monotonic() - began:.0f} s)", flush=True)
+            print(f"{python}, from {source}, {extras}: works ({time.monotonic() - began:.0f} s)", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,24 +1,30 @@
 """Writes one file of each stored format into tests/stored/VERSION, which every later release must open.
 
-Run it once for a release that changes a format. It needs Verilator and a C compiler.
+Run it once for a release that changes a format. It needs Verilator, a C compiler and scripts/install_llama.sh.
 """
 
 import os
 import shutil
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "tests/support"))
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+os.environ["EDGEPROOF_LLAMA_LIBRARY"] = str(ROOT / ".llama")
 
 import builders  # noqa: E402
+import language_models  # noqa: E402
 import numpy as np  # noqa: E402
+from replay import replaying  # noqa: E402
 
 import edgeproof  # noqa: E402
 from edgeproof import example  # noqa: E402
+from edgeproof.app.job import Job  # noqa: E402
+from edgeproof.app.request import Request  # noqa: E402
 from edgeproof.schema import store  # noqa: E402
 
 BRIEF = {"runs": 4, "warmup": 0}
@@ -67,6 +73,56 @@ def runs() -> None:
     shutil.rmtree("runs/micro/outputs", ignore_errors=True)
 
 
+def workloads() -> list[str]:
+    """Runs of the other tasks and workloads. Returns the files that only they need."""
+    random = np.random.default_rng(0)
+    scores = np.float32(np.where(random.random((40, 6)) < 0.3, 4, -4))
+    np.save("k.npy", np.arange(40, dtype=np.float32)[:, None])
+    np.save("labels.npy", np.int64(scores > 0))
+    files = [replaying("tags.onnx", scores), replaying("tags_int8.onnx", np.roll(scores, 1, 0), lossy=True)]
+    edgeproof.run(*files, on="ort:cpu", inputs="k.npy", labels="labels.npy", task="multilabel", runs=0, out="runs/tags")
+
+    text = """(float[1,8] x, float[1,8] state) => (float[1,8] y, float[1,8] state_out) {
+        state_out = Add(x, state) noise = RandomNormalLike(x) y = Add(state_out, noise) }"""
+    files.append(builders.onnx_model("noisy_sum.onnx", text))
+    edgeproof.run("noisy_sum.onnx", on="ort:cpu", inputs="x=x.npy", **BRIEF, out="runs/streamed")
+
+    files += [language_models.gguf_file(), language_models.gguf_file("half.gguf", half=True)]
+    edgeproof.run(*files[-2:], on="ggml:cpu", prompt_tokens=16, new_tokens=8, check_tokens=48, out="runs/generated")
+
+    edgeproof.convert("twice.onnx", to="openvino", inputs="x.npy", out="runs/converted")
+    return [*files, "k.npy", "labels.npy"]
+
+
+def mixed_shapes() -> None:
+    Path("sized").mkdir()
+    for side in (8, 12):
+        np.save(f"sized/{side}.npy", np.full((1, 1, side, side), side, np.float32))
+    for saved in ("saved-shapes", "saved-shapes.npz"):
+        with tempfile.TemporaryDirectory() as out:
+            edgeproof.run(builders.open_convolution(), on="ort:cpu", inputs="sized", save_inputs=saved, runs=0, out=out)
+    shutil.rmtree("sized")
+
+
+def unfinished_search() -> None:
+    """A search that was stopped in its second trial."""
+
+    def stop(doing: str, share: float) -> None:
+        if len(list(Path("runs/searching", store.SEARCH).glob(f"*/{store.HEADER}"))) > 1:
+            raise KeyboardInterrupt
+
+    search = {"on": "ort:cpu", "threads": 1, "precision": "fp16", "goal": "size", "budget": 600}
+    with suppress(edgeproof.Interrupted):
+        edgeproof.tune("twice.onnx", inputs="x.npy", **search, out="runs/searching", progress=stop)
+
+
+def from_the_app() -> None:
+    request = Request("run", ["twice.onnx"], ["ort:cpu"], ["x.npy"], {"runs": "0", "locate": True}, os.getcwd())
+    job = Job(request, Path("runs/app"), [*request.words(), "--out", "runs/app"])
+    while job.running:
+        time.sleep(0.1)
+
+
 def cut_short() -> None:
     """A run whose --resume was cut short too, so that it still has its parts."""
 
@@ -102,7 +158,14 @@ def main() -> None:
         builders.scaled("thrice.onnx", 3)
         np.save("x.npy", np.random.default_rng(0).normal(size=(16, 1, 8)).astype(np.float32))
         runs()
+        lent += workloads()
+        mixed_shapes()
+        from_the_app()
         cut_short()
+        unfinished_search()
+        for kind in ("npz", "hex"):
+            last = {"kinds": "MEAN,SOFTMAX", "format": kind}
+            edgeproof.accel_dump("shapes_int8.tflite", **last, out=f"vectors/{kind}-unweighted")
         for kind in ("npz", "hex", "tdump"):
             edgeproof.accel_dump("shapes_int8.tflite", layers="0", format=kind, out=f"vectors/{kind}")
         edgeproof.dpu_calibrate(board="board.toml", measured="times.csv", out="calibration.json")

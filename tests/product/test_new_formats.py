@@ -119,7 +119,7 @@ def test_a_format_without_references_is_held_against_the_baseline_alone(plug_in)
 
 def test_each_row_of_such_a_file_is_listed_under_its_own_check(plug_in):
     result = checked("a.gain", "a.sealed", on=["amplifier:worn", "amplifier:cpu"])
-    (listed,) = (lines for title, lines in check_lines(result, result.groups[0]).items() if "Precision" in title)
+    (listed,) = (lines for title, lines in check_lines(result, result.groups[0]).items() if title.startswith("File:"))
     assert [(rows, check.verdict) for rows, check in listed] == [("3", "fail"), ("4", "pass")]
 
 

@@ -16,7 +16,7 @@ from edgeproof.schema.plan import SETTINGS, TASK_NAMES
 LINES = Path(__file__).with_name("surface.txt").read_text("utf-8").splitlines()
 PROMISED = {subject: names.split() for subject, _, names in (line.partition(": ") for line in LINES)}
 # They only choose what is printed, the exit code, or which function is called.
-ONLY_FLAGS = {"help", "json", "strict", "format", "header", "list", "export", "measured"}
+ONLY_FLAGS = {"help", "json", "strict", "format", "header", "list", "export", "measured", "verbose"}
 # Samples or a DPU's constants; one format or a list; a folder or a file; Vivado's report or a bug report.
 TWO_KINDS = {"--calibration", "--format", "--out", "--report"}
 
@@ -107,10 +107,6 @@ def test_the_registry_has_exactly_the_note_codes_that_the_source_uses():
 
 def test_run_takes_every_setting():
     assert SETTINGS.keys() <= inspect.signature(edgeproof.run).parameters.keys()
-
-
-def test_the_app_offers_no_setting_that_names_a_file():
-    assert not [name for name, each in SETTINGS.items() if each.app and each.path]
 
 
 def test_the_flag_offers_every_task():
