@@ -91,6 +91,14 @@ def events_in(folder):
     return list(map(json.loads, Path(folder, "events.jsonl").read_text().splitlines()))
 
 
+def peer_kl(file, words):
+    """llama-perplexity exits without waiting for its log's thread, so a busy machine often loses its summary."""
+    for _ in range(200):
+        if found := re.search(r"Mean +KLD: +(\S+) ", llama("llama-perplexity", "-m", file, *words, "--kl-divergence")):
+            return float(found[1])
+    sys.exit(f"llama-perplexity printed no mean KL for {file}.")
+
+
 def kl(flags):
     """llama-perplexity scores the second half of each passage, but for its last token."""
     with tempfile.TemporaryDirectory() as folder:
@@ -100,8 +108,7 @@ def kl(flags):
         result = edgeproof.run(*flags.files, inputs=example.TEXT, on="ggml:cpu", out=Path(folder, "run"), **given)
         events = events_in(Path(folder, "run"))
         for row, file in enumerate(flags.files[1:], 1):
-            said = llama("llama-perplexity", "-m", file, *words, "--kl-divergence")
-            theirs = float(re.search(r"Mean +KLD: +(\S+)", said)[1])
+            theirs = peer_kl(file, words)
             own = (e for e in events if (e["event"], e.get("kind"), e.get("subject")) == ("forced", "overall", row))
             ours = fmean(kl for e in own for place, kl in zip(e["places"], e["kl"], strict=True) if 64 <= place < 127)
             print(f"{file}: llama-perplexity {theirs:.4g}, edgeproof {ours:.4g}: {ours / theirs:.3f}")

@@ -33,7 +33,8 @@ def without_vnni(monkeypatch, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(WITHOUT_VNNI)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
-    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    # Not AVX2: OpenVINO still chooses bf16 where the CPU has it, and its AVX2 kernels then give garbage.
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX512_CORE")
 
 
 def saturating_convolution():
@@ -79,6 +80,7 @@ def test_a_pass_on_guessed_pixels_and_no_objects_says_so_beside_the_verdict(app,
     expect(row).to_have_class(re.compile("pass doubtful"))
     expect(row.locator(".doubts")).to_contain_text("A weak pass: no objects in the samples, guessed pixel values")
     expect(page.locator(".files")).to_contain_text("0..1 (a guess)")
+    expect(page.locator("#run-name")).to_contain_text("task detection (guessed)")
     # A note to act on is in sight, and the rest is there on request.
     expect(row.get_by_text("weights are also listed as inputs")).to_be_visible()
     expect(row.get_by_text("runtime: 0 of 0 objects")).to_be_hidden()
