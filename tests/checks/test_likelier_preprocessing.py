@@ -8,6 +8,7 @@ import pytest
 from helpers import checked, notes
 from PIL import Image
 
+import edgeproof
 from edgeproof.execute.checking.likelier_preprocessing import Answers, best_other, is_clearly_better
 
 COLOURS = np.random.default_rng(3).integers(0, 256, (10, 3))
@@ -35,6 +36,16 @@ def test_the_labels_name_the_flags(expected, flags):
     result = checked(nearest_colour(expected), inputs="p", labels="folders", on="ort:cpu")
     found = notes(result.groups[0]).get("preprocessing-likelier")
     assert (flags in found and "10 of 10" in found) if flags else found is None
+
+
+def test_tune_names_the_flags_too():
+    model = nearest_colour(COLOURS[:, ::-1] / 127.5 - 1)
+    # The confirmation gets only a part of the samples, and no copies.
+    for number, colour in enumerate(COLOURS):
+        for change in (1, 2, 3):
+            Image.new("RGB", (4, 4), tuple(colour ^ change)).save(f"p/{number}/{change}.png")
+    result = edgeproof.tune(model, inputs="p", labels="folders", on="ort:cpu", threads=1, precision="fp16")
+    assert "The model does better with --normalize signed --bgr:" in result.groups[0].advice
 
 
 def test_confidence_counts_only_with_varied_answers():

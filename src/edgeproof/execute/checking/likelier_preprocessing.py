@@ -81,14 +81,11 @@ def is_clearly_better(other: Answers, guess: Answers) -> bool:
 def suggest_preprocessing(context: Context, task: Task | None, route: Route | None) -> None:
     """Add the note `preprocessing-likelier` if the baseline's reference, on `route`, clearly favours other values."""
     group = context.group
-    feed, is_trial = group.feed, bool(group.plan.candidates)
+    feed, plan = group.feed, group.plan
     guess = feed.guess
-    if (
-        group.plan.timing.survey
-        or is_trial
-        or feed.stream
-        or not (guess and route and isinstance(task, Classification))
-    ):
+    # A confirmation of finalists gets a budget only when `tune` is short of time.
+    hurried = plan.timing.survey or (plan.trial and plan.timing.budget and len(plan.candidates) > 1)
+    if hurried or feed.stream or not (guess and route and isinstance(task, Classification)):
         return
     samples, truth = _samples(context, task)
     if len(samples) < FEWEST_SAMPLES or (truth is None and task.classes < FEWEST_CLASSES):
