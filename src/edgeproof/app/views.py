@@ -184,7 +184,7 @@ def _conditions(group: Group, rows: dict[int, Row]) -> str:
     """Return what holds for all rows. A thread count that they share is left out of their routes."""
     threads = cells.shared_threads(rows)
     counted = threads and f"{threads} {plural('thread', int(threads))}"
-    return ", ".join(filter(None, [group.data, group.task and f"task {group.task}", counted]))
+    return ", ".join(filter(None, [group.data, cells.task(group), counted]))
 
 
 def _doubts(group: Group, row: Row) -> list[str]:

@@ -123,11 +123,15 @@ def shared_threads(rows: dict[int, Row]) -> str | None:
     return counts.pop() if len(counts) == 1 else None
 
 
+def task(group: Group) -> str | None:
+    return group.task and f"task {group.task}" + (" (guessed)" if group.task_note.startswith("guessed") else "")
+
+
 def headline(result: Result, group: Group) -> str:
     threads = shared_threads(rows_of(result, group))
     words = [
         group.data,
-        group.task and f"task {group.task}" + (" (guessed)" if group.task_note.startswith("guessed") else ""),
+        task(group),
         threads and f"{threads} thread{'s' if threads != '1' else ''}",
     ]
     return f"{group.name}: {', '.join(filter(None, words))}, on {host(group)}"
