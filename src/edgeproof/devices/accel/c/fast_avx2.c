@@ -157,12 +157,9 @@ INLINE void finish(const Ending *e, __m256i first, __m256i second, uint8_t *outp
   }
 }
 
-/* Compilers reorder the additions of a whole step, and then run out of registers. */
-#define ADD_PRODUCTS(sums, values, weights)                            \
-  do {                                                                 \
-    sums = _mm256_add_epi32(sums, _mm256_madd_epi16(values, weights)); \
-    __asm__("" : "+x"(sums));                                          \
-  } while (0)
+/* With the intrinsic, compilers reorder the additions of a whole step, run out of registers, and copy every sum. */
+#define ADD_PRODUCTS(sums, values, weights) \
+  __asm__("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(values, weights)))
 
 INLINE void sum_pixels(const Packed *p, size_t tile, const void *const *corners, const int pixels, __m256i sums[][2]) {
   const int16_t *weights = ep_tile_weights(p, tile);
