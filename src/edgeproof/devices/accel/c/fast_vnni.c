@@ -1,4 +1,5 @@
-/* The kernels for x86-64 with AVX-512 VNNI, whose 8-bit instruction does not saturate. */
+/* The kernels for x86-64 with AVX-512 VNNI, whose 8-bit instruction does not saturate. With `words`, a band and the
+ * weights hold 16-bit values, for uint8 weights that do not fit a byte without their zero point. */
 #include "fast.h"
 
 #ifdef __x86_64__
@@ -15,6 +16,7 @@ enum { SUMS = 24, MOST_TILES = 4 };
 
 static int lane(int channel) { return channel; }
 static int weight_place(int channel, int nth) { return STEP_BYTES * channel + nth; }
+static int word_place(int channel, int nth) { return 2 * channel + nth; }
 
 INLINE __mmask64 first_bytes(size_t count) { return count < 64 ? ((uint64_t)1 << count) - 1 : ~(uint64_t)0; }
 
@@ -24,6 +26,16 @@ KERNEL void copy_unsigned(void *band, const uint8_t *from, size_t count, const E
   for (; count >= 64; count -= 64, from += 64, to += 64) _mm512_storeu_si512(to, _mm512_xor_si512(LOAD(from), flips));
   __mmask64 rest = first_bytes(count);
   _mm512_mask_storeu_epi8(to, rest, _mm512_xor_si512(_mm512_maskz_loadu_epi8(rest, from), flips));
+}
+
+KERNEL void widen(void *band, const uint8_t *from, size_t count, const EpLayer *layer) {
+  const __m256i flips = _mm256_set1_epi8((char)ep_flip(layer));
+  const __m512i zero = _mm512_set1_epi16((short)(layer->input_zero + ep_flip(layer)));
+  for (size_t k = 0; k < count; k += 32) {
+    const __mmask32 used = (__mmask32)first_bytes(count - k);
+    const __m256i bytes = _mm256_xor_si256(_mm256_maskz_loadu_epi8(used, from + k), flips);
+    _mm512_mask_storeu_epi16((int16_t *)band + k, used, _mm512_sub_epi16(_mm512_cvtepu8_epi16(bytes), zero));
+  }
 }
 
 enum { LANES = 16 };
@@ -176,9 +188,11 @@ INLINE void store(uint8_t *to, __m512i bytes, const int tiles, size_t width, siz
 
 /* With the intrinsic, GCC copies every sum to another register and back. */
 #define ADD_PRODUCTS(sums, values, weights) __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(values), "vm"(weights))
+#define ADD_WORD_PRODUCTS(sums, values, weights) \
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(values), "vm"(weights))
 
 INLINE void sum_pixels(const Packed *p, size_t tile, const int tiles, const void *const *corners, const int pixels,
-                       __m512i *results) {
+                       const bool words, __m512i *results) {
   const uint8_t *step = ep_tile_weights(p, tile);
   const size_t tile_bytes = p->tile_bytes;
   __m512i sums[SUMS], weights[MOST_TILES];
@@ -186,7 +200,7 @@ INLINE void sum_pixels(const Packed *p, size_t tile, const int tiles, const void
   for (int k = 0; k < tiles * pixels; k++) sums[k] = LOAD(p->channels[tile + k % tiles].bias);
   size_t run = 0;
   do {
-    size_t at = p->offsets[run], end = at + STEP_BYTES * p->steps;
+    size_t at = p->offsets[run] * (words ? 2 : 1), end = at + STEP_BYTES * p->steps;
     do {
 #pragma GCC unroll 4
       for (int t = 0; t < tiles; t++) weights[t] = LOAD(step + t * tile_bytes);
@@ -197,7 +211,12 @@ INLINE void sum_pixels(const Packed *p, size_t tile, const int tiles, const void
         memcpy(&four, (const uint8_t *)corners[k] + at, sizeof four);
         __m512i values = _mm512_set1_epi32(four);
 #pragma GCC unroll 4
-        for (int t = 0; t < tiles; t++) ADD_PRODUCTS(sums[k * tiles + t], values, weights[t]);
+        for (int t = 0; t < tiles; t++) {
+          if (words)
+            ADD_WORD_PRODUCTS(sums[k * tiles + t], values, weights[t]);
+          else
+            ADD_PRODUCTS(sums[k * tiles + t], values, weights[t]);
+        }
       }
     } while ((at += STEP_BYTES) < end);
   } while (++run < p->runs);
@@ -206,7 +225,7 @@ INLINE void sum_pixels(const Packed *p, size_t tile, const int tiles, const void
 }
 
 INLINE size_t convolve_tiles(const Packed *p, size_t tile, const int tiles, const void *const *corners, size_t count,
-                             uint8_t *output) {
+                             uint8_t *output, const bool words) {
   const size_t step = p->layer.out_c, rest = step - tile * TILE,
                width = rest < (size_t)TILE * tiles ? rest : (size_t)TILE * tiles;
   const size_t group = tiles == MOST_TILES ? TILE_PIXELS : 8, held = 4 / tiles;
@@ -215,10 +234,10 @@ INLINE size_t convolve_tiles(const Packed *p, size_t tile, const int tiles, cons
   for (size_t done = 0; done < count; done += group) {
     const size_t pixels = count - done < group ? count - done : group;
     if (pixels > 2) {
-      sum_pixels(p, tile, tiles, corners + done, group, sums);
+      sum_pixels(p, tile, tiles, corners + done, group, words, sums);
     } else {
       memset(sums, 0, 4 * sizeof *sums);
-      for (size_t k = 0; k < pixels; k++) sum_pixels(p, tile, tiles, corners + done + k, 1, sums + k * tiles);
+      for (size_t k = 0; k < pixels; k++) sum_pixels(p, tile, tiles, corners + done + k, 1, words, sums + k * tiles);
     }
     for (size_t k = 0; k < pixels; k += held) {
       const __m512i *four = sums + k * tiles;
@@ -229,11 +248,17 @@ INLINE size_t convolve_tiles(const Packed *p, size_t tile, const int tiles, cons
   return tiles;
 }
 
+INLINE size_t convolve_widest(const Packed *p, size_t tile, size_t end, const void *const *corners, size_t count,
+                              uint8_t *output, const bool words) {
+  if (end - tile >= MOST_TILES) return convolve_tiles(p, tile, MOST_TILES, corners, count, output, words);
+  if (end - tile >= 2) return convolve_tiles(p, tile, 2, corners, count, output, words);
+  return convolve_tiles(p, tile, 1, corners, count, output, words);
+}
+
 KERNEL size_t convolve(const Packed *p, size_t tile, size_t end, const void *const *corners, size_t count,
                        uint8_t *output) {
-  if (end - tile >= MOST_TILES) return convolve_tiles(p, tile, MOST_TILES, corners, count, output);
-  if (end - tile >= 2) return convolve_tiles(p, tile, 2, corners, count, output);
-  return convolve_tiles(p, tile, 1, corners, count, output);
+  if (p->kernels->value_bytes == 2) return convolve_widest(p, tile, end, corners, count, output, true);
+  return convolve_widest(p, tile, end, corners, count, output, false);
 }
 
 /* Each channel's values at three taps, side by side in its lane. */
@@ -248,9 +273,15 @@ INLINE __m512i three_taps(const uint8_t *corner, const size_t *offsets) {
   return _mm512_mask_shuffle_epi8(values, 0x4444444444444444, taps[2], own_byte);
 }
 
-KERNEL size_t depthwise(const Packed *p, size_t tile, size_t end, const void *const *corners, size_t count,
-                        uint8_t *output) {
-  (void)end;
+/* The same of two taps of 16 bits. */
+INLINE __m512i two_taps(const int16_t *corner, const size_t *offsets) {
+  const __m512i first = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)(corner + offsets[0])));
+  const __m512i second = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)(corner + offsets[1])));
+  return _mm512_or_si512(first, _mm512_slli_epi32(second, 16));
+}
+
+INLINE void depthwise_tile(const Packed *p, size_t tile, const void *const *corners, size_t count, uint8_t *output,
+                           const bool words) {
   const __m512i *const weights = ep_tile_weights(p, tile), bias = LOAD(p->channels[tile].bias);
   const size_t step = p->layer.out_c, width = ep_tile_width(p, tile);
   const Ending ending = ending_of(p, tile);
@@ -258,11 +289,25 @@ KERNEL size_t depthwise(const Packed *p, size_t tile, size_t end, const void *co
     __m512i sums[] = {bias, bias, bias, bias};
     for (size_t taps = 0; taps < p->steps; taps++)
 #pragma GCC unroll 4
-      for (int k = 0; k < 4; k++)
-        ADD_PRODUCTS(sums[k], three_taps((const uint8_t *)corners[done + k] + tile * TILE, p->offsets + 3 * taps),
-                     weights[taps]);
+      for (int k = 0; k < 4; k++) {
+        if (words)
+          ADD_WORD_PRODUCTS(sums[k], two_taps((const int16_t *)corners[done + k] + tile * TILE, p->offsets + 2 * taps),
+                            weights[taps]);
+        else
+          ADD_PRODUCTS(sums[k], three_taps((const uint8_t *)corners[done + k] + tile * TILE, p->offsets + 3 * taps),
+                       weights[taps]);
+      }
     store(output + done * step, finish(&ending, 1, sums, true), 1, width, count - done, step);
   }
+}
+
+KERNEL size_t depthwise(const Packed *p, size_t tile, size_t end, const void *const *corners, size_t count,
+                        uint8_t *output) {
+  (void)end;
+  if (p->kernels->value_bytes == 2)
+    depthwise_tile(p, tile, corners, count, output, true);
+  else
+    depthwise_tile(p, tile, corners, count, output, false);
   return 1;
 }
 
@@ -303,10 +348,19 @@ KERNEL void depthwise_row(const Packed *p, size_t tile, size_t end, const uint8_
     slide(p, tile, end, row, output, 1, false);
 }
 
+static const Kernels ep_vnni_word_kernels = {
+    .value_bytes = 2,
+    .lane = lane,
+    .weight_place = word_place,
+    .copy = widen,
+    .convolve = convolve,
+    .depthwise = depthwise,
+};
+
 const Kernels ep_vnni_kernels = {
     .name = "AVX-512 VNNI",
     .value_bytes = 1,
-    .wider = &ep_avx2_kernels,
+    .wider = &ep_vnni_word_kernels,
     .lane = lane,
     .weight_place = weight_place,
     .copy = copy_unsigned,
