@@ -19,6 +19,7 @@ from edgeproof.analysis.naming import brief_routes, variant_labels
 from edgeproof.cli.main import dispatch
 from edgeproof.notes import Note
 from edgeproof.render.sections import findings
+from edgeproof.render.terminal import result_text
 from edgeproof.schema.performance import Speedup
 
 
@@ -93,6 +94,13 @@ def test_a_path_in_a_route_is_cut_to_its_name_unless_that_hides_a_difference():
     one, other = (f"litert:delegate,library=/opt/{vendor}/lib/libnpu.so,threads=1" for vendor in "ab")
     assert brief_routes([one, "ort:cpu"]) == ["litert:delegate,library=libnpu.so,threads=1", "ort:cpu"]
     assert brief_routes([one, other]) == [one, other]
+
+
+def test_the_winning_file_s_long_name_stays_on_one_line():
+    result = edgeproof.report(Path(__file__).parents[1] / "drills/stored/tuned")
+    name = "multi-qa-MiniLM-L6-cos-v1_int8-7bit-smoothed-and-longer.onnx"
+    text = result_text(replace(result, tuning=replace(result.tuning, file=name)))
+    assert f"\n  {name}  the file to use\n" in text
 
 
 def advice_without_intervals(ratio, verdict="pass"):

@@ -202,7 +202,7 @@ def _tuning_lines(result: Result, tuning: Tuning, verbose: bool) -> Iterator[Tex
     if files := tables.search_files(tuning):
         yield Text()
         yield from paragraph(f"In {shown_folder(result)}", "bold")
-        yield from columns(files, indent=2)
+        yield from columns(files, indent=2, shrink=((1, 15), (0, 24)))  # The names stay whole, to be copied.
     yield Text()
 
 
