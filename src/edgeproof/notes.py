@@ -126,6 +126,7 @@ BY_SUBJECT: dict[str, dict[str, Code]] = {
     "The cause of a wrong answer": {
         "int8-saturation": Code("act", "On a CPU without VNNI, int8 sums overflow.", "message"),
         "dynamic-quantization": Code("act", "The runtime rounds the inputs of integer weights to 8 bits.", "message"),
+        "narrow-floats": Code("act", "The runtime's fp16 or bf16 is too coarse for this model.", "message"),
         "fp16-overflow": Code(
             "act", "A layer exceeds the largest fp16 number, so true fp16 gives wrong answers.", "meaning"
         ),

@@ -163,3 +163,16 @@ def test_the_body_of_a_loop_counts_and_the_profile_goes_on_after_it():
     assert (gpu.verdict, gpu.placement.ops, gpu.placement.left_over["WHILE"]) == ("pass", 5, 1)
     assert gpu.placement.partitions >= 2 and "loops" in notes(gpu)["profile-failed"]
     assert [op.type for op in cpu.profile.operators if op.index is not None] == ["WHILE", "FULLY_CONNECTED"]
+
+
+def test_a_failure_that_fp32_cures_says_so():
+    # fp16 holds these inputs in steps of a half.
+    graph = builders.multiplier({"y": 1})
+    graph.outputs, scaled = [graph.tensor("rest", (1, 4), np.float32)], graph.outputs
+    graph.op("ADD", [*scaled, graph.constant("offset", np.float32([-1000]))], graph.outputs, builders.options("Add"))
+    data = saved("x.npy", np.random.default_rng(0).uniform(1000, 1001, (8, 4)).astype(np.float32))
+    result = checked(
+        builders.tflite_model("m.tflite", graph), inputs=data, on=["litert:gpu", "litert:gpu,precision=f32"]
+    )
+    assert verdicts(result) == ["fail", "pass"] and "narrow-floats" not in notes(result.rows[1])
+    assert notes(result.rows[0])["narrow-floats"].endswith("fp16. It goes away with --on litert:gpu,precision=f32.")

@@ -289,7 +289,9 @@ OVERFLOW_SAMPLES = 8
 FP16_MAX = 65504
 # Attention masks are made of the lowest number on purpose.
 MASKING = ("Where", "Expand", "Cast", "Add", "Sub", "Unsqueeze", "Reshape", "Slice", "SELECT", "SELECT_V2", "ADD")
-CURE_SAMPLES, CURED_DB = 8, 3
+CURE_SAMPLES = 8
+# The gain in SNR that counts as a cure. fp32 gains far more where 16-bit floats are the whole cause.
+SAFE_INT8_DB, FP32_DB = 3, 20
 
 
 class Diagnosis(Investigation):
@@ -304,6 +306,7 @@ class Diagnosis(Investigation):
             doubted = {name for name, check in checks.made.items() if check.verdict != "pass"}
             if "runtime" in failed or ("accuracy" in doubted and "precision" not in doubted):
                 self._lossy_int8_kernels(row)
+                self._narrow_floats(row)
             faults = scale_faults(variant) if checks.precision and doubted & {"precision", "accuracy"} else []
             for fault in faults:
                 self.context.note(row, fault.note)
@@ -333,26 +336,37 @@ class Diagnosis(Investigation):
             note = Note("dynamic-quantization", f"{cause} That is the cause. {cure}")
         else:
             return
-        if self._is_cured_by_safe_int8(row):
+        if self._is_cured_by(row, {"safe_int8": "1"}, SAFE_INT8_DB):
             self.context.note(row, note)
 
-    def _is_cured_by_safe_int8(self, row: int) -> bool:
+    def _narrow_floats(self, row: int) -> None:
+        """Note the runtime's fp16 or bf16 as the cause, if precision=f32 fixes the worst samples."""
+        route, opened = self.group.candidates[row].route, self.event_index.last(Opened, row=row)
+        narrow = [each for each in ("fp16", "bf16") if opened and each in opened.placement.kernels]
+        if not narrow or "precision" not in device_of(route).options or route.options.get("precision") == "f32":
+            return
+        if self._is_cured_by(row, {"precision": "f32"}, FP32_DB):
+            cure = f"It goes away with --on {route.runtime}:{route.device},precision=f32."
+            self.context.note(row, Note("narrow-floats", f"The cause is rounding to {listing(narrow)}. {cure}"))
+
+    def _is_cured_by(self, row: int, cure: dict[str, str], least_db: float) -> bool:
         route, variant = self.group.candidates[row].route, self.group.candidates[row].variant
         reference = self.event_index.last(Referenced, group=self.group.number, variant=variant)
         if not (reference and reference.route):
             return False
+        # safe_int8 takes no effect at a lower level of optimization.
         options = {key: value for key, value in route.options.items() if key != "optimize"}
         routes = {
             "own": route,
-            "safe": replace(route, options=options | {"safe_int8": "1"}),
+            "cured": replace(route, options=options | cure),
             "trusted": reference.route,
         }
         batch = self.worst_samples("runtime", row, CURE_SAMPLES)
         for key, each in routes.items():
             batch.queue(key, variant, each, batch.inputs(variant), on_trial=key != "trusted")
         batch.send(self.doing)
-        own, safe, trusted = map(batch.outputs, routes)
-        return bool(own and safe and trusted and _lowest_snr(trusted, safe) > _lowest_snr(trusted, own) + CURED_DB)
+        own, cured, trusted = map(batch.outputs, routes)
+        return bool(own and cured and trusted and _lowest_snr(trusted, cured) > _lowest_snr(trusted, own) + least_db)
 
     def _fp16_overflow(self, variant: int) -> None:
         """Note the first layer that overflows fp16.
