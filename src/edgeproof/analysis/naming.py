@@ -75,7 +75,7 @@ def variant_labels(paths: Sequence[str], precisions: Sequence[str]) -> list[str]
 
 def _by_precision(paths: Sequence[str], precisions: Sequence[str], formats: Sequence[str]) -> list[str]:
     """Label each variant by its precision, and add what tells those of the same precision apart."""
-    kinds = [re.split(r"[+]", precision)[0] or "model" for precision in precisions]
+    kinds = [precision.partition("+")[0] or "model" for precision in precisions]
     labels = list(kinds)
     for kind, count in Counter(kinds).items():
         alike = [k for k, each in enumerate(kinds) if each == kind]

@@ -14,10 +14,11 @@ from edgeproof.app.runs import Runs, State
 from edgeproof.app.uploads import without_storage
 from edgeproof.app.winners import Winner, winners
 from edgeproof.checks import cost
-from edgeproof.errors import Refusal, in_one_line, plural
+from edgeproof.errors import Refusal, in_one_line
 from edgeproof.render import cells, sections, tables
 from edgeproof.schema import store
 from edgeproof.schema.result import Group, Result, Row
+from edgeproof.worker.runtimes.web.hub import PAGE_GONE
 
 # By the code of its note, why a verdict proves less than it seems to.
 DOUBTS = {
@@ -32,7 +33,6 @@ DOUBTS = {
     "labels-unfit": "labels that do not fit",
 }
 NO_OBJECTS = re.compile(r"\b0 of 0 objects|\b0/0 boxes")
-PAGE_GONE = "The page was closed"
 LOST_TO_RELOAD = "This page was reloaded or closed while it ran this row, so the row was lost. Keep the page open."
 UNSEEN_END = "It ended without saving its result, as when its process is killed or the machine goes down."
 MOST_CHANGES = 5
@@ -137,7 +137,7 @@ class _Page:
         offered = [fix for each in findings for fix in self.fixes(each.text)]
         return {
             "name": self.words(cells.title(group)),
-            "data": _conditions(group, rows),
+            "data": cells.conditions(result, group),
             "advice": self.words(advice),
             "fixes": [fix for fix in self.fixes(advice) if fix not in offered],
             "generates": cells.is_generation(result, group),
@@ -178,13 +178,6 @@ class _Page:
 
     def _unsaid(self, messages: Iterable[str], findings: list[sections.Finding]) -> list[str]:
         return [self.words(text) for text in messages if text and not any(text in each.text for each in findings)]
-
-
-def _conditions(group: Group, rows: dict[int, Row]) -> str:
-    """Return what holds for all rows. A thread count that they share is left out of their routes."""
-    threads = cells.shared_threads(rows)
-    counted = threads and f"{threads} {plural('thread', int(threads))}"
-    return ", ".join(filter(None, [group.data, cells.task(group), counted]))
 
 
 def _doubts(group: Group, row: Row) -> list[str]:

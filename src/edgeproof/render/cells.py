@@ -123,18 +123,19 @@ def shared_threads(rows: dict[int, Row]) -> str | None:
     return counts.pop() if len(counts) == 1 else None
 
 
-def task(group: Group) -> str | None:
-    return group.task and f"task {group.task}" + (" (guessed)" if group.task_note.startswith("guessed") else "")
-
-
-def headline(result: Result, group: Group) -> str:
+def conditions(result: Result, group: Group) -> str:
+    """Return what holds for all rows. A thread count that they share is left out of their routes."""
     threads = shared_threads(rows_of(result, group))
     words = [
         group.data,
-        task(group),
+        group.task and f"task {group.task}" + (" (guessed)" if group.task_note.startswith("guessed") else ""),
         threads and f"{threads} thread{'s' if threads != '1' else ''}",
     ]
-    return f"{group.name}: {', '.join(filter(None, words))}, on {host(group)}"
+    return ", ".join(filter(None, words))
+
+
+def headline(result: Result, group: Group) -> str:
+    return f"{group.name}: {conditions(result, group)}, on {host(group)}"
 
 
 def variant_summary(variant: Variant) -> str:

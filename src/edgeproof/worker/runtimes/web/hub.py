@@ -45,6 +45,8 @@ HEADERS = {
 LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
 MOST_REPLY_BYTES = 1 << 30
 POLL_SECONDS = 20
+# The app knows a row that a reload lost by these words.
+PAGE_GONE = "The page was closed"
 
 
 def is_from_own_page(host: str, origin: str | None) -> bool:

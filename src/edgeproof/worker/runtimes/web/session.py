@@ -19,7 +19,7 @@ from ..base import Array, Fields, SelfTimedSession, Unavailable, kernel, observe
 from ..ort import trace
 from ..ort.providers import CPU, JSEP, WEBGPU, Provider
 from . import browser
-from .hub import Hub, PageGone, RelayClient
+from .hub import PAGE_GONE, Hub, PageGone, RelayClient
 
 START_SECONDS = 60
 WARMING_CALLS = 1
@@ -57,7 +57,7 @@ class PageSession(SelfTimedSession):
         try:
             reply = self.send(dict(arguments, request=request))
         except PageGone:
-            raise ConnectionError("The page was closed, or its browser died.") from None
+            raise ConnectionError(f"{PAGE_GONE}, or its browser died.") from None
         if "error" in reply:
             raise ERRORS.get(reply.get("kind", ""), RuntimeError)(str(reply["error"]))
         return reply
