@@ -1,14 +1,19 @@
 import json
+import math
+from datetime import timedelta
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import builders
+import in_process
 import pytest
 from helpers import checked, notes, quick, refusal, verdicts
 
 import edgeproof
 from edgeproof import example
 from edgeproof.analysis.profiles import family
+from edgeproof.worker.runtimes import openvino
 
 
 def test_three_runtimes_side_by_side_and_as_a_trace():
@@ -16,7 +21,9 @@ def test_three_runtimes_side_by_side_and_as_a_trace():
     assert verdicts(result) == ["pass"] * 4
     for row in result.rows:
         profile = row.profile
-        assert next(iter(profile.families)) == "Convolution" and not profile.queued
+        assert [op.family for op in profile.operators].count("Convolution") == 4 and not profile.queued
+        assert profile.families["Convolution"] > 0
+        assert list(profile.families.values()) == sorted(profile.families.values(), reverse=True)
         assert sum(profile.types.values()) == pytest.approx(profile.total_ms) and row.calls == 2
         assert all(op.device and op.kernel for op in profile.operators)
     assert edgeproof.report(result.folder) == result
@@ -28,6 +35,27 @@ def test_three_runtimes_side_by_side_and_as_a_trace():
         slices = [event for event in events if event["ph"] == "X" and event["pid"] == number]
         assert len(slices) == len(row.profile.operators)
         assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(slices))
+
+
+def test_a_stall_in_one_of_openvino_s_sessions_is_charged_to_no_kernel(monkeypatch):
+    def counters(session, inputs, calls):
+        return [
+            SimpleNamespace(
+                node_name=name,
+                node_type=name,
+                exec_type="ref",
+                real_time=timedelta(microseconds=us),
+                status=SimpleNamespace(name="EXECUTED" if us else "NOT_RUN"),
+            )
+            for name, us in zip(("Reorder", "Convolution", "Relu", "FullyConnected"), next(means), strict=True)
+        ]
+
+    means = iter([(0, 36, 0, 90), (1, 35, 0, 4), (1, 34, 0, 3), (2, 70, 0, 0), (0, 33, 0, 4)])
+    in_process.install(monkeypatch)
+    monkeypatch.setattr(openvino.OpenVinoSession, "_counters", counters)
+    monkeypatch.setattr(openvino, "PROFILING_SECONDS", math.inf)
+    (row,) = quick(example.ONNX, on="openvino:cpu", profile=True).rows
+    assert row.profile.types == pytest.approx({"Convolution": 0.035, "FullyConnected": 0.004, "Reorder": 0.001})
 
 
 def test_litert_kernels_are_the_route_s_own_and_carry_the_file_s_operators(corpus):

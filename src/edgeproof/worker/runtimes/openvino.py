@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 from functools import lru_cache
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
@@ -44,6 +45,7 @@ HEAVY = (
 # Without a heavy kernel, these tell the precision.
 LIGHT = ("MaxPool", "AvgPool", "Pooling", "Eltwise")
 NOT_WORK = ("Const", "Input", "Output", "Result", "Parameter", "input_layout", "data")
+MOST_PROFILED_SESSIONS, PROFILING_SECONDS = 5, 2.0
 NODE_KEYS = ("layerType", "primitiveType", "originalLayersNames")
 DRIVERS = {"GPU": "Intel's OpenCL runtime (intel-opencl-icd)", "NPU": "Intel's NPU driver"}
 APIS = {"GPU": "OpenVINO on OpenCL", "NPU": "OpenVINO on Level Zero"}
@@ -323,18 +325,31 @@ class OpenVinoSession(QueueSession):
         return {op.get_friendly_name() for op in _read(_core(), self.spec).get_ops() if op.get_type_name() == "MatMul"}
 
     def profile(self, inputs: list[Array], calls: int) -> list[list[Kernel]]:
-        """Return one list of kernels with their mean times. Extra inferences are run to outweigh the cold first one."""
-        counted = OpenVinoSession(self.spec, PERF_COUNT=True)
-        for _ in range(3 * calls):
-            counted.submit(inputs)
-        ran = [each for each in counted.request.profiling_info if each.status.name == "EXECUTED"]
+        """Return the kernels with their mean times, once for each of several sessions.
+
+        OpenVINO keeps only the mean since compiling, where one preemption can outweigh all the work of a small model.
+        """
+        deadline = time.monotonic() + PROFILING_SECONDS
+        sessions = [self._counters(inputs, calls)]
+        while len(sessions) < MOST_PROFILED_SESSIONS and time.monotonic() < deadline:
+            sessions.append(self._counters(inputs, calls))
+        # A kernel whose mean is under 1 µs counts as not run, and that varies by session.
+        ran = {each.node_name for counters in sessions for each in counters if each.status.name == "EXECUTED"}
         return [
             [
                 kernel(each.node_type, each.exec_type, True, each.real_time.total_seconds() * 1e6, name=each.node_name)
-                for each in ran
-                if each.node_type not in NOT_WORK
+                for each in counters
+                if each.node_name in ran and each.node_type not in NOT_WORK
             ]
+            for counters in sessions
         ]
+
+    def _counters(self, inputs: list[Array], calls: int) -> list[Any]:
+        counted = OpenVinoSession(self.spec, PERF_COUNT=True)
+        # The extra inferences outweigh the cold first one.
+        for _ in range(3 * calls):
+            counted.submit(inputs)
+        return list(counted.request.profiling_info)
 
 
 class OpenVinoDecoder(Decoder):
