@@ -1,6 +1,7 @@
 """Seeded quantized TFLite models."""
 
 import itertools
+from functools import partial
 
 import builders
 import numpy as np
@@ -247,6 +248,22 @@ def every_value(seed):
         net.plain("QUANTIZE", [rows], rows[1], levels=(net.levels(rows[2])[0], 100), dtype=other_type),
         net.plain("SQUEEZE", [net.start], (2000,), options("Squeeze")),
     )
+
+
+def gated(seed):
+    """Tables, ADDs and MULs of one another, as in swish. Some results have two readers, and some are outputs too."""
+    net = Net(seed, (1, -1 if seed % 3 == 0 else 20, 20, 7), (np.int8, np.uint8)[seed % 2], 0.05)
+    values = [net.start, net.convolve(net.start, 7)]
+    for _ in range(8):
+        x = net.pick(*values[:2], values[-1], values[-1])
+        a, b = (net.pick(lambda x: x, *[partial(net.activate, kind) for kind in ACTIVATIONS[:4]])(x) for _ in "ab")
+        b = net.pick(b, b, x, x, a, values[-1])
+        result = net.combine(net.pick("ADD", "MUL"), *net.pick(list, reversed)([a, b]))
+        # TANH also keeps the scales from running away.
+        values += [a, result if 0.005 < result[2] < 0.2 else net.activate("TANH", result)]
+    other_type = (np.uint8, np.int8)[seed % 2]
+    last = net.plain("QUANTIZE", [net.activate("TANH", values[-1])], x[1], levels=(0.01, 100), dtype=other_type)
+    return net.save(f"gated{seed}.tflite", last, *sorted({values[4], *values[3::4]} - {net.start}))
 
 
 def float_input():

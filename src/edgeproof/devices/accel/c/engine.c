@@ -283,9 +283,13 @@ int ep_engine_wait(Engine *engine, char *error) {
   return failed && ep_fail(error, "The queued layers: %.440s", cause);
 }
 
+bool ep_engine_merges(const Engine *engine) {
+  return engine->kernels && !engine->backend && !engine->check && !engine->observer;
+}
+
 bool ep_engine_fuses(const Engine *engine, const Prepared *first, const Prepared *second) {
-  return !engine->backend && !engine->check && !engine->observer && first && second && first->packed &&
-         second->unweighted && ep_is_elementwise(second->layer);
+  return ep_engine_merges(engine) && first && second && first->packed && second->unweighted &&
+         ep_is_elementwise(second->layer);
 }
 
 void ep_engine_run_fused(Engine *engine, const Prepared *first, const void *input, const Prepared *second,

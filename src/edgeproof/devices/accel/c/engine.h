@@ -19,6 +19,8 @@ EP_EXPORT Prepared *ep_engine_prepare(Engine *engine, const EpLayer *layer, int 
 EP_EXPORT int ep_engine_run(Engine *engine, Prepared *prepared, const void *const *inputs, void *output, char *error);
 /* Until the layers that a back end has queued are done. */
 int ep_engine_wait(Engine *engine, char *error);
+/* Whether layers may be merged: they run on our fast kernels, and nothing looks at each one. */
+bool ep_engine_merges(const Engine *engine);
 /* Whether `second` can be applied to the results of `first` while they are in the cache. Either may be NULL. */
 bool ep_engine_fuses(const Engine *engine, const Prepared *first, const Prepared *second);
 /* Both write to `output`, which is also the one of `second_inputs` that `first` makes. */

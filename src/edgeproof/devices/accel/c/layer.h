@@ -21,6 +21,7 @@ static inline bool ep_is_weighted(int32_t kind) { return kind <= EP_FULLY_CONNEC
 static inline bool ep_has_several_inputs(int32_t kind) {
   return kind == EP_ADD || kind == EP_MUL || kind == EP_CONCATENATION;
 }
+static inline bool ep_is_table(const EpLayer *l) { return l->kind >= EP_QUANTIZE && l->input_type != EP_FLOAT32; }
 static inline int ep_input_count(const EpLayer *l) { return ep_is_weighted(l->kind) ? 1 : l->input_count; }
 
 static inline size_t ep_input_bytes(const EpLayer *l, int input) {

@@ -30,6 +30,9 @@ const char *ep_fit_operator(Operator *op, const Shape *inputs);
 void ep_free_operator(Operator *op);
 Shape ep_shape_of(const TflTensor *tensor);
 double ep_count_of(Shape shape);
+/* Makes a table, ADD or MUL into one table of the tensor `input`. Each of its inputs is the output of that entry of
+ * `tables`, or, for NULL, the tensor itself. */
+void ep_fold_tables(Operator *op, const Operator *const *tables, int input);
 
 /* Between operator.c, which has the weighted kinds, unweighted.c and tables.c. */
 

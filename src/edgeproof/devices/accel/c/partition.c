@@ -58,14 +58,46 @@ void ep_partition_close(Partition *p) {
   free(p);
 }
 
-static bool link_step(Partition *p, Step *step, const TflInts *outputs) {
+/* The table that makes this tensor for `reader` alone, or NULL. */
+static Operator *own_table(Partition *p, const Step *reader, int tensor) {
+  Operator *found = NULL;
+  for (Step *step = p->steps; step < p->steps + p->count; step++) {
+    if (step < reader && step->op.output == tensor && !step->leaves && ep_is_table(&step->op.layer)) found = &step->op;
+    for (int k = 0; step != reader && k < step->op.layer.input_count; k++)
+      if (step->op.inputs[k] == tensor) return NULL;
+  }
+  return found;
+}
+
+/* Tables, ADDs and MULs that all start from one tensor, as in x * LOGISTIC(x), are a function of its byte. */
+static void fold_tables(Partition *p) {
+  for (Step *step = p->steps; step < p->steps + p->count; step++) {
+    const EpLayer *l = &step->op.layer;
+    if (!ep_is_table(l) && l->kind != EP_ADD && l->kind != EP_MUL) continue;
+    Operator *tables[2];
+    int starts[2];
+    for (int k = 0; k < 2; k++) {
+      const int tensor = step->op.inputs[k % l->input_count];
+      tables[k] = own_table(p, step, tensor), starts[k] = tables[k] ? tables[k]->inputs[0] : tensor;
+    }
+    if (starts[0] != starts[1]) continue;
+    ep_fold_tables(&step->op, (const Operator *[]){tables[0], tables[1]}, starts[0]);
+    for (int k = 0; k < 2; k++)
+      if (tables[k]) ep_free_operator(tables[k]), tables[k]->layer.input_count = 0;
+  }
+  int kept = 0;
+  for (int k = 0; k < p->count; k++)
+    if (p->steps[k].op.layer.input_count) p->steps[kept++] = p->steps[k];
+  p->count = kept;
+}
+
+static bool link_step(Partition *p, Step *step) {
   const int count = step->op.layer.input_count;
   step->shapes = calloc(count, sizeof *step->shapes), step->sources = calloc(count, sizeof *step->sources);
   if (!step->shapes || !step->sources) return false;
   for (Step *earlier = p->steps; earlier < step; earlier++)
     for (int k = 0; k < count; k++)
       if (earlier->op.output == step->op.inputs[k]) step->sources[k] = earlier, earlier->readers++;
-  for (int k = 0; k < outputs->size; k++) step->leaves |= outputs->data[k] == step->op.output;
   return true;
 }
 
@@ -76,10 +108,12 @@ Partition *ep_partition_open(TflContext *context, const TflPartition *given, Eng
   bool whole = (p->slots = calloc(p->count, sizeof *p->slots)) != NULL;
   for (int k = 0; whole && k < p->count; k++) {
     Step *step = &p->steps[k];
-    whole = ep_read_operator(context, given->nodes->data[k], ep_engine_rounding(engine), &step->op) &&
-            link_step(p, step, given->outputs);
+    whole = ep_read_operator(context, given->nodes->data[k], ep_engine_rounding(engine), &step->op);
     step->op.layer.number = numbers[given->nodes->data[k]];
+    for (int n = 0; n < given->outputs->size; n++) step->leaves |= given->outputs->data[n] == step->op.output;
   }
+  if (whole && ep_engine_merges(engine)) fold_tables(p);
+  for (int k = 0; whole && k < p->count; k++) whole = link_step(p, &p->steps[k]);
   if (!whole) ep_partition_close(p);
   return whole ? p : NULL;
 }

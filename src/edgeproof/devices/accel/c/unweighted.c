@@ -158,6 +158,19 @@ bool ep_read_unweighted(TflContext *context, const TflNode *node, Operator *op) 
   }
 }
 
+void ep_fold_tables(Operator *op, const Operator *const *tables, int input) {
+  EpLayer *l = &op->layer, row = *l;
+  uint8_t operands[2][256], results[256];
+  for (int k = 0; k < l->input_count; k++)
+    for (int byte = 0; byte < 256; byte++) operands[k][byte] = tables[k] ? tables[k]->layer.table[byte] : byte;
+  row.batch = row.out_h = row.out_w = 1, row.out_c = 256;
+  row.input_shapes = (const int32_t[]){1, 1, 1, 256, 1, 1, 1, 256};
+  ep_reference(&row, (const void *[]){operands[0], operands[1]}, results);
+  int32_t *table = ((Tables *)op->tables)->numbers + 7 * l->input_count;
+  for (int byte = 0; byte < 256; byte++) table[byte] = ep_value(l, results, byte);
+  l->kind = EP_QUANTIZE, l->table = table, l->input_count = 1, op->inputs[0] = input;
+}
+
 /* Fewer axes get leading ones. More are folded into the first. */
 static Shape as_nhwc(Shape shape) {
   Shape four = {4, {1, 1, 1, 1}};
