@@ -50,6 +50,7 @@ def whole_networks(count):
         *map(quantized.random_network, range(count)),
         *map(quantized.every_value, range(count // 4)),
         *map(quantized.gated, range(count // 3)),
+        *map(quantized.padded, range(count // 3)),
         quantized.float_input(),
     ]
 
@@ -146,7 +147,7 @@ def test_on_aarch64(delegate, other_runtimes, corpus):
     stock_script(other_runtimes["aarch64"], library, "reference", models)
     root = other_runtimes["aarch64"][0].parent
     newer = [*qemu, "-cpu", "cortex-a76", "-E", f"PYTHONHOME={root / 'usr'}", root / "usr/bin/python3.11"]
-    stock_script(newer, library, "reference", models[-44:], edgeproof_instructions="dotprod")
+    stock_script(newer, library, "reference", models[-52:], edgeproof_instructions="dotprod")
 
 
 def test_a_cross_compiler_in_cc_does_not_spoil_the_cache(other_runtimes, monkeypatch):

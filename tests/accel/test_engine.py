@@ -126,6 +126,22 @@ def test_random_networks_in_chains_equal_the_reference_at_any_speed_of_the_memor
     assert whole >= count * (0.5 if small else 0.9)
 
 
+def test_windows_behind_pads_equal_the_reference(delegate):
+    for seed in range(24):
+        model = quantized.padded(seed)
+        found, _ = run_network(model, delegate, backend=build.simulator("256"))
+        assert all(map(np.array_equal, found, run_network(model)[0])), seed
+
+
+def test_a_pad_before_a_convolution_costs_no_cycles_except_in_lockstep():
+    net = quantized.Net(0, (1, 16, 16, 8))
+    wider = net.pad(net.start, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    model = net.save("m.tflite", net.convolve(wider, 16, stride=(2, 2), same=False))
+    rows = checked(model, on=["accel:rtl", "accel:rtl,check=1"]).rows
+    assert [{layer.type for layer in row.engine.layers} for row in rows] == [{"CONV_2D"}, {"PAD", "CONV_2D"}]
+    assert all(row.verdict == "pass" and row.placement.ops_on_device == 2 for row in rows)
+
+
 def test_a_chain_that_ignores_what_it_must_wait_for_is_wrong(delegate):
     backend = build.simulator("64", changed({"if (!chained || written >=": "if (1 || written >="}))
     model = quantized.small_model()

@@ -266,6 +266,30 @@ def gated(seed):
     return net.save(f"gated{seed}.tflite", last, *sorted({values[4], *values[3::4]} - {net.start}))
 
 
+def padded(seed):
+    """Windows behind PADs. Some PADs are no padding of theirs: too wide, of another value, or with a second reader."""
+    net = Net(
+        seed, ((1, 2, -1)[seed % 5 % 3], 9 + seed % 7, 20, 3 + 13 * (seed % 3)), np.uint8 if seed % 4 == 0 else np.int8
+    )
+    lowest = net.plain("QUANTIZE", [net.start], net.start[1], levels=(net.start[2], int(np.iinfo(net.dtype).min)))
+    outputs = []
+    for _ in range(8):
+        kernel, stride, dilation = ((net.pick(*each), net.pick(*each)) for each in [(2, 3, 3, 5), (1, 2, 2), (1, 1, 2)])
+        margins = [(net.pick(0, 1, k // 2, k - 1), net.pick(0, 1, 1, k // 2, k - 1, k + 1)) for k in kernel]
+        x = net.pad(net.pick(net.start, lowest, lowest), [(0, 0), *margins, (0, net.pick(*[0] * 7, 1))])
+        kind, same = (
+            net.pick("CONV", "DEPTHWISE", "MAX_POOL_2D", "MAX_POOL_2D", "AVERAGE_POOL_2D"),
+            not net.pick(*range(8)),
+        )
+        if "POOL" in kind:
+            outputs.append(net.pool(kind, x, kernel, stride, same))
+        else:
+            outputs.append(net.convolve(x, x[1][3], kernel, stride, dilation, same, depthwise=kind == "DEPTHWISE"))
+        if not net.pick(*range(5)):
+            outputs.append(x if net.pick(True, False) else net.activate("RELU", x))
+    return net.save(f"padded{seed}.tflite", *outputs)
+
+
 def float_input():
     """With a scale of a half, every other multiple of a quarter is a tie."""
     net = Net(0, (1, 9, 9, 5))

@@ -109,6 +109,9 @@ typedef struct {
   /* With this, a layer whose output is in your memory may merely be queued. It is called after a partition's last
    * layer, and returns when all are done. */
   int (*wait)(void *self, char *error);
+  /* If nonzero, and you take PAD: one that a convolution or max pooling can have as its own padding is given to you as
+   * that, except in lockstep and in a profile. `declines` still sees the two layers. */
+  int32_t folds_padding;
 } EpBackend;
 
 __attribute__((visibility("default"))) const EpBackend *edgeproof_backend(void);

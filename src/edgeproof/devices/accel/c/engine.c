@@ -287,6 +287,11 @@ bool ep_engine_merges(const Engine *engine) {
   return engine->kernels && !engine->backend && !engine->check && !engine->observer;
 }
 
+bool ep_engine_folds_padding(const Engine *engine) {
+  return engine->backend ? engine->backend->folds_padding && !engine->check && !engine->observer
+                         : ep_engine_merges(engine);
+}
+
 bool ep_engine_fuses(const Engine *engine, const Prepared *first, const Prepared *second) {
   return ep_engine_merges(engine) && first && second && first->packed && second->unweighted &&
          ep_is_elementwise(second->layer);

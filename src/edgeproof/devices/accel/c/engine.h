@@ -21,6 +21,7 @@ EP_EXPORT int ep_engine_run(Engine *engine, Prepared *prepared, const void *cons
 int ep_engine_wait(Engine *engine, char *error);
 /* Whether layers may be merged: they run on our fast kernels, and nothing looks at each one. */
 bool ep_engine_merges(const Engine *engine);
+bool ep_engine_folds_padding(const Engine *engine);
 /* Whether `second` can be applied to the results of `first` while they are in the cache. Either may be NULL. */
 bool ep_engine_fuses(const Engine *engine, const Prepared *first, const Prepared *second);
 /* Both write to `output`, which is also the one of `second_inputs` that `first` makes. */

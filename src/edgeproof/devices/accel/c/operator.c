@@ -170,13 +170,38 @@ bool ep_read_operator(TflContext *context, int index, int rounding, Operator *op
   return ep_is_weighted(l->kind) ? read_weighted(context, node, op) : ep_read_unweighted(context, node, op);
 }
 
-void ep_fit_side(int padding, int64_t size, int64_t kernel, int64_t stride, int64_t dilation, int32_t *out,
-                 int32_t *pad) {
-  int64_t span = (kernel - 1) * dilation + 1;
-  int64_t count = (padding == TFL_SAME ? size + stride - 1 : size + stride - span) / stride;
-  int64_t missing = (count - 1) * stride + span - size;
-  *out = count < 1 ? 0 : (int32_t)count;
-  *pad = missing <= 0 ? 0 : missing > INT32_MAX ? -1 : (int32_t)(missing / 2);
+/* How many rows (side 0) or columns (side 1) a window spans. */
+static int64_t span_of(const EpLayer *l, int side) {
+  return side ? (int64_t)(l->kernel_w - 1) * l->dilation_w + 1 : (int64_t)(l->kernel_h - 1) * l->dilation_h + 1;
+}
+
+bool ep_fold_padding(Operator *op, const Operator *pad) {
+  const EpLayer *l = &op->layer;
+  const int *pairs = pad->listed.sizes;
+  if (l->kind != EP_CONV && l->kind != EP_DEPTHWISE && l->kind != EP_MAX_POOL) return false;
+  const int32_t neutral = l->kind != EP_MAX_POOL ? l->input_zero : l->is_unsigned ? 0 : -128;
+  if (op->padding != TFL_VALID || pad->layer.output_zero != neutral || pad->listed.rank != 8 || pairs[0] || pairs[1] ||
+      pairs[6] || pairs[7])
+    return false;
+  /* Kernels may count on each window's overlapping the image. */
+  for (int k = 0; k < 4; k++)
+    if (pairs[2 + k] < 0 || pairs[2 + k] >= span_of(l, k / 2)) return false;
+  memcpy(op->margins, pairs + 2, sizeof op->margins);
+  op->inputs[0] = pad->inputs[0];
+  return true;
+}
+
+void ep_fit_window(Operator *op, Shape input) {
+  EpLayer *l = &op->layer;
+  for (int side = 0; side < 2; side++) {
+    const int *margins = op->margins + 2 * side;
+    const int64_t size = (int64_t)input.sizes[1 + side] + margins[0] + margins[1];
+    const int64_t stride = side ? l->stride_w : l->stride_h, span = span_of(l, side);
+    const int64_t count = (op->padding == TFL_SAME ? size + stride - 1 : size + stride - span) / stride;
+    const int64_t missing = (count - 1) * stride + span - size, before = missing > 0 ? missing / 2 : margins[0];
+    op->output_shape.sizes[1 + side] = count < 1 || count > INT32_MAX ? 0 : (int32_t)count;
+    *(side ? &l->pad_left : &l->pad_top) = missing > INT32_MAX ? -1 : (int32_t)before;
+  }
 }
 
 const char *ep_fit_operator(Operator *op, const Shape *inputs) {
@@ -198,9 +223,9 @@ const char *ep_fit_operator(Operator *op, const Shape *inputs) {
     return "its input does not fit its filter";
   l->batch = input.sizes[0], l->in_h = input.sizes[1], l->in_w = input.sizes[2], l->in_c = input.sizes[3];
   l->depth_multiplier = l->kind == EP_DEPTHWISE ? l->out_c / l->in_c : 1;
-  ep_fit_side(op->padding, l->in_h, l->kernel_h, l->stride_h, l->dilation_h, &l->out_h, &l->pad_top);
-  ep_fit_side(op->padding, l->in_w, l->kernel_w, l->stride_w, l->dilation_w, &l->out_w, &l->pad_left);
-  op->output_shape = (Shape){4, {l->batch, l->out_h, l->out_w, l->out_c}};
+  op->output_shape = (Shape){4, {l->batch, 0, 0, l->out_c}};
+  ep_fit_window(op, input);
+  l->out_h = op->output_shape.sizes[1], l->out_w = op->output_shape.sizes[2];
   return l->out_h && l->out_w ? ep_layer_problem(l) : "its input is smaller than its kernel";
 }
 

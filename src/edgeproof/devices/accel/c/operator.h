@@ -16,6 +16,7 @@ typedef struct {
   int code;            /* TFLite's */
   int *inputs, output; /* the tensors' indices */
   int padding;
+  int margins[4]; /* of a PAD that was folded into it: top, bottom, left, right */
   bool keeps_axes;
   Shape listed; /* RESHAPE's sizes, PAD's pairs, or the axes of MEAN, SQUEEZE and CONCATENATION */
   double ratio; /* of MEAN's two scales */
@@ -33,6 +34,8 @@ double ep_count_of(Shape shape);
 /* Makes a table, ADD or MUL into one table of the tensor `input`. Each of its inputs is the output of that entry of
  * `tables`, or, for NULL, the tensor itself. */
 void ep_fold_tables(Operator *op, const Operator *const *tables, int input);
+/* Makes the PAD before a convolution or max pooling that layer's own padding. False where that would change it. */
+bool ep_fold_padding(Operator *op, const Operator *pad);
 
 /* Between operator.c, which has the weighted kinds, unweighted.c and tables.c. */
 
@@ -49,8 +52,8 @@ const TflAffine *ep_scales_of(const TflTensor *tensor, int channels, int axis);
 bool ep_is_dense_constant(const TflTensor *tensor, int type, double bytes);
 /* False for an activation that is no clamp. */
 bool ep_set_limits(EpLayer *layer, int activation, float scale);
-void ep_fit_side(int padding, int64_t size, int64_t kernel, int64_t stride, int64_t dilation, int32_t *out,
-                 int32_t *pad);
+/* Sets the padding of a convolution or pooling, and the height and width of its `output_shape`. */
+void ep_fit_window(Operator *op, Shape input);
 /* `parameter` is SOFTMAX's beta or LEAKY_RELU's alpha. False for scales that LiteRT's own kernel refuses. */
 bool ep_fill_table(const EpLayer *layer, Quantization in, Quantization out, float parameter, int32_t *table);
 

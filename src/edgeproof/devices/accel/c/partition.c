@@ -58,15 +58,34 @@ void ep_partition_close(Partition *p) {
   free(p);
 }
 
-/* The table that makes this tensor for `reader` alone, or NULL. */
-static Operator *own_table(Partition *p, const Step *reader, int tensor) {
+/* The operator that makes this tensor for `reader` alone, or NULL. */
+static Operator *own_source(Partition *p, const Step *reader, int tensor) {
   Operator *found = NULL;
   for (Step *step = p->steps; step < p->steps + p->count; step++) {
-    if (step < reader && step->op.output == tensor && !step->leaves && ep_is_table(&step->op.layer)) found = &step->op;
+    if (step < reader && step->op.output == tensor && !step->leaves) found = &step->op;
     for (int k = 0; step != reader && k < step->op.layer.input_count; k++)
       if (step->op.inputs[k] == tensor) return NULL;
   }
   return found;
+}
+
+/* `remove_dropped` then closes the gap. */
+static void drop(Operator *op) { ep_free_operator(op), op->layer.input_count = 0; }
+
+static void remove_dropped(Partition *p) {
+  int kept = 0;
+  for (int k = 0; k < p->count; k++)
+    if (p->steps[k].op.layer.input_count) p->steps[kept++] = p->steps[k];
+  p->count = kept;
+}
+
+/* PyTorch pads otherwise than TFLite does, so its models have a PAD before each window with a stride. */
+static void fold_padding(Partition *p) {
+  for (Step *step = p->steps; step < p->steps + p->count; step++) {
+    Operator *source = own_source(p, step, step->op.inputs[0]);
+    if (source && source->layer.kind == EP_PAD && ep_fold_padding(&step->op, source)) drop(source);
+  }
+  remove_dropped(p);
 }
 
 /* Tables, ADDs and MULs that all start from one tensor, as in x * LOGISTIC(x), are a function of its byte. */
@@ -78,17 +97,16 @@ static void fold_tables(Partition *p) {
     int starts[2];
     for (int k = 0; k < 2; k++) {
       const int tensor = step->op.inputs[k % l->input_count];
-      tables[k] = own_table(p, step, tensor), starts[k] = tables[k] ? tables[k]->inputs[0] : tensor;
+      Operator *source = own_source(p, step, tensor);
+      tables[k] = source && ep_is_table(&source->layer) ? source : NULL;
+      starts[k] = tables[k] ? tables[k]->inputs[0] : tensor;
     }
     if (starts[0] != starts[1]) continue;
     ep_fold_tables(&step->op, (const Operator *[]){tables[0], tables[1]}, starts[0]);
     for (int k = 0; k < 2; k++)
-      if (tables[k]) ep_free_operator(tables[k]), tables[k]->layer.input_count = 0;
+      if (tables[k]) drop(tables[k]);
   }
-  int kept = 0;
-  for (int k = 0; k < p->count; k++)
-    if (p->steps[k].op.layer.input_count) p->steps[kept++] = p->steps[k];
-  p->count = kept;
+  remove_dropped(p);
 }
 
 static bool link_step(Partition *p, Step *step) {
@@ -112,6 +130,7 @@ Partition *ep_partition_open(TflContext *context, const TflPartition *given, Eng
     step->op.layer.number = numbers[given->nodes->data[k]];
     for (int n = 0; n < given->outputs->size; n++) step->leaves |= given->outputs->data[n] == step->op.output;
   }
+  if (whole && ep_engine_folds_padding(engine)) fold_padding(p);
   if (whole && ep_engine_merges(engine)) fold_tables(p);
   for (int k = 0; whole && k < p->count; k++) whole = link_step(p, &p->steps[k]);
   if (!whole) ep_partition_close(p);

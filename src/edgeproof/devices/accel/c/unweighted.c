@@ -225,10 +225,8 @@ static const char *fit_mean(Operator *op, Shape input, Shape *seen) {
 }
 
 static const char *fit_pool(Operator *op, Shape input) {
-  EpLayer *l = &op->layer;
   if (input.rank != 4) return "its input does not have four axes";
-  ep_fit_side(op->padding, input.sizes[1], l->kernel_h, l->stride_h, 1, &op->output_shape.sizes[1], &l->pad_top);
-  ep_fit_side(op->padding, input.sizes[2], l->kernel_w, l->stride_w, 1, &op->output_shape.sizes[2], &l->pad_left);
+  ep_fit_window(op, input);
   return NULL;
 }
 

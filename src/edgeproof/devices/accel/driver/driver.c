@@ -413,6 +413,7 @@ const EpBackend *edgeproof_backend(void) {
                EP_KIND(EP_RESHAPE),
       .run_several = run_several,
       .wait = run_queue,
+      .folds_padding = 1,
   };
   return &backend;
 }

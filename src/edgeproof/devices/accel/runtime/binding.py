@@ -49,6 +49,7 @@ class CBackend(ctypes.Structure):
         ("kinds", c_uint64),
         ("run_several", Run),
         ("wait", c_void_p),
+        ("folds_padding", c_int32),
     )
 
 
