@@ -65,6 +65,8 @@ def test_labels_in_an_array(values):
         ("a 1.jpg,cta\nBär.PNG,cat\nc.jpg,cat\n", "Did you mean cat?"),
         ("a 1.jpg,2\nBär.PNG,0\nc.jpg,1\nc.jpg,2\n", "line 4"),
         ("a 1.jpg,2,1\nBär.PNG,0,1\nc.jpg,1,1\n", "which column"),
+        ("file,label\na 1.jpg,\nBär.PNG,\nc.jpg,\n", "is empty"),
+        ("file,label,fold\na 1.jpg,,1\nBär.PNG,,0\nc.jpg,,1\n", "is empty"),
         (b"PK\x03\x04\0\0", "Save the sheet as CSV"),
     ],
 )

@@ -104,11 +104,16 @@ def _split_at_space(line: str, is_name: Callable[[str], bool]) -> list[str]:
     return [line.strip()] if cut is None else [line.strip()[:cut], line.strip()[cut:].strip()]
 
 
-def _label_column(path: str, rows: list[Line], names: int | None, first: int) -> int:
+def _label_column(path: str, rows: list[Line], names: int, first: int) -> int:
     """Return the column of labels: by the heading above the first sample's row, or the only column that is left."""
     body = rows[first:]
     others = [k for k in range(len(rows[0].cells)) if k != names and any(row.cells[k] for row in body)]
     headed = [k for k in others if any(LABEL_HEADING.search(row.cells[k]) for row in rows[max(0, first - 3) : first])]
+    # A title has nothing above the names.
+    header = rows[first - 1].cells if first and rows[first - 1].cells[names] else []
+    if not others or (not headed and any(LABEL_HEADING.search(cell) for k, cell in enumerate(header) if k != names)):
+        fix = "Fill it in, or give the right column the heading `label`."
+        raise Refusal(f"The column of labels in {path} is empty.", fix)
     # A column that only counts the rows, as pandas writes one.
     counters = [
         k
