@@ -66,6 +66,18 @@ def test_a_function_in_a_plan_keeps_the_contract_of_a_runtime(pytorch):
     assert again.returncode == 0 and "loading it runs code" in " ".join(again.stdout.split())
 
 
+def test_a_head_that_was_not_saved_is_left_out_only_of_a_masked_language_model(pytorch, sources):
+    def claiming(folder, name):
+        config = shutil.copytree(sources / folder, Path(folder + name)) / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": [name]}))
+        return [(each.name, each.shape[-1]) for each in edgeproof.inspect(config.parent).outputs]
+
+    assert claiming("encoder", "BertForMaskedLM") == [("last_hidden_state", 16)]
+    assert claiming("masked", "BertForMaskedLM") == [("logits", 32)]
+    with pytest.raises(edgeproof.Refusal, match="lacks weights"):
+        claiming("encoder", "BertForSequenceClassification")
+
+
 def test_a_pt2_file_is_converted_with_its_dynamic_batch(pytorch, sources):
     result = edgeproof.convert(sources / "net.pt2", to="onnx", out="files")
     assert set(verdicts(result)) == {"pass"}

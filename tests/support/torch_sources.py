@@ -27,6 +27,8 @@ torch.export.save(torch.export.export(net, example, dynamic_shapes=batch), "net.
 
 sizes = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16, initializer_range=0.5)
 transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=32, **sizes)).save_pretrained("bert")
+transformers.BertModel(transformers.BertConfig(vocab_size=32, **sizes)).save_pretrained("encoder")
+transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=32, **sizes)).save_pretrained("masked")
 with open("bert/vocab.txt", "w") as file:
     print(*"[PAD] [UNK] [CLS] [SEP] [MASK] a fine dull film".split(), sep="\\n", file=file)
 
@@ -38,7 +40,7 @@ timm.models._hub.save_for_hf(timm.create_model("test_resnet", num_classes=7), "r
 
 
 def save_all(python, folder):
-    """Write three bare checkpoints of MyNet, net.pt2, and the folders bert and resnet."""
+    """Write three bare checkpoints of MyNet, net.pt2, and the folders bert, encoder, masked and resnet."""
     quiet = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     Path(folder, "saving.py").write_text("import sys" + NET + SAVING)
     subprocess.run([python, "saving.py", WITHOUT_TORCHVISION], cwd=folder, env=quiet, check=True)

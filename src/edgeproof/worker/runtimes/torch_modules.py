@@ -82,7 +82,18 @@ def import_libraries(source: Opaque) -> Any:
         raise Unloadable(
             f"transformers {library.__version__} has no model {name}.", missing.packages("transformers", upgrade=True)
         )
+    # sentence-transformers saves the encoder alone, and may leave the class of its pretraining in config.json.
+    if name.endswith("ForMaskedLM") and not _has_prefix(source, found.base_model_prefix):
+        return library.MODEL_MAPPING[found.config_class]
     return found
+
+
+def _has_prefix(source: Opaque, prefix: str) -> bool:
+    """Return whether the checkpoint is of a model with a head, which saves its encoder's weights under this name."""
+    from safetensors import safe_open
+
+    names = [name for file in Path(source["path"]).glob("*.safetensors") for name in safe_open(file, "pt").keys()]  # noqa: SIM118
+    return any(name.startswith(prefix + ".") for name in names)
 
 
 def load(source: Opaque, eager_attention: bool = False) -> Flat:
