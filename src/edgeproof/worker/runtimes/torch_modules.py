@@ -77,8 +77,9 @@ def import_libraries(source: Opaque) -> Any:
     if source["kind"] != "transformers":
         return None
     name = _config(source)["architectures"][0]
-    found = getattr(library, name, None)
-    if not (inspect.isclass(found) and issubclass(found, library.PreTrainedModel)):
+    found: Any = getattr(library, name, None)
+    is_model = inspect.isclass(found) and issubclass(found, library.PreTrainedModel)
+    if not is_model:
         raise Unloadable(
             f"transformers {library.__version__} has no model {name}.", missing.packages("transformers", upgrade=True)
         )
