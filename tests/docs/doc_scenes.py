@@ -124,6 +124,8 @@ def fpga(stage):
     assert process.stdout.readline() == "ready\n"
     stage.patch.setenv("LD_PRELOAD", str(kernel))
     stage.reader.places["accel:fpga"] = "accel:fpga,root=board"
+    # The traced build that test_engine.py uses too.
+    stage.reader.places["accel:rtl --waveform"] = "accel:rtl,macs=64 --waveform"
 
 
 def browser(stage):
@@ -178,9 +180,13 @@ def hub_model_as(source):
     return lambda stage: stage.reader.places.update(dict.fromkeys(names, source))
 
 
+def converters(stage):
+    stage.fixture("converters")
+
+
 def pytorch(stage):
     stage.fixture("pytorch")
-    stage.fixture("converters")
+    converters(stage)
 
 
 def language_model(stage):
@@ -205,6 +211,7 @@ DPU_TIMES = files.text("model,arch,cores,mhz,latency_ms\nresnet50.onnx,B4096,1,3
 WALK = files.shared("corpus/video/one-by-one-person-detection.mp4")
 SCENES = {
     "README": [hub_model_as("model.onnx")],
+    "getting-started": [converters],
     "guides/board": [board],
     "guides/browser": [browser, blocks_apart, using(walk_mp4=WALK)],
     "guides/ci": [timed],
@@ -224,6 +231,7 @@ SCENES = {
     "hardware/lab": [edge_tpu, board, cluster],
     "hardware/micro": [edge_tpu],
     "reference/compare": [timed],
+    "reference/convert": [converters],
     "reference/load": [timed, short_loads, using(model_onnx=files.open_batch)],
     "reference/plans": [hub],
     "reference/text": [hub],
