@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -16,12 +17,21 @@ from edgeproof.worker.runtimes.web.browser import NO_PRELOADING
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", OPENBLAS_NUM_THREADS="1")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+# With the default, a seventh of this process's time goes to searching the imported libraries for garbage.
+gc.set_threshold(20_000)
 
 ROOT = Path(__file__).resolve().parents[1]
 # The fixtures that need real processes, a system tool or the corpus.
 NOT_QUICK = {
     *("faulty", "double", "libraries", "accel_cache", "chromium", "lavapipe", "corpus"),
     *("old_python", "other_runtimes", "quantizer_python", "torch_python", "llama_library"),
+}
+# These test what is made of a model's outputs, and not the processes that compute them.
+ON_FAKE_HOST = {
+    *("test_accuracy_cost", "test_answers", "test_label_metrics", "test_labels"),
+    *("test_likelier_preprocessing", "test_locate", "test_media", "test_mixed_shapes", "test_precision"),
+    *("test_references", "test_report", "test_shapes", "test_stated_tasks", "test_streams", "test_tasks"),
+    *("test_terminal", "test_text"),
 }
 
 
@@ -36,7 +46,8 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True)
 def fake_host(request, monkeypatch):
-    if request.config.getoption("--quick"):
+    suits = request.path.stem in ON_FAKE_HOST and NOT_QUICK.isdisjoint(request.fixturenames)
+    if suits or request.config.getoption("--quick"):
         in_process.install(monkeypatch)
 
 
