@@ -117,7 +117,12 @@ def advice_without_intervals(ratio, verdict="pass"):
 def test_a_large_gap_is_no_tie_even_without_an_interval():
     slower = advice_without_intervals(0.35)
     assert (slower.best, slower.tied) == (0, []) and "roughly 2.86 times" in slower.text
-    assert "too little was timed to rule out a tie" in advice_without_intervals(0.9).text
+
+
+@pytest.mark.parametrize("ratio", [0.7, 0.9, 1.26, 1.45])
+def test_a_gap_that_one_set_s_noise_could_make_names_no_winner(ratio):
+    advice = advice_without_intervals(ratio)
+    assert advice.tied and "too little was timed to rule out a tie" in advice.text
 
 
 @pytest.mark.parametrize(("ratio", "words"), [(2.06, "is faster"), (1.1, "may be faster"), (1.01, "is about as fast")])

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import edgeproof
 from edgeproof.analysis import caveats, speed
+from edgeproof.analysis.advice import CLEAR_GAIN
 from edgeproof.execute.timing import Schedule
 from edgeproof.schema import store
 from edgeproof.schema.plan import Timing
@@ -133,7 +134,8 @@ def test_a_tiny_budget_cuts_the_timing_but_not_the_checks(faulty):
     assert (second.sets, second.speedup.low, second.speedup.high) == (1, None, None)
     assert (second.verdict, second.checks.runtime.samples) == ("pass", 8)
     assert "Raise --budget" in notes(result.groups[0])["no-interval"]
-    assert "tie" in result.groups[0].advice
+    gap = max(second.speedup.value, 1 / second.speedup.value)
+    assert ("rule out a tie" if gap <= CLEAR_GAIN else "roughly") in result.groups[0].advice
 
 
 def test_each_set_has_fresh_processes_on_the_same_cores(faulty):

@@ -354,6 +354,16 @@ def test_only_what_holds_up_afresh_wins(rows, best, words):
     assert advice.best == best and words in advice.text and advice.text.count("led the search") <= 1
 
 
+@pytest.mark.parametrize(
+    ("gain", "best", "words"), [(1.0, 0, "Nothing beats"), (1.4, 0, "no winner yet"), (2, 1, "Use 1")]
+)
+def test_without_an_interval_only_a_clear_gain_wins(gain, best, words):
+    tuned = Tuned("latency", [1], True, Search(1, 1, 0, 0, True, []))
+    rows = {0: row(), 1: replace(row(), speedup=Speedup(gain, verdict="inconclusive"))}
+    advice = advise_search(tuned, rows, [], {0: "0", 1: "1"})
+    assert advice.best == best and words in advice.text
+
+
 def test_a_trial_that_runs_into_the_confirmations_time_is_ended():
     trials = Trials(GroupPlan(("m",)), Candidate(File("m", 1), ORT), Path(), lambda *given: given[-1]("Checking", 0))
     trials.cut_off = time.monotonic() - 1

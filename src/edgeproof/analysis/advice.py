@@ -76,8 +76,10 @@ def best_tradeoffs(rows: Mapping[int, Row]) -> list[int]:
 
 
 NOTABLE_KL, NOTABLE_ERROR = 1e-4, 1e-3
-# Where there was no time for an interval, a gain must be beyond any noise that we have seen.
-CLEAR_GAIN = 1.25
+# Without an interval, a gain must be beyond the noise: in one set, identical rows have been 1.26 times apart.
+CLEAR_GAIN = 1.5
+# A file that could not be judged, or timed with an interval, is worth a mention from this speed-up on.
+PROMISING_GAIN = 1.25
 # By the code of its note, what keeps data from exercising a model.
 WEAKENING = {
     "one-answer": "the baseline gives every sample the same answer",
@@ -297,6 +299,10 @@ def advise_search(
             return size(row) < SMALLER * size(0)
         return is_gain(rows[row].speedup)
 
+    def promises(row: int) -> bool:
+        speedup = rows[row].speedup
+        return tuned.goal != "size" and speedup.low is None and (speedup.value or 0) > PROMISING_GAIN
+
     default = is_right(rows[0])
     best = next(
         (k for k in tuned.finalists if is_right(rows[k]) and (gains(k) or tuned.converting or not default)), None
@@ -309,7 +315,8 @@ def advise_search(
         sentences = ["No converted file passes."]
     elif best is None:
         failure = f"Nothing that was tried passes. The default {_trouble(rows[0])}."
-        sentences = [_keeping(names[0], tuned) if default else failure]
+        cut_short = any(is_right(rows[k]) and promises(k) for k in tuned.finalists)
+        sentences = [_keeping(names[0], tuned, cut_short) if default else failure]
     else:
         rate = "completes inferences" if tuned.goal == "throughput" else "is"
         gain = f"{rate} {times(rows[best].speedup)} as fast as"
@@ -351,11 +358,11 @@ def _undecided(name: str, default: Row) -> str:
     return f"There is no winner yet. The default, {name}, {'passes' if is_right(default) else _trouble(default)}."
 
 
-def _keeping(default: str, tuned: Tuned) -> str:
+def _keeping(default: str, tuned: Tuned, cut_short: bool) -> str:
     tried = tuned.search.tried
-    if tuned.search.untried or any(each.outcome == "not reached" for each in tried):
+    if cut_short or tuned.search.untried or any(each.outcome == "not reached" for each in tried):
         return f"There is no winner yet, since the budget ran out. The default, {default}, passes."
-    unjudged = any(each.outcome == "unchecked" and (each.speedup or 0) > CLEAR_GAIN for each in tried)
+    unjudged = any(each.outcome == "unchecked" and (each.speedup or 0) > PROMISING_GAIN for each in tried)
     more = " Faster ones are unchecked: more samples, --labels or --task may settle that." if unjudged else ""
     return f"Nothing beats the default: keep {default}.{more}"
 
